@@ -1,0 +1,165 @@
+//! The flags of `paceline serve`.
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use paceline_models::{DType, Isa};
+use paceline_server::Overload;
+
+use crate::vllm_flags::VllmFlags;
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const MAX_TOKENS: u64 = 1 << 32;
+
+#[derive(Args)]
+pub struct Serve {
+    /// A folder or a Hugging Face id [default: HuggingFaceTB/SmolLM2-360M-Instruct]
+    #[arg(value_name = "MODEL")]
+    positional_model: Option<String>,
+    /// The same as MODEL
+    #[arg(long, conflicts_with = "positional_model")]
+    model: Option<String>,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long)]
+    pub revision: Option<String>,
+    /// What clients call the model [default: MODEL]
+    #[arg(long, num_args = 1.., value_name = "NAME")]
+    served_model_name: Vec<String>,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to listen on; 0 picks a free one
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+
+    /// Where the model runs: auto or cpu
+    #[arg(long, default_value = "auto", value_parser = device)]
+    pub device: String,
+    /// Threads for the model [default: one for each physical core]
+    #[arg(long, value_parser = from_one_to(1024))]
+    pub threads: Option<usize>,
+    /// The CPU instruction set: portable, avx2, avx512 or avx512-bf16 [default: detected]
+    #[arg(long, env = "PACELINE_ISA")]
+    pub isa: Option<Isa>,
+    /// The type of the weights and the KV cache; auto keeps the checkpoint's
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    pub dtype: Precision,
+
+    /// The most tokens of a prompt and its reply; 4k is 4000, 4K is 4096 [default: the model's]
+    #[arg(long, value_parser = optional_tokens, default_value = "auto", allow_negative_numbers = true, hide_default_value = true)]
+    pub max_model_len: std::option::Option<usize>,
+    /// The most sequences that run at once
+    #[arg(long, default_value_t = 64, value_parser = from_one_to(1 << 20))]
+    pub max_num_seqs: usize,
+    /// The token budget of a step [default: 128, or 256 above 4 threads, and at least --max-num-seqs]
+    #[arg(long, value_parser = tokens)]
+    pub max_num_batched_tokens: Option<usize>,
+    /// Tokens in a KV block
+    #[arg(long, default_value_t = 16, value_parser = from_one_to(4096))]
+    pub block_size: usize,
+    /// The size of the KV pool [default: 4 GiB or one context, within half the free memory]
+    #[arg(long, value_parser = tokens)]
+    pub kv_cache_tokens: Option<usize>,
+    /// Reuse the KV blocks of prefixes seen before (the default)
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Compute every prompt in full
+    #[arg(long)]
+    pub no_enable_prefix_caching: bool,
+    /// Refuse a request when this many are waiting
+    #[arg(long, default_value_t = 16384)]
+    pub max_queue: usize,
+    /// The status of such a refusal: 429 or 503
+    #[arg(long, default_value = "429", value_parser = overload)]
+    pub overload_status: Overload,
+
+    /// A Jinja template or its file, in place of the model's own
+    #[arg(long)]
+    pub chat_template: Option<String>,
+    /// Let text such as <|im_end|> in user and tool messages become control tokens
+    #[arg(long)]
+    pub allow_control_tokens: bool,
+    /// Fixes the seeds of requests that bring none
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// Leave the vllm: names out of /metrics
+    #[arg(long)]
+    pub no_vllm_metrics: bool,
+
+    #[command(flatten)]
+    pub vllm: VllmFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Precision {
+    Auto,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(aliases = ["f16", "fp16", "half"])]
+    Float16,
+    #[value(aliases = ["f32", "fp32", "float"])]
+    Float32,
+}
+
+impl Precision {
+    pub fn dtype(self) -> Option<DType> {
+        match self {
+            Self::Auto => None,
+            Self::Bfloat16 => Some(DType::BF16),
+            Self::Float16 => Some(DType::F16),
+            Self::Float32 => Some(DType::F32),
+        }
+    }
+}
+
+impl Serve {
+    pub fn model(&self) -> anyhow::Result<&str> {
+        let given = self.positional_model.as_deref().or(self.model.as_deref());
+        anyhow::ensure!(
+            given.is_some() || self.served_model_name.len() < 2,
+            "--served-model-name took {:?} as names, and no model is left; put the model first",
+            self.served_model_name,
+        );
+        Ok(given.unwrap_or(DEFAULT_MODEL))
+    }
+
+    pub fn names(&self, model: &str) -> Vec<String> {
+        if self.served_model_name.is_empty() { vec![model.to_owned()] } else { self.served_model_name.clone() }
+    }
+}
+
+fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+fn device(text: &str) -> Result<String, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" | "cpu" => Ok("cpu".into()),
+        name if name.starts_with("cuda") => {
+            Err("this build has no CUDA support, so it cannot use a GPU; use --device cpu")
+        }
+        _ => Err("expected auto or cpu"),
+    }
+}
+
+fn overload(text: &str) -> Result<Overload, &'static str> {
+    match text {
+        "429" => Ok(Overload::TooManyRequests),
+        "503" => Ok(Overload::Unavailable),
+        _ => Err("expected 429 or 503"),
+    }
+}
+
+fn tokens(text: &str) -> Result<usize, String> {
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1048576.0)];
+    let scaled = units
+        .iter()
+        .find_map(|&(suffix, unit)| Some((text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit).round() as u64));
+    let count = scaled.or_else(|| text.parse().ok()).filter(|count| (1..=MAX_TOKENS).contains(count));
+    count
+        .map(|count| count as usize)
+        .ok_or_else(|| format!("expected a number of tokens from 1 to {MAX_TOKENS}, such as 4096 or 4K"))
+}
+
+fn optional_tokens(text: &str) -> Result<Option<usize>, String> {
+    if matches!(text, "auto" | "-1") { Ok(None) } else { tokens(text).map(Some) }
+}

@@ -1,0 +1,125 @@
+//! Loads a model and serves it.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use paceline_core::Runner;
+use paceline_engine::{Config, Engine, Identity, Options};
+use paceline_models::{Isa, LoadOptions, ModelConfig, ModelRunner, default_threads, find_model};
+use paceline_server::{ServedModel, Service};
+use paceline_text::{ModelText, TextOptions};
+use tokio::net::TcpSocket;
+
+use crate::flags::Serve;
+
+/// Far longer than a step of the largest model on a CPU at the default budget.
+const HUNG_AFTER: Duration = Duration::from_secs(300);
+const HTTP_THREADS: usize = 2;
+/// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
+const REQUEST_THREADS: usize = 8;
+const BACKLOG: u32 = 4096;
+
+pub fn run(flags: &Serve) -> Result<()> {
+    flags.vllm.check()?;
+    let started = Instant::now();
+    // A port that is taken shows before a long download, but nothing listens until the model can answer.
+    let cannot_listen = || format!("cannot listen on {}:{} (--host, --port)", flags.host, flags.port);
+    let socket = bind(&flags.host, flags.port).with_context(cannot_listen)?;
+    let service = load(flags)?;
+
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(HTTP_THREADS).max_blocking_threads(REQUEST_THREADS).enable_all().build()?;
+    runtime.block_on(async {
+        let listener = socket.listen(BACKLOG).with_context(cannot_listen)?;
+        tracing::info!("ready in {:.2?}, serving on http://{}", started.elapsed(), listener.local_addr()?);
+        Ok(paceline_server::serve(listener, service).await?)
+    })
+}
+
+fn bind(host: &str, port: u16) -> Result<TcpSocket> {
+    // For a name with both kinds of address, such as localhost, clients most often try IPv4.
+    let address = (host.trim_matches(['[', ']']), port).to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6);
+    let address = address.context("the host has no address")?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn load(flags: &Serve) -> Result<Service> {
+    let model = flags.model()?;
+    let folder = find_model(model, flags.revision.as_deref())?;
+    let config = ModelConfig::read(&folder)?;
+    let options = load_options(flags, &config)?;
+    let text_options =
+        TextOptions { chat_template: flags.chat_template.clone(), allow_control_tokens: flags.allow_control_tokens };
+    let (runner, text) = thread::scope(|scope| {
+        let text = scope.spawn(|| ModelText::load(&folder, &text_options));
+        (ModelRunner::load(&folder, &config, &options), text.join())
+    });
+    let (runner, text) =
+        (runner?, text.map_err(|_| anyhow!("the tokenizer in {} cannot be loaded", folder.display()))??);
+
+    let pool_tokens = runner.cache_shape().tokens();
+    let context_len = fit_context(options.context_len, pool_tokens, flags)?;
+    let (names, dtype) = (flags.names(model), runner.dtype_name());
+    tracing::info!(
+        "{model}: {dtype} on {} threads ({}), a context of {context_len} tokens, a KV pool of {pool_tokens}",
+        options.threads,
+        options.isa,
+    );
+    let identity = Identity {
+        model: names[0].clone(),
+        device: flags.device.clone(),
+        dtype: dtype.into(),
+        quantization: "none".into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+    };
+    let scheduler = Config {
+        max_running: flags.max_num_seqs,
+        step_tokens: options.max_step_tokens,
+        max_queue: flags.max_queue,
+        prefix_caching: !flags.no_enable_prefix_caching,
+    };
+    let engine_options = Options { scheduler, identity, vllm_metrics: !flags.no_vllm_metrics, hung_after: HUNG_AFTER };
+    let engine = Engine::start(Box::new(runner), &engine_options)?;
+    let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
+    Ok(Service::new(engine, text, model, flags.overload_status, flags.seed))
+}
+
+fn load_options(flags: &Serve, config: &ModelConfig) -> Result<LoadOptions> {
+    let context_len = flags.max_model_len.unwrap_or(config.context_len);
+    ensure!(
+        context_len <= config.context_len,
+        "--max-model-len is {context_len}, but the model was made for {} tokens (max_position_embeddings)",
+        config.context_len,
+    );
+    let threads = flags.threads.unwrap_or_else(default_threads);
+    // Enough rows for matmuls to run at full speed, and few enough to keep the gaps of streams short.
+    let usual_step_tokens = if threads <= 4 { 128 } else { 256 };
+    Ok(LoadOptions {
+        isa: flags.isa.unwrap_or_else(Isa::detect),
+        threads,
+        dtype: flags.dtype.dtype(),
+        block_size: flags.block_size,
+        kv_cache_tokens: flags.kv_cache_tokens,
+        context_len,
+        max_step_tokens: flags.max_num_batched_tokens.unwrap_or(flags.max_num_seqs.max(usual_step_tokens)),
+    })
+}
+
+/// A request must fit the pool on its own, or it could never finish.
+fn fit_context(context_len: usize, pool_tokens: usize, flags: &Serve) -> Result<usize> {
+    if context_len > pool_tokens {
+        ensure!(
+            flags.max_model_len.is_none(),
+            "--max-model-len is {context_len}, but the KV pool holds {pool_tokens} tokens; lower it or raise --kv-cache-tokens",
+        );
+        tracing::warn!(
+            "the KV pool holds {pool_tokens} tokens, so requests are limited to that, not to the model's {context_len}"
+        );
+    }
+    Ok(context_len.min(pool_tokens))
+}

@@ -1,0 +1,93 @@
+//! vLLM's flags that have no effect of their own here. One that changes nothing is accepted, so that
+//! command lines carry over; one that cannot be honoured stops the start.
+
+use anyhow::{Result, ensure};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+
+const SWITCHES_WITHOUT_EFFECT: [&str; 13] = [
+    "disable-custom-all-reduce",
+    "disable-log-requests",
+    "disable-log-stats",
+    "disable-uvicorn-access-log",
+    "enable-auto-tool-choice",
+    "enable-chunked-prefill",
+    "enable-prompt-tokens-details",
+    "enable-tokenizer-info-endpoint",
+    "enforce-eager",
+    "no-enable-log-requests",
+    "no-enforce-eager",
+    "no-trust-remote-code",
+    "trust-remote-code",
+];
+
+/// Flags with a value, and the values that describe what this server does anyway.
+const OPTIONS: [(&str, &[&str]); 16] = [
+    ("api-key", &[]),
+    ("cpu-offload-gb", &["0"]),
+    ("data-parallel-size", &["1"]),
+    ("generation-config", &["auto"]),
+    ("kv-cache-dtype", &["auto"]),
+    ("kv-offload-gb", &["0"]),
+    ("load-format", &["auto", "safetensors"]),
+    ("max-logprobs", &["20"]),
+    ("pipeline-parallel-size", &["1"]),
+    ("quantization", &["none"]),
+    ("reasoning-parser", &[]),
+    ("scheduling-policy", &["fcfs", "priority"]),
+    ("speculative-config", &[]),
+    ("tensor-parallel-size", &["1"]),
+    ("tokenizer-mode", &["auto"]),
+    ("tool-call-parser", &[]),
+];
+
+/// Sizes a GPU's pool, so on a CPU any valid share is accepted.
+const GPU_MEMORY: &str = "gpu-memory-utilization";
+
+#[derive(Default)]
+pub struct VllmFlags {
+    /// The first flag that cannot be honoured, and the values that can.
+    refused: Option<(&'static str, &'static [&'static str])>,
+}
+
+impl VllmFlags {
+    pub fn check(&self) -> Result<()> {
+        let Some((name, honoured)) = self.refused else { return Ok(()) };
+        // The value is left out, since it may be a key.
+        ensure!(honoured.is_empty(), "--{name} is supported only as {}", honoured.join(" or "));
+        anyhow::bail!("--{name} is not supported by this version of Paceline")
+    }
+}
+
+impl Args for VllmFlags {
+    fn augment_args(command: Command) -> Command {
+        let hidden = |name: &'static str| Arg::new(name).long(name).hide(true);
+        let share = |text: &str| {
+            text.parse::<f64>()
+                .ok()
+                .filter(|share| *share > 0.0 && *share <= 1.0)
+                .ok_or("expected a share above 0, up to 1")
+        };
+        command
+            .args(SWITCHES_WITHOUT_EFFECT.map(|name| hidden(name).action(ArgAction::SetTrue)))
+            .args(OPTIONS.map(|(name, _)| hidden(name)))
+            .arg(hidden(GPU_MEMORY).value_parser(share))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for VllmFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let refused = |(name, honoured): &(&str, &[&str])| {
+            matches.get_one::<String>(name).is_some_and(|value| !honoured.contains(&value.to_lowercase().as_str()))
+        };
+        Ok(Self { refused: OPTIONS.into_iter().find(refused) })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}

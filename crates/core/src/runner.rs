@@ -1,0 +1,41 @@
+use crate::{Step, StepOutput, TokenMask};
+
+/// The size of the KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheShape {
+    pub blocks: usize,
+    /// Tokens in one block.
+    pub block_size: usize,
+}
+
+impl CacheShape {
+    pub fn tokens(self) -> usize {
+        self.blocks * self.block_size
+    }
+}
+
+/// A failure after which the runner's KV cache cannot be trusted.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct RunnerError(pub String);
+
+/// Runs steps on a device, in the order in which they were submitted.
+///
+/// Each step gets `submit`, `sample` and `wait`, in that order. A step is always sampled before the
+/// next is submitted; with [`Runner::overlaps_steps`], the next is submitted before its `wait`.
+pub trait Runner: Send {
+    fn cache_shape(&self) -> CacheShape;
+
+    /// Whether two steps should be in flight, so that the host prepares one while the other runs.
+    fn overlaps_steps(&self) -> bool;
+
+    /// Starts a step's forward pass.
+    fn submit(&mut self, step: Step) -> Result<(), RunnerError>;
+
+    /// Starts sampling the newest step, with one entry of `masks` for each of its rows. This is a
+    /// call of its own because a mask depends on the step before, which may only just have ended.
+    fn sample(&mut self, masks: &[Option<TokenMask>]) -> Result<(), RunnerError>;
+
+    /// Blocks until the oldest step has finished on the device.
+    fn wait(&mut self) -> Result<StepOutput, RunnerError>;
+}

@@ -1,0 +1,136 @@
+//! The handle that request handlers hold.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use paceline_core::{Output, RequestId, Runner};
+use paceline_scheduler::{Config, Load, Refusal, Request, Scheduler};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
+use crate::metrics::Metrics;
+use crate::state::{Choice, Client, Shared, State};
+use crate::{Failure, Identity, Update, step_loop};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub scheduler: Config,
+    pub identity: Identity,
+    /// Also export the metrics under vLLM's names.
+    pub vllm_metrics: bool,
+    /// A step that takes longer than this makes the engine unhealthy until it ends.
+    pub hung_after: Duration,
+}
+
+/// Dropping it stops the engine's thread, after the step that is running.
+pub struct Engine {
+    shared: Arc<Shared>,
+    hung_after: Duration,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SubmitError {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Failed(#[from] Failure),
+}
+
+impl Engine {
+    pub fn start(mut runner: Box<dyn Runner>, options: &Options) -> std::io::Result<Self> {
+        let cache = runner.cache_shape();
+        let scheduler = Scheduler::new(options.scheduler, cache);
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State { scheduler, clients: HashMap::new(), stopped: None, busy_since: None }),
+            work: Condvar::new(),
+            metrics: Metrics::new(&options.identity, cache, options.vllm_metrics),
+            epoch: Instant::now(),
+        });
+        let for_thread = Arc::clone(&shared);
+        let thread =
+            thread::Builder::new().name("engine".into()).spawn(move || step_loop::run(&for_thread, &mut *runner))?;
+        Ok(Self { shared, hung_after: options.hung_after, thread: Some(thread) })
+    }
+
+    /// Queues a request that reached the server at `arrived`. `output` makes each choice's [`Output`].
+    pub fn submit(
+        &self,
+        request: &Request,
+        arrived: Instant,
+        output: impl Fn(usize) -> Box<dyn Output>,
+    ) -> Result<Updates, SubmitError> {
+        let choices = (0..request.choices()).map(|choice| Choice { output: output(choice), prompt_scores: Vec::new() });
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let client = Client { sender, choices: choices.collect() };
+
+        let mut state = self.shared.state.lock();
+        if let Some(failure) = &state.stopped {
+            return Err(failure.clone().into());
+        }
+        let id = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch))?;
+        state.clients.insert(id, client);
+        self.shared.work.notify_one();
+        Ok(Updates { receiver, request: id, shared: Arc::clone(&self.shared) })
+    }
+
+    /// Counts a request that never entered the queue.
+    pub fn count_rejection(&self) {
+        self.shared.metrics.count_rejection();
+    }
+
+    pub fn load(&self) -> Load {
+        self.shared.state.lock().scheduler.load(self.shared.now())
+    }
+
+    /// In Prometheus' text format.
+    pub fn metrics(&self) -> String {
+        self.shared.metrics.render(|| self.load())
+    }
+
+    /// `Err` says why the engine cannot serve.
+    pub fn health(&self) -> Result<(), String> {
+        let state = self.shared.state.lock();
+        match (&state.stopped, state.busy_since.map(|since| self.shared.now().saturating_sub(since))) {
+            (Some(failure), _) => Err(failure.to_string()),
+            (None, Some(busy)) if busy > self.hung_after => Err(format!("a step has been running for {busy:.0?}")),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shared.state.lock().stopped.get_or_insert(Failure::EngineStopped("it was shut down".into()));
+        self.shared.work.notify_one();
+        // The thread catches its own panics, so there is no error to report.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A request's updates, in order. Dropping this cancels the request.
+pub struct Updates {
+    receiver: UnboundedReceiver<Result<Update, Failure>>,
+    request: RequestId,
+    shared: Arc<Shared>,
+}
+
+impl Updates {
+    /// `None` once the request has ended.
+    pub async fn next(&mut self) -> Option<Result<Update, Failure>> {
+        self.receiver.recv().await
+    }
+
+    /// [`Self::next`] for callers outside an async runtime.
+    pub fn blocking_next(&mut self) -> Option<Result<Update, Failure>> {
+        self.receiver.blocking_recv()
+    }
+}
+
+impl Drop for Updates {
+    fn drop(&mut self) {
+        self.shared.cancel(self.request);
+    }
+}

@@ -1,0 +1,13 @@
+//! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the
+//! scheduler's events into metrics and into each client's updates.
+
+mod engine;
+mod metrics;
+mod state;
+mod step_loop;
+mod update;
+
+pub use engine::{Engine, Options, SubmitError, Updates};
+pub use metrics::Identity;
+pub use paceline_scheduler::{Config, Load, Prompt, Refusal, Request, Timeline, TokenTime};
+pub use update::{Failure, Update};

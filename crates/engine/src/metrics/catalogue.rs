@@ -1,0 +1,157 @@
+//! Every series' name and meaning. All are registered at start, so the first scrape has them.
+
+use metrics::{Counter, Gauge, Histogram};
+use paceline_core::{CacheShape, EndReason};
+
+use super::Identity;
+use super::registry::Registry;
+
+pub const BUSY_SECONDS: &str = "busy_seconds_total";
+
+const RUNNING: &str = "Sequences that hold a slot and KV blocks.";
+const WAITING: &str = "Sequences in the queue, from their arrival or preemption.";
+const KV_USAGE: &str = "Share of the KV pool that live requests hold, from 0 to 1.";
+const PROMPT_TOKENS: &str = "Prompt tokens read, cached ones included.";
+const CACHED_TOKENS: &str = "Prompt tokens that came from the prefix cache.";
+const OUTPUT_TOKENS: &str = "Tokens generated.";
+const PREEMPTIONS: &str = "Times that a sequence went back to the queue because the KV pool was full.";
+const ENDED: &str = "Requests that have ended, by how.";
+const TTFT: &str = "From a request's arrival to its first token.";
+const QUEUE: &str = "From a request's arrival to its first step.";
+const PREFILL: &str = "From a request's first step to its first token.";
+const GAP: &str = "Between two tokens of a sequence.";
+const TOTAL: &str = "From a request's arrival to the end of its complete reply.";
+const STEP_TOKENS: &str = "Tokens that a step computed.";
+
+pub struct LoadGauges {
+    pub running: Gauge,
+    pub waiting: Gauge,
+    pub kv_usage: Gauge,
+}
+
+pub struct Own {
+    pub load: LoadGauges,
+    pub oldest_wait: Gauge,
+    pub prompt_tokens: Counter,
+    pub cached_tokens: Counter,
+    pub output_tokens: Counter,
+    pub preemptions: Counter,
+    pub busy_seconds: Gauge,
+    /// In the order of [`EndReason::ALL`].
+    pub ended: [Counter; EndReason::ALL.len()],
+    pub rejected: Counter,
+    pub ttft: Histogram,
+    pub queue: Histogram,
+    pub prefill: Histogram,
+    pub gap: Histogram,
+    pub total: Histogram,
+    pub user_rate: Histogram,
+    pub step_time: Histogram,
+    pub step_sequences: Histogram,
+    pub step_tokens: Histogram,
+}
+
+impl Own {
+    pub fn new<'a>(registry: &Registry<'a>, identity: &'a Identity) -> Self {
+        let Identity { model, device, dtype, quantization, version } = identity;
+        let info = [
+            ("model", model),
+            ("device", device),
+            ("dtype", dtype),
+            ("quantization", quantization),
+            ("version", version),
+        ];
+        registry.with(&info.map(|(name, value)| (name, value.as_str()))).gauge("info", "What is being served.").set(1);
+        let outcome = |name| registry.with(&[("outcome", name)]).counter("requests_total", ENDED);
+        Self {
+            load: LoadGauges {
+                running: registry.gauge("requests_running", RUNNING),
+                waiting: registry.gauge("requests_waiting", WAITING),
+                kv_usage: registry.gauge("kv_cache_usage_ratio", KV_USAGE),
+            },
+            oldest_wait: registry.gauge("oldest_wait_seconds", "The longest wait of those in the queue now."),
+            prompt_tokens: registry.counter("prompt_tokens_total", PROMPT_TOKENS),
+            cached_tokens: registry.counter("cached_prompt_tokens_total", CACHED_TOKENS),
+            output_tokens: registry.counter("output_tokens_total", OUTPUT_TOKENS),
+            preemptions: registry.counter("preemptions_total", PREEMPTIONS),
+            busy_seconds: registry.gauge(BUSY_SECONDS, "Time spent in steps."),
+            ended: EndReason::ALL.map(|reason| outcome(reason.name())),
+            rejected: outcome("rejected"),
+            ttft: registry.histogram("ttft_seconds", TTFT),
+            queue: registry.histogram("queue_seconds", QUEUE),
+            prefill: registry.histogram("prefill_seconds", PREFILL),
+            gap: registry.histogram("inter_token_seconds", GAP),
+            total: registry.histogram("request_seconds", TOTAL),
+            user_rate: registry
+                .histogram("user_tokens_per_second", "A request's pace from its first token to its last."),
+            step_time: registry.histogram("step_seconds", "The time of a step."),
+            step_sequences: registry.histogram("step_sequences", "Sequences in a step."),
+            step_tokens: registry.histogram("step_tokens", STEP_TOKENS),
+        }
+    }
+}
+
+/// The same facts under the names that dashboards, autoscalers and routers made for vLLM read.
+pub struct Vllm {
+    pub load: LoadGauges,
+    pub prompt_tokens: Counter,
+    pub output_tokens: Counter,
+    pub prefix_queries: Counter,
+    pub prefix_hits: Counter,
+    pub preemptions: Counter,
+    /// In the order of [`EndReason::ALL`].
+    pub ended: [Counter; EndReason::ALL.len()],
+    pub ttft: Histogram,
+    pub gap: Histogram,
+    pub mean_gap: Histogram,
+    pub total: Histogram,
+    pub queue: Histogram,
+    pub prefill: Histogram,
+    pub decode: Histogram,
+    pub inference: Histogram,
+    pub prompt_length: Histogram,
+    pub output_length: Histogram,
+    pub step_tokens: Histogram,
+}
+
+impl Vllm {
+    pub fn new(registry: &Registry, cache: CacheShape) -> Self {
+        let (block_size, blocks) = (cache.block_size.to_string(), cache.blocks.to_string());
+        let shape = [("block_size", block_size.as_str()), ("num_gpu_blocks", blocks.as_str())];
+        registry.with(&shape).gauge("cache_config_info", "The shape of the KV pool.").set(1);
+        let finished = |reason| {
+            let name = match reason {
+                EndReason::Stop | EndReason::ToolCalls => "stop",
+                EndReason::Length => "length",
+                EndReason::Cancelled => "abort",
+                EndReason::Error => "error",
+            };
+            registry.with(&[("finished_reason", name)]).counter("request_success_total", ENDED)
+        };
+        Self {
+            load: LoadGauges {
+                running: registry.gauge("num_requests_running", RUNNING),
+                waiting: registry.gauge("num_requests_waiting", WAITING),
+                kv_usage: registry.gauge("kv_cache_usage_perc", KV_USAGE),
+            },
+            prompt_tokens: registry.counter("prompt_tokens_total", PROMPT_TOKENS),
+            output_tokens: registry.counter("generation_tokens_total", OUTPUT_TOKENS),
+            prefix_queries: registry.counter("prefix_cache_queries_total", PROMPT_TOKENS),
+            prefix_hits: registry.counter("prefix_cache_hits_total", CACHED_TOKENS),
+            preemptions: registry.counter("num_preemptions_total", PREEMPTIONS),
+            ended: EndReason::ALL.map(finished),
+            ttft: registry.histogram("time_to_first_token_seconds", TTFT),
+            gap: registry.histogram("inter_token_latency_seconds", GAP),
+            mean_gap: registry
+                .histogram("request_time_per_output_token_seconds", "A request's mean gap between tokens."),
+            total: registry.histogram("e2e_request_latency_seconds", TOTAL),
+            queue: registry.histogram("request_queue_time_seconds", QUEUE),
+            prefill: registry.histogram("request_prefill_time_seconds", PREFILL),
+            decode: registry.histogram("request_decode_time_seconds", "From a request's first token to its last."),
+            inference: registry.histogram("request_inference_time_seconds", "From a request's first step to its end."),
+            prompt_length: registry.histogram("request_prompt_tokens", "A request's prompt tokens."),
+            output_length: registry.histogram("request_generation_tokens", "A request's generated tokens."),
+            step_tokens: registry.histogram("iteration_tokens_total", STEP_TOKENS),
+        }
+    }
+}

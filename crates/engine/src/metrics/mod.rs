@@ -1,0 +1,133 @@
+//! The scheduler's events as Prometheus series.
+
+mod catalogue;
+mod registry;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use metrics::Histogram;
+use metrics_exporter_prometheus::PrometheusHandle;
+use paceline_core::{CacheShape, EndReason};
+use paceline_scheduler::{Event, Load, Timeline};
+use parking_lot::Mutex;
+
+use self::catalogue::{BUSY_SECONDS, Own, Vllm};
+use self::registry::Registry;
+
+/// The exporter keeps each sample until it is scraped or told to fold them into buckets.
+const STEPS_BETWEEN_FOLDS: usize = 256;
+
+/// The labels of `paceline_info`.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub model: String,
+    pub device: String,
+    pub dtype: String,
+    pub quantization: String,
+    pub version: String,
+}
+
+pub struct Metrics {
+    own: Own,
+    vllm: Vllm,
+    /// Locked for a whole scrape, so that two scrapes cannot mix their gauges.
+    exporter: Mutex<PrometheusHandle>,
+    steps: AtomicUsize,
+}
+
+impl Metrics {
+    pub fn new(identity: &Identity, cache: CacheShape, vllm_names: bool) -> Self {
+        let recorder = registry::recorder();
+        let own = Own::new(&Registry::new(Some(&recorder), "paceline_", &[]), identity);
+        let vllm_labels = [("model_name", identity.model.as_str()), ("engine", "0")];
+        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), cache);
+        Self { own, vllm, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0) }
+    }
+
+    pub fn record(&self, event: &Event) {
+        let (own, vllm) = (&self.own, &self.vllm);
+        match *event {
+            Event::Started { queue } => observe([&own.queue, &vllm.queue], queue),
+            Event::PromptRead { tokens, cached } => {
+                for counter in [&own.prompt_tokens, &vllm.prompt_tokens, &vllm.prefix_queries] {
+                    counter.increment(tokens as u64);
+                }
+                own.cached_tokens.increment(cached as u64);
+                vllm.prefix_hits.increment(cached as u64);
+            }
+            Event::FirstToken { ttft, prefill } => {
+                observe([&own.ttft, &vllm.ttft], ttft);
+                observe([&own.prefill, &vllm.prefill], prefill);
+            }
+            Event::Gap(gap) => observe([&own.gap, &vllm.gap], gap),
+            Event::Preempted => {
+                own.preemptions.increment(1);
+                vllm.preemptions.increment(1);
+            }
+            Event::Ended { ref timeline, .. } => self.record_end(timeline),
+            Event::Stepped { time, sequences, input_tokens, output_tokens } => {
+                own.busy_seconds.increment(time);
+                own.step_time.record(time);
+                own.step_sequences.record(sequences as f64);
+                own.step_tokens.record(input_tokens as f64);
+                vllm.step_tokens.record(input_tokens as f64);
+                own.output_tokens.increment(output_tokens as u64);
+                vllm.output_tokens.increment(output_tokens as u64);
+            }
+        }
+    }
+
+    pub fn count_rejection(&self) {
+        self.own.rejected.increment(1);
+    }
+
+    /// Called after each step, since a timer would keep an idle server awake.
+    pub fn fold_samples_now_and_then(&self) {
+        if self.steps.fetch_add(1, Relaxed).is_multiple_of(STEPS_BETWEEN_FOLDS)
+            && let Some(exporter) = self.exporter.try_lock()
+        {
+            exporter.run_upkeep();
+        }
+    }
+
+    pub fn render(&self, load: impl FnOnce() -> Load) -> String {
+        let exporter = self.exporter.lock();
+        let load = load();
+        for gauges in [&self.own.load, &self.vllm.load] {
+            gauges.running.set(load.running as f64);
+            gauges.waiting.set(load.waiting as f64);
+            gauges.kv_usage.set(load.kv_usage);
+        }
+        self.own.oldest_wait.set(load.oldest_wait);
+        // The library's counters are whole numbers, so seconds are kept in a gauge.
+        let declared = |kind| format!("# TYPE paceline_{BUSY_SECONDS} {kind}\n");
+        exporter.render().replacen(&declared("gauge"), &declared("counter"), 1)
+    }
+
+    fn record_end(&self, timeline: &Timeline) {
+        let (own, vllm) = (&self.own, &self.vllm);
+        let (Some((_, reason)), Some(total)) = (timeline.ended, timeline.total_time()) else { return };
+        own.ended[reason as usize].increment(1);
+        vllm.ended[reason as usize].increment(1);
+        if let Some(gap) = timeline.mean_gap() {
+            own.user_rate.record(gap.as_secs_f64().recip());
+            vllm.mean_gap.record(gap);
+        }
+        // A request that was cut short says nothing about how long a reply takes.
+        if !matches!(reason, EndReason::Cancelled | EndReason::Error) {
+            observe([&own.total, &vllm.total], total);
+            vllm.decode.record(timeline.decode_time().unwrap_or_default());
+            vllm.inference.record(total.saturating_sub(timeline.queue_time().unwrap_or_default()));
+            vllm.prompt_length.record(timeline.prompt_tokens as f64);
+            vllm.output_length.record(timeline.output_tokens() as f64);
+        }
+    }
+}
+
+fn observe(histograms: [&Histogram; 2], time: Duration) {
+    histograms.iter().for_each(|histogram| histogram.record(time));
+}
+
+#[cfg(test)]
+mod tests;

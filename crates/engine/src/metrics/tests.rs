@@ -1,0 +1,53 @@
+use paceline_core::TokenId;
+use paceline_scheduler::{Config, Request, RowResult, Scheduler};
+
+use super::*;
+
+const CACHE: CacheShape = CacheShape { blocks: 64, block_size: 16 };
+
+/// Prometheus' `histogram_quantile`.
+fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
+    let bucket = |line: &str| {
+        let (bound, count) = line.strip_prefix(&format!("{name}_bucket{{le=\""))?.split_once("\"} ")?;
+        Some((bound.parse::<f64>().unwrap(), count.parse::<f64>().unwrap()))
+    };
+    let buckets: Vec<(f64, f64)> = [(0.0, 0.0)].into_iter().chain(text.lines().filter_map(bucket)).collect();
+    let rank = quantile * buckets.last().unwrap().1;
+    let [(low, below), (high, through)] = *buckets.array_windows().find(|[_, (_, count)]| *count >= rank).unwrap();
+    low + (high - low) * (rank - below) / (through - below)
+}
+
+#[test]
+fn buckets_resolve_a_millisecond_and_reach_minutes() {
+    for seconds in [0.001, 0.003, 0.08, 400.0] {
+        let metrics = Metrics::new(&Identity::default(), CACHE, true);
+        let config = Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true };
+        let mut scheduler = Scheduler::new(config, CACHE);
+        for _ in 0..8 {
+            scheduler.add(&Request::greedy(&[TokenId(0)], 1), Duration::ZERO).unwrap();
+        }
+        scheduler.plan(Duration::ZERO).unwrap();
+        scheduler.commit(&vec![RowResult { tokens: vec![TokenId(1)], end: None }; 8], Duration::from_secs_f64(seconds));
+        scheduler.take_events().iter().for_each(|event| metrics.record(event));
+
+        let text = metrics.render(Load::default);
+        for name in ["paceline_ttft_seconds", "paceline_request_seconds", "paceline_step_seconds"] {
+            let ratio = quantile(&text, name, 0.99) / seconds;
+            assert!((0.5..2.0).contains(&ratio), "{name} reads {ratio} times {seconds} s");
+        }
+    }
+}
+
+#[test]
+fn a_model_name_stays_one_label() {
+    let identity = Identity { model: "a\\\"} 1\nb\\\\c".into(), ..Identity::default() };
+    let text = Metrics::new(&identity, CACHE, true).render(Load::default);
+    assert!(text.contains(r#"paceline_info{model="a\\\"} 1\nb\\\\c","#), "{text}");
+}
+
+#[test]
+fn vllm_names_can_be_left_out() {
+    let render = |vllm_names| Metrics::new(&Identity::default(), CACHE, vllm_names).render(Load::default);
+    assert!(render(true).contains("\nvllm:num_requests_running{model_name=\"\",engine=\"0\"} 0\n"));
+    assert!(!render(false).contains("vllm"));
+}

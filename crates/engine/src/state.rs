@@ -1,0 +1,154 @@
+//! What the engine's thread shares with request handlers. The lock on it is never held during a step,
+//! so that arrivals, cancellations and scrapes take effect at once.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use paceline_core::{EndReason, Output, RequestId, RowOutput, Scores, SequenceId, StepOutput, TokenMask};
+use paceline_scheduler::{Event, RowResult, Scheduler, Timeline};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::metrics::Metrics;
+use crate::{Failure, Update};
+
+pub struct Shared {
+    pub state: Mutex<State>,
+    /// Wakes the engine's thread for a new request, or to stop.
+    pub work: Condvar,
+    pub metrics: Metrics,
+    /// The scheduler's time zero.
+    pub epoch: Instant,
+}
+
+pub struct State {
+    pub scheduler: Scheduler,
+    pub clients: HashMap<RequestId, Client>,
+    /// Why the engine takes no more requests.
+    pub stopped: Option<Failure>,
+    /// When the engine's thread last came for work; `None` while it sleeps.
+    pub busy_since: Option<Duration>,
+}
+
+pub struct Client {
+    /// Unbounded, so that a client that stops reading holds up no one. `max_tokens` bounds what piles up.
+    pub sender: UnboundedSender<Result<Update, Failure>>,
+    pub choices: Vec<Choice>,
+}
+
+pub struct Choice {
+    pub output: Box<dyn Output>,
+    /// Kept for the choice's first update.
+    pub prompt_scores: Vec<Scores>,
+}
+
+impl Shared {
+    pub fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    pub fn cancel(&self, request: RequestId) {
+        let mut state = self.state.lock();
+        if state.clients.remove(&request).is_some() {
+            state.scheduler.abort(request, EndReason::Cancelled, self.now());
+            state.record_events(&self.metrics);
+        }
+    }
+
+    /// Fails every request, now and later.
+    pub fn stop(&self, cause: String) {
+        let mut state = self.state.lock();
+        let failure = state.stopped.get_or_insert(Failure::EngineStopped(cause)).clone();
+        state.scheduler.fail(self.now());
+        state.record_events(&self.metrics);
+        for (_, client) in state.clients.drain() {
+            client.send(Err(failure.clone()));
+        }
+    }
+}
+
+impl State {
+    pub fn masks(&self, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
+        rows.iter().map(|id| self.clients.get(&id.request)?.choices[id.choice].output.mask()).collect()
+    }
+
+    /// Commits a step that ended at `now`. Metrics are recorded first, so that a client that has its
+    /// reply finds it counted.
+    pub fn complete(&mut self, rows: &[SequenceId], outputs: StepOutput, now: Duration, metrics: &Metrics) {
+        let mut updates: Vec<Update> =
+            rows.iter().zip(outputs).map(|(&id, output)| self.read_row(id, output)).collect();
+        let results: Vec<RowResult> = updates
+            .iter()
+            .map(|update| RowResult {
+                tokens: update.tokens.iter().map(|sampled| sampled.token).collect(),
+                end: update.end,
+            })
+            .collect();
+        for (update, end) in updates.iter_mut().zip(self.scheduler.commit(&results, now)) {
+            update.end = end;
+        }
+        for (request, timeline) in self.record_events(metrics) {
+            let last =
+                rows.iter().zip(&mut updates).rfind(|(id, update)| id.request == request && update.end.is_some());
+            last.expect("a row that ended the request").1.timeline = Some(timeline);
+        }
+        for (id, update) in rows.iter().zip(updates) {
+            if !update.tokens.is_empty() || update.end.is_some() {
+                self.deliver(id.request, update);
+            }
+        }
+    }
+
+    /// Returns the requests that have ended.
+    pub fn record_events(&mut self, metrics: &Metrics) -> Vec<(RequestId, Timeline)> {
+        let mut ended = Vec::new();
+        for event in self.scheduler.take_events() {
+            metrics.record(&event);
+            if let Event::Ended { request, timeline } = event {
+                ended.push((request, timeline));
+            }
+        }
+        ended
+    }
+
+    /// Feeds a row's tokens to its output, up to the one that ends it.
+    fn read_row(&mut self, id: SequenceId, row: RowOutput) -> Update {
+        let mut update = Update { choice: id.choice, ..Update::default() };
+        let Some(client) = self.clients.get_mut(&id.request).filter(|_| self.scheduler.is_live(id)) else {
+            return update;
+        };
+        let choice = &mut client.choices[id.choice];
+        choice.prompt_scores.extend(row.scores);
+        update.end = row.failed.then_some(EndReason::Error);
+        for sampled in row.tokens {
+            if update.end.is_none() {
+                update.end = choice.output.push(sampled.token, &mut update.text);
+                update.tokens.push(sampled);
+            }
+        }
+        update
+    }
+
+    fn deliver(&mut self, request: RequestId, mut update: Update) {
+        let Some(client) = self.clients.get_mut(&request) else { return };
+        let choice = &mut client.choices[update.choice];
+        update.prompt_scores = std::mem::take(&mut choice.prompt_scores);
+        if update.end.is_some() {
+            choice.output.flush(&mut update.text);
+        }
+        let timeline = update.timeline.as_ref().or(self.scheduler.timeline(request));
+        update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
+        let request_ended = update.timeline.is_some();
+        client.send(if update.end == Some(EndReason::Error) { Err(Failure::NoToken) } else { Ok(update) });
+        if request_ended {
+            self.clients.remove(&request);
+        }
+    }
+}
+
+impl Client {
+    fn send(&self, message: Result<Update, Failure>) {
+        // A receiver that is gone has cancelled its request, or is about to.
+        let _ = self.sender.send(message);
+    }
+}

@@ -1,0 +1,121 @@
+//! Takes a finished step's tokens into sequences and timelines.
+
+use std::time::Duration;
+
+use paceline_core::{BlockId, EndReason, Row, SequenceId, TokenId};
+
+use crate::{Event, Scheduler, Timeline, TokenTime};
+
+/// What became of one row.
+#[derive(Clone, Debug, Default)]
+pub struct RowResult {
+    /// The tokens that its client gets: those that were drawn, up to the one that ends the sequence.
+    pub tokens: Vec<TokenId>,
+    pub end: Option<EndReason>,
+}
+
+pub(crate) struct InFlight {
+    planned_at: Duration,
+    rows: Vec<PlannedRow>,
+    input_tokens: usize,
+    /// The tables of sequences that ended while this was the newest step.
+    pub released: Vec<(SequenceId, Vec<BlockId>)>,
+}
+
+struct PlannedRow {
+    sequence: SequenceId,
+    /// The position after its last input that is no guess.
+    end: usize,
+    /// `Some` if it draws.
+    drafts: Option<usize>,
+}
+
+impl InFlight {
+    pub fn new(rows: &[Row], planned_at: Duration) -> Self {
+        let planned = |row: &Row| {
+            let drafts = row.draw.as_ref().map(|draw| draw.drafts);
+            PlannedRow {
+                sequence: row.sequence,
+                end: row.position + row.input.token_count() - drafts.unwrap_or(0),
+                drafts,
+            }
+        };
+        let input_tokens = rows.iter().map(|row| row.input.token_count()).sum();
+        Self { planned_at, rows: rows.iter().map(planned).collect(), input_tokens, released: Vec::new() }
+    }
+}
+
+impl Scheduler {
+    /// Ends the oldest step in flight. For each row, returns why its sequence has just ended, if it has.
+    pub fn commit(&mut self, results: &[RowResult], now: Duration) -> Vec<Option<EndReason>> {
+        let step = self.in_flight.pop_front().expect("a step in flight");
+        assert_eq!(results.len(), step.rows.len(), "one result for each row");
+        for (holder, table) in &step.released {
+            self.pool.release(*holder, table);
+        }
+        let live_results = step.rows.iter().zip(results).filter(|(row, _)| self.is_live(row.sequence));
+        self.events.push(Event::Stepped {
+            time: now.saturating_sub(step.planned_at.max(self.last_commit)),
+            sequences: step.rows.len(),
+            input_tokens: step.input_tokens,
+            output_tokens: live_results.map(|(_, result)| result.tokens.len()).sum(),
+        });
+        self.last_commit = now;
+        let time = TokenTime { at: now, batch: step.rows.len() };
+        step.rows.iter().zip(results).map(|(row, result)| self.commit_row(row, result, time)).collect()
+    }
+
+    /// Drops the steps in flight, whose results will never come, and ends every request in an error.
+    /// The KV cache is in an unknown state after this, so nothing more may be planned.
+    pub fn fail(&mut self, now: Duration) {
+        for (holder, table) in self.in_flight.drain(..).flat_map(|step| step.released) {
+            self.pool.release(holder, &table);
+        }
+        for request in self.requests.keys().copied().collect::<Vec<_>>() {
+            self.abort(request, EndReason::Error, now);
+        }
+    }
+
+    fn commit_row(&mut self, row: &PlannedRow, result: &RowResult, time: TokenTime) -> Option<EndReason> {
+        let sequence = self.sequences.get_mut(&row.sequence)?;
+        let timeline = &mut self.requests.get_mut(&row.sequence.request)?.timeline;
+
+        let prompt_read = row.end >= sequence.prompt.len();
+        if prompt_read && std::mem::take(&mut sequence.reports_prompt) {
+            let cached = sequence.cached_tokens.unwrap_or(0);
+            timeline.cached_tokens += cached;
+            self.events.push(Event::PromptRead { tokens: sequence.prompt.len(), cached });
+        }
+        for &token in &result.tokens {
+            sequence.output.push(token);
+            self.events.extend(record_token(timeline, row.sequence.choice, time));
+        }
+
+        // Each token after the first confirms one draft.
+        let computed = row.end + result.tokens.len().saturating_sub(1);
+        if let Some(drafts) = row.drafts {
+            sequence.draws_in_flight -= 1;
+            if drafts > 0 {
+                sequence.planned = computed;
+            }
+        }
+        if self.config.prefix_caching && result.end != Some(EndReason::Error) {
+            sequence.publish(computed, &mut self.pool);
+        }
+
+        let full = prompt_read && sequence.output.len() >= sequence.max_tokens;
+        let reason = result.end.or(full.then_some(EndReason::Length))?;
+        self.end(row.sequence, reason, time.at);
+        Some(reason)
+    }
+}
+
+fn record_token(timeline: &mut Timeline, choice: usize, time: TokenTime) -> Option<Event> {
+    let before = timeline.choices[choice].last().copied();
+    timeline.choices[choice].push(time);
+    if timeline.first_token.is_some() {
+        return before.map(|before| Event::Gap(time.at.saturating_sub(before.at)));
+    }
+    timeline.first_token = Some(time.at);
+    Some(Event::FirstToken { ttft: timeline.time_to_first_token()?, prefill: timeline.prefill_time()? })
+}

@@ -1,0 +1,39 @@
+use std::time::Duration;
+
+use paceline_core::RequestId;
+
+use crate::Timeline;
+
+/// A new entry in a timeline, or the end of a step.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// A request's first step has begun.
+    Started {
+        queue: Duration,
+    },
+    /// One of a request's prompts is wholly in the KV cache.
+    PromptRead {
+        tokens: usize,
+        cached: usize,
+    },
+    /// A request has its first token.
+    FirstToken {
+        ttft: Duration,
+        prefill: Duration,
+    },
+    /// A sequence has another token, this long after the one before.
+    Gap(Duration),
+    Preempted,
+    /// A request's last choice has ended.
+    Ended {
+        request: RequestId,
+        timeline: Timeline,
+    },
+    /// `time` leaves out what overlaps the step before, so the times add up to the busy time.
+    Stepped {
+        time: Duration,
+        sequences: usize,
+        input_tokens: usize,
+        output_tokens: usize,
+    },
+}

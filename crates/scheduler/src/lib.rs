@@ -1,0 +1,21 @@
+//! Decides who runs next, and records what happened to each request.
+//!
+//! The scheduler does no I/O and reads no clock: `now` is an argument, a [`Duration`](std::time::Duration)
+//! since any fixed moment. A driver calls [`Scheduler::plan`] and, in the same order,
+//! [`Scheduler::commit`], with at most two steps between the two.
+
+mod admit;
+mod blocks;
+mod budget;
+mod commit;
+mod event;
+mod request;
+mod scheduler;
+mod sequence;
+mod timeline;
+
+pub use commit::RowResult;
+pub use event::Event;
+pub use request::{Prompt, Refusal, Request};
+pub use scheduler::{Config, Load, Scheduler};
+pub use timeline::{Timeline, TokenTime};

@@ -1,0 +1,61 @@
+use std::sync::Arc;
+
+use paceline_core::{Sampling, TokenId};
+
+/// Prompts that each get the same number of choices. Choice `k` of prompt `p` is number `p * n + k`.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompts: Vec<Prompt>,
+    /// One for each choice of a prompt.
+    pub seeds: Vec<u64>,
+    pub sampling: Arc<Sampling>,
+    /// Score the prompt's own tokens, beside this many of the likeliest.
+    pub score_prompt: Option<usize>,
+    /// Lower goes first.
+    pub priority: i64,
+    /// Only requests with the same salt share KV blocks.
+    pub cache_salt: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    pub tokens: Arc<[TokenId]>,
+    pub max_tokens: usize,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("the queue is full: {waiting} requests are waiting (--max-queue); try again shortly")]
+    QueueFull { waiting: usize },
+    #[error("the prompt and its reply need {tokens} tokens; the KV cache holds {pool} (--kv-cache-tokens)")]
+    TooLong { tokens: usize, pool: usize },
+    #[error("a request needs at least one prompt token and one choice")]
+    Empty,
+}
+
+impl Request {
+    /// One greedy choice for one prompt.
+    pub fn greedy(prompt: &[TokenId], max_tokens: usize) -> Self {
+        Self {
+            prompts: vec![Prompt { tokens: prompt.into(), max_tokens }],
+            seeds: vec![0],
+            sampling: Arc::new(Sampling::greedy()),
+            score_prompt: None,
+            priority: 0,
+            cache_salt: String::new(),
+        }
+    }
+
+    pub fn choices(&self) -> usize {
+        self.prompts.len() * self.seeds.len()
+    }
+
+    /// Refuses what could never run, even alone.
+    pub(crate) fn check(&self, pool: usize) -> Result<(), Refusal> {
+        if self.choices() == 0 || self.prompts.iter().any(|prompt| prompt.tokens.is_empty()) {
+            return Err(Refusal::Empty);
+        }
+        let mut lengths = self.prompts.iter().map(|prompt| prompt.tokens.len().saturating_add(prompt.max_tokens));
+        lengths.find(|&tokens| tokens > pool).map_or(Ok(()), |tokens| Err(Refusal::TooLong { tokens, pool }))
+    }
+}

@@ -1,0 +1,72 @@
+use std::time::Duration;
+
+use paceline_core::EndReason;
+
+/// What happened to one request. Metrics and a reply's `timings` both read this record.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timeline {
+    pub arrived: Duration,
+    /// Sequences that were waiting when it arrived.
+    pub queue_ahead: usize,
+    /// When the first step that worked for it began.
+    pub started: Option<Duration>,
+    pub first_token: Option<Duration>,
+    /// Each prompt counts once, however many choices it has.
+    pub prompt_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// The generated tokens of each choice.
+    pub choices: Vec<Vec<TokenTime>>,
+    pub preemptions: usize,
+    /// When its latest choice ended, and the greatest reason of those that have.
+    pub ended: Option<(Duration, EndReason)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TokenTime {
+    /// When its step ended.
+    pub at: Duration,
+    /// The number of sequences in that step.
+    pub batch: usize,
+}
+
+impl Timeline {
+    pub fn output_tokens(&self) -> usize {
+        self.choices.iter().map(Vec::len).sum()
+    }
+
+    /// From arrival to the first step.
+    pub fn queue_time(&self) -> Option<Duration> {
+        Some(self.started?.saturating_sub(self.arrived))
+    }
+
+    /// From the first step to the first token, or to the end of a request that generates none.
+    pub fn prefill_time(&self) -> Option<Duration> {
+        Some(self.first_token.or(self.ended.map(|(at, _)| at))?.saturating_sub(self.started?))
+    }
+
+    pub fn time_to_first_token(&self) -> Option<Duration> {
+        Some(self.first_token?.saturating_sub(self.arrived))
+    }
+
+    /// From the first token to the last.
+    pub fn decode_time(&self) -> Option<Duration> {
+        let last = self.choices.iter().filter_map(|tokens| tokens.last()).map(|token| token.at).max()?;
+        Some(last.saturating_sub(self.first_token?))
+    }
+
+    pub fn total_time(&self) -> Option<Duration> {
+        Some(self.ended?.0.saturating_sub(self.arrived))
+    }
+
+    /// The gaps between each choice's tokens.
+    pub fn gaps(&self) -> impl Iterator<Item = Duration> {
+        self.choices.iter().flat_map(|tokens| tokens.windows(2)).map(|pair| pair[1].at.saturating_sub(pair[0].at))
+    }
+
+    /// The pace that a reader of one choice sees; `None` without two tokens at different times.
+    pub fn mean_gap(&self) -> Option<Duration> {
+        let (count, total) = self.gaps().fold((0, Duration::ZERO), |(count, total), gap| (count + 1, total + gap));
+        total.checked_div(count).filter(|gap| !gap.is_zero())
+    }
+}

@@ -1,0 +1,100 @@
+//! A timeline as a reply's `timings`. The keys that llama.cpp has mean the same here.
+
+use std::time::Duration;
+
+use paceline_engine::Timeline;
+use serde::Serialize;
+
+#[derive(Debug, Serialize)]
+pub struct Timings {
+    cache_n: usize,
+    prompt_n: usize,
+    predicted_n: usize,
+    queue_ahead: usize,
+    queue_ms: Option<f64>,
+    prompt_ms: Option<f64>,
+    ttft_ms: Option<f64>,
+    predicted_ms: Option<f64>,
+    predicted_per_second: Option<f64>,
+    itl_p50_ms: Option<f64>,
+    itl_p99_ms: Option<f64>,
+    itl_max_ms: Option<f64>,
+    preemptions: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tokens: Option<Vec<Token>>,
+}
+
+#[derive(Debug, Serialize)]
+struct Token {
+    ms: f64,
+    batch: usize,
+}
+
+impl Timings {
+    pub fn new(timeline: &Timeline, with_tokens: bool) -> Self {
+        let mut gaps: Vec<Duration> = timeline.gaps().collect();
+        gaps.sort_unstable();
+        // By nearest rank, so that each figure is a gap that really occurred.
+        let percentile =
+            |percent: usize| gaps.get((gaps.len() * percent).div_ceil(100).checked_sub(1)?).copied().map(ms);
+        let (predicted_n, decode_time) = (timeline.output_tokens(), timeline.decode_time());
+        let rate = |time: Duration| (predicted_n - 1) as f64 / time.as_secs_f64();
+        Self {
+            cache_n: timeline.cached_tokens,
+            prompt_n: timeline.prompt_tokens - timeline.cached_tokens,
+            predicted_n,
+            queue_ahead: timeline.queue_ahead,
+            queue_ms: timeline.queue_time().map(ms),
+            prompt_ms: timeline.prefill_time().map(ms),
+            ttft_ms: timeline.time_to_first_token().map(ms),
+            predicted_ms: decode_time.map(ms),
+            predicted_per_second: decode_time.filter(|time| !time.is_zero()).map(rate),
+            itl_p50_ms: percentile(50),
+            itl_p99_ms: percentile(99),
+            itl_max_ms: percentile(100),
+            preemptions: timeline.preemptions,
+            tokens: with_tokens.then(|| tokens(timeline)),
+        }
+    }
+}
+
+fn tokens(timeline: &Timeline) -> Vec<Token> {
+    let mut times = timeline.choices.concat();
+    times.sort_by_key(|time| time.at);
+    times.iter().map(|time| Token { ms: ms(time.at.saturating_sub(timeline.arrived)), batch: time.batch }).collect()
+}
+
+fn ms(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e6
+}
+
+#[cfg(test)]
+mod tests {
+    use paceline_engine::TokenTime;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn every_figure_follows_from_the_timeline() {
+        let at = Duration::from_millis;
+        let timeline = Timeline {
+            arrived: at(1000),
+            queue_ahead: 3,
+            started: Some(at(1200)),
+            first_token: Some(at(1250)),
+            prompt_tokens: 40,
+            cached_tokens: 32,
+            choices: vec![[1250, 1260, 1280, 1750].map(|ms| TokenTime { at: at(ms), batch: 2 }).into()],
+            preemptions: 1,
+            ended: None,
+        };
+        let expected = json!({
+            "cache_n": 32, "prompt_n": 8, "predicted_n": 4, "queue_ahead": 3,
+            "queue_ms": 200.0, "prompt_ms": 50.0, "ttft_ms": 250.0, "predicted_ms": 500.0, "predicted_per_second": 6.0,
+            "itl_p50_ms": 20.0, "itl_p99_ms": 470.0, "itl_max_ms": 470.0, "preemptions": 1,
+            "tokens": ([250.0, 260.0, 280.0, 750.0].map(|ms| json!({"ms": ms, "batch": 2}))),
+        });
+        assert_eq!(json!(Timings::new(&timeline, true)), expected);
+    }
+}

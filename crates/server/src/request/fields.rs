@@ -1,0 +1,115 @@
+//! A JSON object's fields, each parsed when it is asked for, with errors that name it.
+//! `null` counts as absent, and a field that nothing asks for is ignored.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::error::{ApiError, excerpt};
+
+/// Parsed values take many times the memory of their text, so their number has a limit of its own.
+const MAX_VALUES: usize = 2_000_000;
+
+pub struct Fields<'a> {
+    /// What stands before a field's name in messages, such as `stream_options.`.
+    prefix: String,
+    values: HashMap<String, &'a RawValue>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
+        if body.len() > MAX_VALUES && count_values(body) > MAX_VALUES {
+            return Err(ApiError::bad_request(format!("the body has more than {MAX_VALUES} JSON values")));
+        }
+        let values = serde_json::from_slice(body).map_err(|error| match error.is_data() {
+            true => ApiError::bad_request("the body must be a JSON object"),
+            false => ApiError::bad_request(format!("the body is not valid JSON: {error}")),
+        })?;
+        Ok(Self { prefix: String::new(), values })
+    }
+
+    /// The field's JSON text.
+    pub fn raw(&self, name: &str) -> Option<&'a str> {
+        self.values.get(name).map(|value| value.get()).filter(|&text| text != "null")
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
+    /// `expected` describes `T` for an error: "a string".
+    pub fn get<T: Deserialize<'a>>(&self, name: &str, expected: &str) -> Result<Option<T>, ApiError> {
+        let parse = |text| {
+            serde_json::from_str(text).map_err(|error| match error.is_data() {
+                true => self.wrong(name, expected),
+                // Half a surrogate pair, a number beyond any type, or nesting beyond the parser's limit.
+                false => ApiError::field(&self.path(name), format_args!("is not usable JSON: {error}")),
+            })
+        };
+        self.raw(name).map(parse).transpose()
+    }
+
+    pub fn boolean(&self, name: &str) -> Result<Option<bool>, ApiError> {
+        self.get(name, "true or false")
+    }
+
+    /// A boolean that is false unless given.
+    pub fn flag(&self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.boolean(name)?.unwrap_or(false))
+    }
+
+    pub fn string(&self, name: &str) -> Result<Option<String>, ApiError> {
+        self.get(name, "a string")
+    }
+
+    pub fn object(&self, name: &str) -> Result<Self, ApiError> {
+        Ok(Self { prefix: format!("{}.", self.path(name)), values: self.get(name, "an object")?.unwrap_or_default() })
+    }
+
+    pub fn number(&self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f32>, ApiError> {
+        let expected = || format!("a number from {} to {}", range.start(), range.end());
+        let parse = |text: &str| text.parse().ok().filter(|number| range.contains(number));
+        self.raw(name)
+            .map(|text| parse(text).map(|number| number as f32).ok_or_else(|| self.wrong(name, &expected())))
+            .transpose()
+    }
+
+    /// Also takes a whole number that is written as `5.0`.
+    pub fn integer(&self, name: &str, range: RangeInclusive<i128>) -> Result<Option<i128>, ApiError> {
+        let expected = || format!("a whole number from {} to {}", range.start(), range.end());
+        let from_float =
+            |text: &str| text.parse::<f64>().ok().filter(|number| number.fract() == 0.0).map(|number| number as i128);
+        let parse = |text: &str| text.parse().ok().or_else(|| from_float(text)).filter(|number| range.contains(number));
+        self.raw(name).map(|text| parse(text).ok_or_else(|| self.wrong(name, &expected()))).transpose()
+    }
+
+    pub fn count(&self, name: &str, range: RangeInclusive<usize>) -> Result<Option<usize>, ApiError> {
+        Ok(self.integer(name, *range.start() as i128..=*range.end() as i128)?.map(|count| count as usize))
+    }
+
+    pub fn wrong(&self, name: &str, expected: &str) -> ApiError {
+        let found = excerpt(self.raw(name).unwrap_or("null"));
+        ApiError::field(&self.path(name), format_args!("must be {expected}, not {found}"))
+    }
+
+    fn path(&self, name: &str) -> String {
+        format!("{}{}", self.prefix, excerpt(name))
+    }
+}
+
+/// About how many values a JSON text has: each follows a comma or an opening bracket outside a string.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}

@@ -1,0 +1,121 @@
+//! What chat and text completions have in common.
+
+use std::sync::Arc;
+
+use paceline_engine::{Prompt, Request};
+use paceline_text::OutputRules;
+
+use super::sampling::{MAX_COUNT, output_rules, sampling};
+use super::unsupported::refuse_unsupported;
+use super::{Fields, PromptInput};
+use crate::Service;
+use crate::error::ApiError;
+
+pub const MAX_TOP_LOGPROBS: usize = 20;
+const MAX_CHOICES_PER_PROMPT: usize = 128;
+const MAX_CHOICES: usize = 4096;
+/// Odd and far from any other seed that a client would pick, so that choices and seeds never share a stream.
+const SEED_STRIDE: u64 = 0xD1B5_4A32_D192_ED03;
+
+/// The part of a request that its route reads.
+pub struct Ask {
+    /// The field that the prompts came from.
+    pub param: &'static str,
+    pub prompts: Vec<PromptInput>,
+    /// How many of the likeliest tokens to report, if log-probabilities are wanted.
+    pub logprobs: Option<usize>,
+    pub echo: bool,
+    /// `None` fills the context.
+    pub default_max_tokens: Option<usize>,
+}
+
+/// A request that has passed every check.
+pub struct Generation {
+    pub request: Request,
+    pub rules: Arc<OutputRules>,
+    pub presentation: Presentation,
+    pub prompts: Vec<PromptInput>,
+}
+
+/// What a reply contains, and how it is sent.
+pub struct Presentation {
+    pub model: String,
+    pub stream: bool,
+    pub usage_chunk: bool,
+    pub usage_on_every_chunk: bool,
+    pub echo: bool,
+    pub token_ids: bool,
+    pub token_timings: bool,
+}
+
+impl Generation {
+    pub fn new(fields: &Fields, service: &Service, model: &str, ask: Ask) -> Result<Self, ApiError> {
+        let choices = fields.count("n", 1..=MAX_CHOICES_PER_PROMPT)?.unwrap_or(1);
+        if choices * ask.prompts.len() > MAX_CHOICES {
+            return Err(ApiError::field("n", format_args!("times the number of prompts may be at most {MAX_CHOICES}")));
+        }
+        refuse_unsupported(fields, choices)?;
+        let prompts: Vec<Prompt> =
+            ask.prompts.iter().map(|input| fit(input, fields, service, &ask)).collect::<Result<_, _>>()?;
+        let rules = output_rules(fields, service, prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0))?;
+        let stream_options = fields.object("stream_options")?;
+        let presentation = Presentation {
+            model: model.to_owned(),
+            stream: fields.flag("stream")?,
+            usage_chunk: stream_options.flag("include_usage")?,
+            usage_on_every_chunk: stream_options.flag("continuous_usage_stats")?,
+            echo: ask.echo,
+            token_ids: fields.flag("return_token_ids")?,
+            token_timings: fields.flag("token_timings")?,
+        };
+        let request = Request {
+            prompts,
+            sampling: Arc::new(sampling(fields, service, ask.logprobs)?),
+            score_prompt: ask.logprobs.filter(|_| ask.echo),
+            priority: fields.integer("priority", i64::MIN.into()..=i64::MAX.into())?.unwrap_or(0) as i64,
+            cache_salt: fields.string("cache_salt")?.unwrap_or_default(),
+            seeds: seeds(fields, service, choices)?,
+        };
+        Ok(Self { request, rules: Arc::new(rules), presentation, prompts: ask.prompts })
+    }
+
+    pub fn prompt_of(&self, choice: usize) -> &PromptInput {
+        &self.prompts[choice / self.request.seeds.len()]
+    }
+}
+
+fn seeds(fields: &Fields, service: &Service, choices: usize) -> Result<Vec<u64>, ApiError> {
+    let first = fields
+        .integer("seed", i64::MIN.into()..=u64::MAX.into())?
+        .map_or_else(|| service.next_seed(), |seed| seed as u64);
+    Ok((0..choices as u64).map(|choice| first.wrapping_add(choice.wrapping_mul(SEED_STRIDE))).collect())
+}
+
+/// Checks that a prompt and its reply fit the model.
+fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Result<Prompt, ApiError> {
+    let (prompt_len, context_len) = (input.tokens.len(), service.model.context_len);
+    if prompt_len == 0 {
+        return Err(ApiError::field(ask.param, "is empty; the model needs at least one token to go on from"));
+    }
+    if let Some(token) = input.tokens.iter().find(|token| token.index() >= service.model.vocab_size) {
+        return Err(ApiError::field(
+            ask.param,
+            format_args!("has the token {}, which the model's vocabulary lacks", token.0),
+        ));
+    }
+
+    let room = context_len - prompt_len;
+    let allowed = usize::from(!ask.echo)..=MAX_COUNT;
+    let given = |name| Ok::<_, ApiError>(fields.count(name, allowed.clone())?.map(|count| (name, count)));
+    let (name, max_tokens) = given("max_completion_tokens")?.or(given("max_tokens")?).unwrap_or_else(|| {
+        let usual = ask.default_max_tokens.or(service.text.defaults.max_tokens);
+        ("max_tokens", usual.unwrap_or(room).min(room).max(*allowed.start()))
+    });
+    if max_tokens > room {
+        let message = format!(
+            "the prompt has {prompt_len} tokens and {name} adds {max_tokens}; this model takes {context_len} in all (--max-model-len)"
+        );
+        return Err(ApiError::too_long(if room == 0 { ask.param } else { name }, message));
+    }
+    Ok(Prompt { tokens: Arc::clone(&input.tokens), max_tokens })
+}

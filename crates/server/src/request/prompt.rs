@@ -1,0 +1,106 @@
+//! Prompts as text or token ids.
+
+use std::sync::Arc;
+
+use paceline_core::TokenId;
+use paceline_text::TextError;
+use serde_json::value::RawValue;
+
+use super::Fields;
+use crate::Service;
+use crate::error::{ApiError, excerpt};
+
+const MAX_PROMPTS: usize = 2048;
+/// For `/tokenize`, which also serves to learn by how much a text is too long.
+const MAX_TOKENIZED: usize = 1 << 20;
+
+#[derive(Clone, Debug)]
+pub struct PromptInput {
+    pub tokens: Arc<[TokenId]>,
+    /// Where it came as text.
+    pub text: Option<String>,
+}
+
+/// How many tokens a text may become.
+#[derive(Clone, Copy, Debug)]
+pub enum Limit {
+    Context(usize),
+    Tokenize,
+}
+
+impl Limit {
+    /// Runs `encode` with the limit, and checks that it kept to it.
+    pub fn apply(
+        self,
+        param: &str,
+        encode: impl FnOnce(usize) -> Result<Vec<TokenId>, TextError>,
+    ) -> Result<Vec<TokenId>, ApiError> {
+        let (limit, holder) = match self {
+            Self::Context(limit) => (limit, format!("this model takes {limit} (--max-model-len)")),
+            Self::Tokenize => (MAX_TOKENIZED, format!("this route takes {MAX_TOKENIZED}")),
+        };
+        let too_long = |count: String| ApiError::too_long(param, format!("the prompt has {count} tokens; {holder}"));
+        match encode(limit) {
+            Ok(tokens) if tokens.len() <= limit => Ok(tokens),
+            Ok(tokens) => Err(too_long(tokens.len().to_string())),
+            Err(TextError::TooLong { .. }) => Err(too_long(format!("more than {limit}"))),
+            Err(TextError::Invalid(message)) => Err(ApiError::bad_request(message).about(param)),
+        }
+    }
+}
+
+/// `prompt`: a text, token ids, or a list of either.
+pub fn completion_prompts(fields: &Fields, service: &Service) -> Result<Vec<PromptInput>, ApiError> {
+    const EXPECTED: &str = "a string, a list of token ids, or a list of either";
+    let whole = fields.raw("prompt").ok_or_else(|| ApiError::field("prompt", "is required"))?;
+    let is_list = whole.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['"', '[']));
+    let items: Vec<&str> = match is_list {
+        true => fields.get::<Vec<&RawValue>>("prompt", EXPECTED)?.into_iter().flatten().map(RawValue::get).collect(),
+        false => vec![whole],
+    };
+    if items.len() > MAX_PROMPTS {
+        return Err(ApiError::field(
+            "prompt",
+            format_args!("lists {} prompts; the limit is {MAX_PROMPTS}", items.len()),
+        ));
+    }
+
+    let add_special_tokens = fields.boolean("add_special_tokens")?.unwrap_or(true);
+    let limit = Limit::Context(service.model.context_len);
+    let read = |item: &str| match item.as_bytes()[0] {
+        b'"' => {
+            let text: String = serde_json::from_str(item)
+                .map_err(|error| ApiError::field("prompt", format_args!("is not usable JSON: {error}")))?;
+            let tokens =
+                limit.apply("prompt", |limit| service.text.tokenizer.encode(&text, add_special_tokens, limit))?;
+            Ok(PromptInput { tokens: tokens.into(), text: Some(text) })
+        }
+        b'[' => {
+            let tokens = parse_token_ids("prompt", item, service.model.vocab_size)?;
+            Ok(PromptInput { tokens: limit.apply("prompt", |_| Ok(tokens))?.into(), text: None })
+        }
+        _ => Err(fields.wrong("prompt", EXPECTED)),
+    };
+    items.into_iter().map(read).collect()
+}
+
+pub fn token_ids(fields: &Fields, name: &str, vocab_size: usize) -> Result<Option<Vec<TokenId>>, ApiError> {
+    fields.raw(name).map(|json| parse_token_ids(name, json, vocab_size)).transpose()
+}
+
+fn parse_token_ids(param: &str, json: &str, vocab_size: usize) -> Result<Vec<TokenId>, ApiError> {
+    let items: Vec<&RawValue> = serde_json::from_str(json)
+        .map_err(|_| ApiError::field(param, format_args!("must be a list of token ids, not {}", excerpt(json))))?;
+    let parse = |item: &RawValue| {
+        let token = item.get().parse().ok().map(TokenId).filter(|token| token.index() < vocab_size);
+        let problem = || {
+            format!(
+                "has {}, which is no token id: the vocabulary runs from 0 to {}",
+                excerpt(item.get()),
+                vocab_size - 1
+            )
+        };
+        token.ok_or_else(|| ApiError::field(param, problem()))
+    };
+    items.into_iter().map(parse).collect()
+}

@@ -1,0 +1,37 @@
+mod chat;
+mod completions;
+mod generate;
+mod status;
+mod tokenize;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::routing::{get, post};
+
+use crate::Service;
+use crate::error::{ApiError, excerpt};
+
+type Shared = axum::extract::State<Arc<Service>>;
+
+pub fn router(service: Arc<Service>) -> Router {
+    Router::new()
+        .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/chat/completions/render", post(chat::render))
+        .route("/v1/completions", post(completions::create))
+        .route("/v1/completions/render", post(completions::render))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
+        .route("/tokenizer_info", get(tokenize::info))
+        .route("/v1/models", get(status::models))
+        .route("/v1/models/{*id}", get(status::model))
+        .route("/health", get(status::health))
+        .route("/version", get(status::version))
+        .route("/metrics", get(status::metrics))
+        .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", excerpt(uri.path()))))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", excerpt(uri.path())))
+        })
+        .with_state(service)
+}

@@ -1,0 +1,45 @@
+//! What is served, and how it is doing. None of these waits for a step.
+
+use axum::Json;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+
+use super::Shared;
+use crate::Service;
+use crate::error::ApiError;
+
+pub async fn models(State(service): Shared) -> Json<Value> {
+    let cards: Vec<Value> = service.model.names.iter().map(|name| card(&service, name)).collect();
+    Json(json!({"object": "list", "data": cards}))
+}
+
+pub async fn model(State(service): Shared, id: Result<Path<String>, PathRejection>) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
+    Ok(Json(card(&service, service.model.name_for(Some(&id))?)))
+}
+
+fn card(service: &Service, name: &str) -> Value {
+    json!({
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "paceline",
+        "max_model_len": service.model.context_len,
+    })
+}
+
+pub async fn health(State(service): Shared) -> Result<Json<Value>, ApiError> {
+    service.engine.health().map_err(|cause| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause))?;
+    Ok(Json(json!({"status": "ok"})))
+}
+
+pub async fn version() -> Json<Value> {
+    Json(json!({"version": env!("CARGO_PKG_VERSION")}))
+}
+
+pub async fn metrics(State(service): Shared) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], service.engine.metrics())
+}

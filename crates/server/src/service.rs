@@ -1,0 +1,66 @@
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use paceline_engine::Engine;
+use paceline_text::ModelText;
+use parking_lot::Mutex;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::error::{ApiError, excerpt};
+
+#[derive(Clone, Debug)]
+pub struct ServedModel {
+    /// What clients may call it. There is at least one.
+    pub names: Vec<String>,
+    pub vocab_size: usize,
+    /// The most tokens of a prompt and its reply together.
+    pub context_len: usize,
+}
+
+/// The status for a request that finds the queue full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overload {
+    #[default]
+    TooManyRequests,
+    /// Some routers try another replica only after a 503.
+    Unavailable,
+}
+
+/// What every route works with.
+pub struct Service {
+    pub(crate) engine: Engine,
+    pub(crate) text: ModelText,
+    pub(crate) model: ServedModel,
+    pub(crate) overload: Overload,
+    pub(crate) started: u64,
+    seeds: Mutex<StdRng>,
+}
+
+impl Service {
+    /// `seed` fixes the seeds of requests that bring none, in the order of their arrival.
+    pub fn new(engine: Engine, text: ModelText, model: ServedModel, overload: Overload, seed: Option<u64>) -> Self {
+        let seeds = Mutex::new(seed.map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64));
+        Self { engine, text, model, overload, started: unix_seconds(), seeds }
+    }
+
+    pub(crate) fn next_seed(&self) -> u64 {
+        self.seeds.lock().random()
+    }
+}
+
+impl ServedModel {
+    /// The name to answer under, if a request for `asked` is for this model.
+    pub(crate) fn name_for(&self, asked: Option<&str>) -> Result<&str, ApiError> {
+        let found = self.names.iter().find(|name| asked.is_none_or(|asked| asked == *name));
+        found.map(String::as_str).ok_or_else(|| {
+            let (asked, served) = (excerpt(asked.unwrap_or_default()), self.names.join("`, `"));
+            ApiError::not_found(format!("the model `{asked}` does not exist; this server has `{served}`"))
+                .about("model")
+                .with_code("model_not_found")
+        })
+    }
+}
+
+pub(crate) fn unix_seconds() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}

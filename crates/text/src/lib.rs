@@ -1,0 +1,73 @@
+//! Between text and tokens: the tokenizer, chat templates, incremental decoding and stop strings.
+
+mod chat;
+mod control;
+mod defaults;
+mod files;
+mod output;
+mod pieces;
+mod stops;
+mod template;
+mod tojson;
+mod tokenizer;
+mod utf8;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub use chat::{Chat, Ending};
+pub use defaults::GenerationDefaults;
+pub use output::{OutputRules, TextOutput};
+pub use tokenizer::Tokenizer;
+pub use utf8::Utf8Stream;
+
+use crate::control::ControlTokens;
+use crate::files::Files;
+use crate::template::Templates;
+
+#[derive(Clone, Debug, Default)]
+pub struct TextOptions {
+    /// A file, or the template itself, in place of the model's own.
+    pub chat_template: Option<String>,
+    /// Let text in user and tool messages become control tokens.
+    pub allow_control_tokens: bool,
+}
+
+/// All that a model's folder says about text.
+pub struct ModelText {
+    pub tokenizer: Arc<Tokenizer>,
+    pub defaults: GenerationDefaults,
+    /// The tokenizer's named tokens, such as `eos_token`.
+    pub named_tokens: serde_json::Map<String, serde_json::Value>,
+    templates: Templates,
+    /// `None` where users may type them.
+    control_tokens: Option<ControlTokens>,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TextError {
+    #[error("the text has more than {limit} tokens")]
+    TooLong { limit: usize },
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl ModelText {
+    pub fn load(folder: &Path, options: &TextOptions) -> anyhow::Result<Self> {
+        let files = Files::read(folder)?;
+        let tokenizer = Tokenizer::read(&folder.join("tokenizer.json"))?;
+        let named_tokens = files.named_tokens();
+        let eos_token = named_tokens.get("eos_token").and_then(|token| tokenizer.id_of(token.as_str()?));
+        Ok(Self {
+            defaults: GenerationDefaults::new(&files, eos_token)?,
+            templates: Templates::new(&files, options.chat_template.as_deref())?,
+            control_tokens: (!options.allow_control_tokens).then(|| ControlTokens::new(&tokenizer)).transpose()?,
+            tokenizer: Arc::new(tokenizer),
+            named_tokens,
+        })
+    }
+
+    pub fn chat_template(&self) -> Option<&str> {
+        self.templates.default_source()
+    }
+}

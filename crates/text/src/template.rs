@@ -1,0 +1,125 @@
+//! Jinja chat templates, set up as transformers sets them up.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind};
+use paceline_core::read_text_file;
+use serde_json::{Map, Value};
+
+use crate::TextError;
+use crate::files::Files;
+use crate::tojson::tojson;
+
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
+/// Instructions for one rendering: a second or so, and far more than the longest conversation takes.
+const FUEL: u64 = 50_000_000;
+
+pub struct Templates {
+    environment: Environment<'static>,
+    default_source: Option<String>,
+}
+
+impl Templates {
+    /// `chosen` is a file or a template, and replaces the model's own.
+    pub fn new(files: &Files, chosen: Option<&str>) -> Result<Self> {
+        let (origin, sources) = find_sources(files, chosen)?;
+        let mut environment = environment()?;
+        let mut default_source = None;
+        for (name, source) in sources.into_iter().filter(|(name, _)| name == DEFAULT || name == TOOL_USE) {
+            let added = environment.add_template_owned(name.clone(), without_generation_tags(&source));
+            added.with_context(|| format!("the chat template in {origin} cannot be parsed"))?;
+            if name == DEFAULT {
+                default_source = Some(source);
+            }
+        }
+        Ok(Self { environment, default_source })
+    }
+
+    pub fn default_source(&self) -> Option<&str> {
+        self.default_source.as_deref()
+    }
+
+    pub fn render(&self, variables: &Map<String, Value>, has_tools: bool) -> Result<String, TextError> {
+        let for_tools = self.environment.get_template(TOOL_USE).ok().filter(|_| has_tools);
+        let Some(template) = for_tools.or_else(|| self.environment.get_template(DEFAULT).ok()) else {
+            let message =
+                "this model has no chat template; use /v1/completions, or start the server with --chat-template";
+            return Err(TextError::Invalid(message.into()));
+        };
+        template
+            .render(Serde(variables))
+            .map_err(|error| TextError::Invalid(format!("the chat template failed: {error}")))
+    }
+}
+
+/// Where the templates come from, and each one's name and source.
+fn find_sources(files: &Files, chosen: Option<&str>) -> Result<(String, Vec<(String, String)>)> {
+    let from_file = |path: &Path| Ok((path.display().to_string(), vec![(DEFAULT.into(), read_text_file(path)?)]));
+    let own_file = files.folder.join("chat_template.jinja");
+    match chosen {
+        Some(path) if Path::new(path).is_file() => from_file(Path::new(path)),
+        Some(source) => {
+            ensure!(
+                source.contains("{{") || source.contains("{%"),
+                "--chat-template {source:?} is neither a file nor a template"
+            );
+            Ok(("--chat-template".into(), vec![(DEFAULT.into(), source.into())]))
+        }
+        None if own_file.exists() => from_file(&own_file),
+        None => {
+            let (file, entry) = match &files.chat_template["chat_template"] {
+                Value::Null => ("tokenizer_config.json", &files.tokenizer_config["chat_template"]),
+                entry => ("chat_template.json", entry),
+            };
+            let origin = files.folder.join(file).display().to_string();
+            let sources = named_sources(entry).with_context(|| format!("cannot use {origin}"))?;
+            Ok((origin, sources))
+        }
+    }
+}
+
+fn named_sources(entry: &Value) -> Result<Vec<(String, String)>> {
+    let named = |item: &Value| Some((item["name"].as_str()?.to_owned(), item["template"].as_str()?.to_owned()));
+    match entry {
+        Value::Null => Ok(Vec::new()),
+        Value::String(source) => Ok(vec![(DEFAULT.into(), source.clone())]),
+        Value::Array(items) => {
+            items.iter().map(named).collect::<Option<_>>().context("a chat_template lacks `name` or `template`")
+        }
+        _ => bail!("chat_template is neither a string nor a list"),
+    }
+}
+
+fn environment() -> Result<Environment<'static>> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_fuel(Some(FUEL));
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| {
+        Err::<String, _>(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    environment.add_function("strftime_now", |format: String| {
+        let now = jiff::fmt::strtime::format(format, &jiff::Zoned::now());
+        now.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
+    Ok(environment)
+}
+
+/// `{% generation %}` only marks the assistant's text for training. It becomes a block that does
+/// nothing, so that the whitespace around it is treated the same.
+fn without_generation_tags(source: &str) -> String {
+    let tags = source.split("{%").enumerate().map(|(index, piece)| {
+        let tag = piece.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation") => piece.replacen("generation", "if true", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
+            _ => piece.to_owned(),
+        }
+    });
+    tags.collect::<Vec<_>>().join("{%")
+}

@@ -1,0 +1,115 @@
+//! Text to tokens and back, over the `tokenizers` library.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use paceline_core::{TokenId, read_text_file};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+
+use crate::TextError;
+use crate::pieces::Spelling;
+
+/// Text longer than this is counted in parts first, so that one that cannot fit is refused early.
+const COUNT_FIRST_ABOVE: usize = 128 << 10;
+const PART_BYTES: usize = 32 << 10;
+/// More tokens than cutting a text in two can add.
+const TOKENS_PER_CUT: usize = 64;
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    control_tokens: HashMap<TokenId, String>,
+}
+
+impl Tokenizer {
+    pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
+        Self::parse(&read_text_file(path)?).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn parse(json: &str) -> anyhow::Result<Self> {
+        let mut inner: tokenizers::Tokenizer = serde_json::from_str(json)?;
+        // Some files keep the settings of a training run, which would cut prompts silently.
+        inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let special = inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
+        let control_tokens = special.map(|(id, token)| (TokenId(id), token.content)).collect();
+        Ok(Self { spelling: Spelling::of(&inner), control_tokens, inner })
+    }
+
+    /// `add_special_tokens` adds what the tokenizer puts around a text, such as a first token. The result
+    /// may be longer than `limit`, but a text that is far longer is refused without reading all of it.
+    pub fn encode(&self, text: &str, add_special_tokens: bool, limit: usize) -> Result<Vec<TokenId>, TextError> {
+        self.encode_marked(text, None, add_special_tokens, limit)
+    }
+
+    /// Drops every `mark` after control tokens have been looked for, so a marked one stays text.
+    pub(crate) fn encode_marked(
+        &self,
+        text: &str,
+        mark: Option<char>,
+        add_special_tokens: bool,
+        limit: usize,
+    ) -> Result<Vec<TokenId>, TextError> {
+        let encode = |text: &str, add_special_tokens| {
+            let encoding = self.run_pipeline(text, mark, add_special_tokens);
+            encoding.map_err(|error| TextError::Invalid(format!("the text cannot be tokenized: {error}")))
+        };
+        if text.len() > COUNT_FIRST_ABOVE {
+            let (mut rest, mut at_least) = (text, 0);
+            while !rest.is_empty() {
+                let part;
+                (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+                at_least += encode(part, false)?.len().saturating_sub(TOKENS_PER_CUT);
+                if at_least > limit {
+                    return Err(TextError::TooLong { limit });
+                }
+            }
+        }
+        Ok(encode(text, add_special_tokens)?.get_ids().iter().copied().map(TokenId).collect())
+    }
+
+    fn run_pipeline(&self, text: &str, mark: Option<char>, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
+        let Some(mark) = mark else { return self.inner.encode_fast(text, add_special_tokens) };
+        let mut splits = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        splits.normalize(|split| {
+            split.filter(|letter| letter != mark);
+            Ok(())
+        })?;
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut splits)?;
+        }
+        splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
+        self.inner.post_process(splits.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
+    }
+
+    /// Whole tokens as text, control tokens included.
+    pub fn decode(&self, tokens: &[TokenId]) -> Result<String, TextError> {
+        let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
+        self.inner
+            .decode(&ids, false)
+            .map_err(|error| TextError::Invalid(format!("the tokens cannot be decoded: {error}")))
+    }
+
+    /// What a token adds to the text before it. It may be part of a character, and is empty for an
+    /// id that only pads the model's vocabulary.
+    pub fn bytes(&self, token: TokenId) -> Vec<u8> {
+        match self.control_tokens.get(&token) {
+            Some(text) => text.clone().into_bytes(),
+            None => {
+                self.inner.id_to_token(token.0).map_or_else(Vec::new, |name| self.spelling.bytes(name, &self.inner))
+            }
+        }
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<TokenId> {
+        self.inner.token_to_id(token).map(TokenId)
+    }
+
+    pub fn is_control(&self, token: TokenId) -> bool {
+        self.control_tokens.contains_key(&token)
+    }
+
+    pub(crate) fn control_texts(&self) -> impl Iterator<Item = &str> {
+        self.control_tokens.values().map(String::as_str)
+    }
+}

@@ -1,0 +1,202 @@
+//! Paged attention over a ragged batch.
+//!
+//! A group is a few queries (tokens by the query heads of one KV head) that share each read of the cache.
+//! The context is cut into spans at fixed positions. Each span gets a softmax of its own, and the spans
+//! are merged in order. Whether one task walks a group's spans or many share them out, the same
+//! operations run in the same order, so decoding and prefill give the same bits.
+
+mod span;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use self::span::{SPAN_PAGES, SpanWork};
+use super::Cpu;
+use super::math::{exp2, larger};
+use super::memory::Scratch;
+use super::paging::Paging;
+use super::pool::Disjoint;
+use super::product::Multiplier;
+use super::rotary::Projections;
+use super::tile::{Element, LANES, Lanes};
+use crate::Batch;
+use crate::batch::Segment;
+
+/// With fewer groups than this for each thread, every span is a task.
+const GROUPS_PER_THREAD: usize = 4;
+
+thread_local! {
+    static THREAD_SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+pub struct Job<'a, W> {
+    pub input: Projections<'a>,
+    pub cache: &'a [W],
+    pub paging: Paging,
+    pub batch: &'a Batch,
+}
+
+struct Group<'a> {
+    segment: &'a Segment,
+    kv_head: usize,
+    /// Of the segment's queries for this KV head, counted token by token.
+    queries: Range<usize>,
+    /// Query heads for each KV head.
+    sharing: usize,
+}
+
+impl Group<'_> {
+    /// The batch row and the head of the group's query number `index`.
+    fn row_and_head(&self, index: usize) -> (usize, usize) {
+        let query = self.queries.start + index;
+        (self.segment.rows.start + query / self.sharing, self.kv_head * self.sharing + query % self.sharing)
+    }
+
+    fn position(&self, index: usize) -> usize {
+        self.segment.position + (self.queries.start + index) / self.sharing
+    }
+
+    /// The pages that its last query sees.
+    fn pages(&self, paging: Paging) -> usize {
+        paging.locate(self.position(self.queries.len() - 1)).0 + 1
+    }
+}
+
+struct Task {
+    group: usize,
+    spans: Range<usize>,
+    /// Where its queries' [`Partial`]s lie in the shared scratch.
+    partials: Range<usize>,
+}
+
+impl<W: Element> Job<'_, W> {
+    pub fn run(&self, cpu: &Cpu, out: &mut [f32]) {
+        let (isa, multiplier) = (cpu.isa, Multiplier::<W>::new(cpu.isa));
+        let groups = self.groups(&multiplier);
+        let partial_len = Partial::len(self.paging);
+        let tasks = self.tasks(&groups, groups.len() < GROUPS_PER_THREAD * cpu.pool.threads());
+
+        let mut scratch = cpu.scratch.borrow_mut();
+        let partials = scratch.take(tasks.last().map_or(0, |task| task.partials.end));
+        let writing = Disjoint::new(partials);
+        cpu.pool.run(tasks.len(), |task| {
+            let task = &tasks[task];
+            // SAFETY: tasks' partials do not overlap.
+            let partials = unsafe { writing.slice(task.partials.clone()) };
+            THREAD_SCRATCH.with_borrow_mut(|scratch| {
+                isa.vectorize(
+                    #[inline(always)]
+                    || {
+                        partials.chunks_exact_mut(partial_len).for_each(|partial| Partial::of(partial).clear());
+                        let mut work = SpanWork::new(self, multiplier, &groups[task.group], scratch);
+                        for span in task.spans.clone() {
+                            work.attend(span, partials);
+                        }
+                    },
+                );
+            });
+        });
+
+        let (out, heads) = (Disjoint::new(out), self.paging.heads);
+        let tasks_by_group: Vec<&[Task]> = tasks.chunk_by(|a, b| a.group == b.group).collect();
+        cpu.pool.run(groups.len(), |index| {
+            let (group, tasks) = (&groups[index], tasks_by_group[index]);
+            // SAFETY: a group's tasks are neighbours, and so are their partials.
+            let partials = unsafe { writing.slice(tasks[0].partials.start..tasks[tasks.len() - 1].partials.end) };
+            let (first, later) = partials.split_at_mut(tasks[0].partials.len());
+            for (query, first) in first.chunks_exact_mut(partial_len).enumerate() {
+                let (row, head) = group.row_and_head(query);
+                let start = row * heads.query_width() + head * heads.size;
+                // SAFETY: each head of each row is one query of one group.
+                let out = unsafe { out.slice(start..start + heads.size) };
+                let later = later.chunks_exact_mut(partial_len).skip(query).step_by(group.queries.len());
+                isa.vectorize(
+                    #[inline(always)]
+                    || Partial::of(first).finish(later.map(Partial::of), out),
+                );
+            }
+        });
+    }
+
+    fn groups(&self, multiplier: &Multiplier<W>) -> Vec<Group<'_>> {
+        let heads = self.paging.heads;
+        let sharing = heads.query / heads.kv;
+        let mut groups = Vec::new();
+        for segment in self.batch.segments() {
+            for kv_head in 0..heads.kv {
+                let queries = multiplier.row_groups(segment.rows.len() * sharing);
+                groups.extend(queries.map(|queries| Group { segment, kv_head, queries, sharing }));
+            }
+        }
+        groups
+    }
+
+    fn tasks(&self, groups: &[Group], one_for_each_span: bool) -> Vec<Task> {
+        let mut tasks = Vec::with_capacity(groups.len());
+        let mut end = 0;
+        for (index, group) in groups.iter().enumerate() {
+            let spans = group.pages(self.paging).div_ceil(SPAN_PAGES);
+            let spans_per_task = if one_for_each_span { 1 } else { spans };
+            for first in (0..spans).step_by(spans_per_task) {
+                let start = end;
+                end += group.queries.len() * Partial::len(self.paging);
+                tasks.push(Task { group: index, spans: first..first + spans_per_task, partials: start..end });
+            }
+        }
+        tasks
+    }
+}
+
+/// One query's attention over some spans, not yet normalised. Scores are in units of log 2.
+struct Partial<'a> {
+    top_score: &'a mut f32,
+    /// The sum of `2^(score - top_score)`.
+    total: &'a mut f32,
+    /// The values, summed with those weights.
+    values: &'a mut [Lanes],
+}
+
+impl<'a> Partial<'a> {
+    fn len(paging: Paging) -> usize {
+        paging.padded_head() + LANES
+    }
+
+    #[inline(always)]
+    fn of(memory: &'a mut [f32]) -> Self {
+        let ([top_score, total, ..], values) = memory.as_chunks_mut::<LANES>().0.split_first_mut().expect("a header");
+        Self { top_score, total, values }
+    }
+
+    #[inline(always)]
+    fn clear(self) {
+        (*self.top_score, *self.total) = (f32::NEG_INFINITY, 0.0);
+        self.values.fill([0.0; LANES]);
+    }
+
+    /// Adds a later span. Merging into a cleared partial copies the span exactly.
+    #[inline(always)]
+    fn merge<'b>(&mut self, top_score: f32, total: f32, values: impl Iterator<Item = &'b Lanes>) {
+        if total == 0.0 {
+            // The whole span lies after this query.
+            return;
+        }
+        let top = larger(*self.top_score, top_score);
+        let (own_scale, other_scale) = (exp2(*self.top_score - top), exp2(top_score - top));
+        (*self.top_score, *self.total) = (top, *self.total * own_scale + total * other_scale);
+        for (own, other) in self.values.iter_mut().zip(values) {
+            let (before, other) = (*own, *other);
+            *own = std::array::from_fn(|lane| before[lane] * own_scale + other[lane] * other_scale);
+        }
+    }
+
+    #[inline(always)]
+    fn finish<'b>(mut self, later: impl Iterator<Item = Partial<'b>>, out: &mut [f32]) {
+        for other in later {
+            self.merge(*other.top_score, *other.total, other.values.iter());
+        }
+        let scale = self.total.recip();
+        for (out, value) in out.iter_mut().zip(self.values.as_flattened()) {
+            *out = value * scale;
+        }
+    }
+}

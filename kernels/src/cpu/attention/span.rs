@@ -1,0 +1,136 @@
+//! One group's attention over one span: scores, softmax, weighted sum of values.
+
+use std::f32::consts::LOG2_E;
+
+use super::{Group, Job, Partial};
+use crate::cpu::math::{across, exp2, larger};
+use crate::cpu::memory::Scratch;
+use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, Strip};
+use crate::cpu::tile::{Element, LANES, Lanes, TILE};
+
+/// A span's scores and weights should stay in L1.
+pub const SPAN_PAGES: usize = 16;
+
+pub struct SpanWork<'a, W: 'static> {
+    job: &'a Job<'a, W>,
+    multiplier: Multiplier<W>,
+    group: &'a Group<'a>,
+    /// Each query's position.
+    positions: [usize; MAX_ROWS],
+    /// Where each tile of a page's keys starts.
+    key_depths: Vec<usize>,
+    /// The multiplier's input: rotated and scaled.
+    queries: &'a mut [f32],
+    /// `[page][query]`
+    scores: &'a mut [Lanes],
+    /// The multiplier's input: the scores' exponentials.
+    weights: &'a mut [f32],
+    /// `[16 dimensions][query]`
+    sums: &'a mut [Lanes],
+}
+
+impl<'a, W: Element> SpanWork<'a, W> {
+    #[inline(always)]
+    pub fn new(job: &'a Job<'a, W>, multiplier: Multiplier<W>, group: &'a Group<'a>, scratch: &'a mut Scratch) -> Self {
+        let (rows, head_size) = (group.queries.len(), job.paging.heads.size);
+        let (head_len, span_len) = (rows * job.paging.padded_head(), rows * SPAN_PAGES * LANES);
+        let (queries, rest) = scratch.take(2 * (head_len + span_len)).split_at_mut(head_len);
+        let (scores, rest) = rest.split_at_mut(span_len);
+        let (weights, sums) = rest.split_at_mut(span_len);
+
+        let mut positions = [0; MAX_ROWS];
+        let rotated = &mut sums[..head_size];
+        for (query, position) in positions[..rows].iter_mut().enumerate() {
+            let (row, head) = group.row_and_head(query);
+            job.input.rotated_query(rotated, row, head, LOG2_E / (head_size as f32).sqrt());
+            multiplier.put_row(queries, query, rows, rotated);
+            *position = group.position(query);
+        }
+        let key_depths = (0..head_size.div_ceil(LANES)).map(|depth| depth * TILE).collect();
+        let (scores, sums) = (scores.as_chunks_mut().0, sums.as_chunks_mut().0);
+        Self { job, multiplier, group, positions, key_depths, queries, scores, weights, sums }
+    }
+
+    /// Merges the span into each query's partial result.
+    #[inline(always)]
+    pub fn attend(&mut self, span: usize, partials: &mut [f32]) {
+        let (paging, rows) = (self.job.paging, self.group.queries.len());
+        let pages = span * SPAN_PAGES..self.group.pages(paging).min((span + 1) * SPAN_PAGES);
+        let blocks = self.job.batch.block_table(self.group.segment);
+        let mut starts = [0; SPAN_PAGES];
+        for (start, page) in starts.iter_mut().zip(pages.clone()) {
+            *start = paging.page_start(blocks, self.group.kv_head, page);
+        }
+        let starts = &starts[..pages.len()];
+
+        self.score(starts);
+        self.hide_later_positions(pages);
+        let mut softmax = [(0.0, 0.0); MAX_ROWS];
+        for (query, softmax) in softmax[..rows].iter_mut().enumerate() {
+            *softmax = self.weigh(query, starts.len());
+        }
+        self.sum_values(starts);
+        for (query, partial) in partials.chunks_exact_mut(Partial::len(paging)).enumerate() {
+            let (top_score, total) = softmax[query];
+            Partial::of(partial).merge(top_score, total, self.sums[query..].iter().step_by(rows));
+        }
+    }
+
+    #[inline(always)]
+    fn score(&mut self, starts: &[usize]) {
+        let rows = self.group.queries.len();
+        for (pages, scores) in starts.chunks(STRIP).zip(self.scores.chunks_exact_mut(STRIP * rows)) {
+            // A short strip repeats its last page, whose second scores nothing reads.
+            let panels = std::array::from_fn(|panel| pages[panel.min(pages.len() - 1)]);
+            let keys = Strip { values: self.job.cache, panels, depths: &self.key_depths, prefetch: 0..0 };
+            self.multiplier.multiply(scores, self.queries, rows, &keys);
+        }
+    }
+
+    #[inline(always)]
+    fn hide_later_positions(&mut self, pages: std::ops::Range<usize>) {
+        let rows = self.group.queries.len();
+        for (page, scores) in pages.zip(self.scores.chunks_exact_mut(rows)) {
+            let held = self.job.paging.positions(page);
+            if held.len() < LANES || held.end > self.positions[0] + 1 {
+                for (scores, position) in scores.iter_mut().zip(self.positions) {
+                    scores[(position + 1).clamp(held.start, held.end) - held.start..].fill(f32::NEG_INFINITY);
+                }
+            }
+        }
+    }
+
+    /// Turns a query's scores into weights; returns its top score and the weights' total.
+    #[inline(always)]
+    fn weigh(&mut self, query: usize, pages: usize) -> (f32, f32) {
+        let rows = self.group.queries.len();
+        // Finite, so that a query that sees none of the span gets weights of 0, not NaN.
+        let mut tops = [f32::MIN; LANES];
+        for page in 0..pages {
+            for (top, &score) in tops.iter_mut().zip(&self.scores[page * rows + query]) {
+                *top = larger(*top, score);
+            }
+        }
+        let top = across(std::hint::black_box(tops), larger);
+        let mut totals = [0.0; LANES];
+        for page in 0..pages {
+            let mut weights = self.scores[page * rows + query];
+            for (weight, total) in weights.iter_mut().zip(&mut totals) {
+                *weight = exp2(*weight - top);
+                *total += *weight;
+            }
+            self.multiplier.put(self.weights, page * rows + query, &weights);
+        }
+        (top, across(std::hint::black_box(totals), |a, b| a + b))
+    }
+
+    #[inline(always)]
+    fn sum_values(&mut self, starts: &[usize]) {
+        let rows = self.group.queries.len();
+        for (strip, sums) in self.sums.chunks_exact_mut(STRIP * rows).enumerate() {
+            let panels = std::array::from_fn(|panel| self.job.paging.values_offset() + (strip * STRIP + panel) * TILE);
+            let values = Strip { values: self.job.cache, panels, depths: starts, prefetch: 0..0 };
+            self.multiplier.multiply(sums, self.weights, rows, &values);
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Rotates a batch's keys and stores them, with its values, in the paged cache.
+
+use super::Cpu;
+use super::paging::Paging;
+use super::pool::Disjoint;
+use super::rotary::Projections;
+use super::tile::{Element, LANES, TILE};
+use crate::Batch;
+
+pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projections, batch: &Batch) {
+    let (isa, cache) = (cpu.isa, Disjoint::new(cache));
+    // One task for each head, since two segments may fill one shared page in turn.
+    cpu.pool.run(paging.heads.kv, |head| {
+        let mut key = vec![0.0; paging.heads.size];
+        for segment in batch.segments() {
+            for (row, position) in segment.rows_and_positions() {
+                let (page, slot) = paging.locate(position);
+                let start = paging.page_start(batch.block_table(segment), head, page);
+                // SAFETY: a page belongs to one head, and so to one task.
+                let page = unsafe { cache.slice(start..start + paging.page_len()) };
+                let (keys, values) = page.split_at_mut(paging.values_offset());
+                isa.vectorize(
+                    #[inline(always)]
+                    || {
+                        if slot == 0 {
+                            // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
+                            values.fill(W::zeroed());
+                        }
+                        input.rotated_key(&mut key, row, head);
+                        scatter(keys, &key, |dimension| W::place(dimension, slot));
+                        scatter(values, input.value(row, head), |dimension| W::place(slot, dimension));
+                    },
+                );
+            }
+        }
+    });
+}
+
+/// Stores each 16 of `values` in one of `tiles`.
+#[inline(always)]
+fn scatter<W: Element>(tiles: &mut [W], values: &[f32], place: impl Fn(usize) -> usize) {
+    for (tile, values) in tiles.as_chunks_mut::<TILE>().0.iter_mut().zip(values.chunks(LANES)) {
+        for (dimension, &value) in values.iter().enumerate() {
+            tile[place(dimension)] = W::narrow(value);
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The CPU kernels, on plain slices.
+
+pub mod attention;
+pub mod cache_write;
+mod isa;
+pub mod linear;
+mod math;
+pub mod memory;
+pub mod paging;
+mod pool;
+mod product;
+pub mod rotary;
+pub mod rowwise;
+pub mod sample;
+pub mod tile;
+pub mod weights;
+
+use std::cell::RefCell;
+
+use candle_core::{Result, bail};
+
+pub use isa::Isa;
+
+pub struct Cpu {
+    isa: Isa,
+    pool: pool::Pool,
+    /// Working memory that one operation's threads share.
+    scratch: RefCell<memory::Scratch>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> Result<Self> {
+        // Every `unsafe` call into SIMD code rests on this check.
+        if !isa.is_supported() {
+            bail!("this CPU does not have the {isa} instruction set");
+        }
+        Ok(Self { isa, pool: pool::Pool::new(threads)?, scratch: RefCell::default() })
+    }
+}

@@ -1,0 +1,57 @@
+//! 16 lanes are two registers, so 12 of the 16 registers hold the sums of 6 rows by one panel.
+
+use std::arch::x86_64::*;
+
+use candle_core::DType;
+
+use super::{Simd, kernel_table};
+use crate::cpu::tile::{Element, Lanes, TILE};
+
+kernel_table!(kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
+
+struct Avx2;
+
+impl Simd for Avx2 {
+    type Vector = [__m256; 2];
+
+    #[inline(always)]
+    unsafe fn splat(word: f32) -> [__m256; 2] {
+        // SAFETY: the caller vouches for AVX2.
+        [unsafe { _mm256_set1_ps(word) }; 2]
+    }
+
+    #[inline(always)]
+    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> [__m256; 2] {
+        // SAFETY: the caller vouches for AVX2.
+        unsafe { [eight_factors(tile, word, 0), eight_factors(tile, word, 8)] }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(a: [__m256; 2], b: [__m256; 2], sum: [__m256; 2]) -> [__m256; 2] {
+        // SAFETY: the caller vouches for FMA.
+        unsafe { [_mm256_fmadd_ps(a[0], b[0], sum[0]), _mm256_fmadd_ps(a[1], b[1], sum[1])] }
+    }
+
+    #[inline(always)]
+    unsafe fn lanes(vector: [__m256; 2]) -> Lanes {
+        bytemuck::cast(vector)
+    }
+}
+
+#[inline(always)]
+unsafe fn eight_factors<W: Element>(tile: &[W; TILE], word: usize, lane: usize) -> __m256 {
+    // SAFETY: the caller vouches for AVX2 and F16C, and each load is of a slice of just its size.
+    unsafe {
+        match W::DTYPE {
+            DType::BF16 => {
+                let pairs = _mm256_loadu_si256(tile[W::place(word & !1, lane)..][..16].as_ptr().cast());
+                _mm256_castsi256_ps(match word % 2 {
+                    0 => _mm256_slli_epi32::<16>(pairs),
+                    _ => _mm256_and_si256(pairs, _mm256_set1_epi32(!0xFFFF)),
+                })
+            }
+            DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(tile[W::place(word, lane)..][..8].as_ptr().cast())),
+            _ => _mm256_loadu_ps(tile[W::place(word, lane)..][..8].as_ptr().cast()),
+        }
+    }
+}

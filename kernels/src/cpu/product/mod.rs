@@ -1,0 +1,215 @@
+//! The one multiplication kernel: a few rows of input times a strip of tiles.
+//!
+//! Matmuls, attention scores and attention's weighted sums all go through it. An output is one lane's
+//! running sum over the inputs in order, so it has the same bits however many rows go with it.
+//!
+//! Inputs and outputs are laid out `[16 values][row]`, that is, the rows take turns in pieces of 16.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::ops::Range;
+
+use candle_core::DType;
+use half::bf16;
+
+use super::Isa;
+use super::tile::{Element, LANES, Lanes, TILE};
+
+/// Panels that one call multiplies by.
+pub const STRIP: usize = 2;
+pub const STRIP_WIDTH: usize = STRIP * LANES;
+/// The most rows that any instruction set takes in one call.
+pub const MAX_ROWS: usize = 12;
+
+/// Where a strip's tiles lie: tile `d` of panel `p` starts at `values[panels[p] + depths[d]]`.
+pub struct Strip<'a, W> {
+    pub values: &'a [W],
+    pub panels: [usize; STRIP],
+    pub depths: &'a [usize],
+    /// A part of `values` to bring into the cache meanwhile.
+    pub prefetch: Range<usize>,
+}
+
+type Kernel<W> = unsafe fn(&mut [Lanes], &[f32], &Strip<W>);
+
+/// The kernels for one instruction set and element type.
+#[derive(Clone, Copy)]
+pub struct Multiplier<W: 'static> {
+    /// The kernel for `n` rows is at `n - 1`.
+    kernels: &'static [Kernel<W>],
+    bf16_input: bool,
+}
+
+impl<W: Element> Multiplier<W> {
+    pub fn new(isa: Isa) -> Self {
+        let bf16_input = isa == Isa::Avx512Bf16 && W::DTYPE == DType::BF16;
+        let kernels = match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 if bf16_input => avx512::dot_kernels(),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 | Isa::Avx512Bf16 => avx512::kernels(),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => avx2::kernels(),
+            _ => portable::kernels(),
+        };
+        Self { kernels, bf16_input }
+    }
+
+    /// Cuts `rows` into the fewest groups that fit in registers, of nearly equal size.
+    pub fn row_groups(&self, rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<W> {
+        let groups = rows.div_ceil(self.kernels.len());
+        (0..groups).map(move |group| rows * group / groups..rows * (group + 1) / groups)
+    }
+
+    /// The `f32` words that 16 inputs take.
+    #[inline(always)]
+    pub fn piece_len(&self) -> usize {
+        if self.bf16_input { LANES / 2 } else { LANES }
+    }
+
+    /// Stores `values` as piece number `piece` of an input.
+    #[inline(always)]
+    pub fn put(&self, input: &mut [f32], piece: usize, values: &Lanes) {
+        if self.bf16_input {
+            let piece: &mut [bf16] = bytemuck::cast_slice_mut(&mut input[piece * LANES / 2..][..LANES / 2]);
+            for (out, &value) in piece.iter_mut().zip(values) {
+                *out = bf16::narrow(value);
+            }
+        } else {
+            input[piece * LANES..][..LANES].copy_from_slice(values);
+        }
+    }
+
+    /// Stores `values`, zero-padded to whole pieces, as one of an input's `rows`.
+    #[inline(always)]
+    pub fn put_row(&self, input: &mut [f32], row: usize, rows: usize, values: &[f32]) {
+        let (whole, rest) = values.as_chunks();
+        for (depth, values) in whole.iter().enumerate() {
+            self.put(input, depth * rows + row, values);
+        }
+        if !rest.is_empty() {
+            let mut padded = [0.0; LANES];
+            padded[..rest.len()].copy_from_slice(rest);
+            self.put(input, whole.len() * rows + row, &padded);
+        }
+    }
+
+    /// Sets `out[panel * rows + row]` to that row of `input` times that panel.
+    #[inline(always)]
+    pub fn multiply(&self, out: &mut [Lanes], input: &[f32], rows: usize, strip: &Strip<W>) {
+        // SAFETY: the kernels check their bounds, and `Cpu` checked the instruction set.
+        unsafe { self.kernels[rows - 1](out, input, strip) }
+    }
+}
+
+/// 16 lanes of one instruction set. Every method is unsafe to call on a CPU without it.
+trait Simd {
+    type Vector: Copy;
+    /// Inputs in one `f32` word, which one `multiply_add` consumes.
+    const INPUTS_PER_WORD: usize = 1;
+
+    unsafe fn splat(word: f32) -> Self::Vector;
+    /// The factors of the tile for input word number `word`.
+    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> Self::Vector;
+    unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    unsafe fn lanes(vector: Self::Vector) -> Lanes;
+}
+
+/// Keeps `ROWS` by `PANELS` sums in registers, and walks the strip `PANELS` panels at a time.
+#[inline(always)]
+unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
+    out: &mut [Lanes],
+    input: &[f32],
+    strip: &Strip<W>,
+) {
+    let words = LANES / S::INPUTS_PER_WORD;
+    let input = &input[..strip.depths.len() * ROWS * words];
+    let mut prefetcher = Prefetcher::new(strip, strip.depths.len() * STRIP / PANELS);
+    for (panels, out) in
+        strip.panels.as_chunks::<PANELS>().0.iter().zip(out[..STRIP * ROWS].chunks_exact_mut(PANELS * ROWS))
+    {
+        // SAFETY: the caller vouches for the instruction set; all indexing is checked.
+        unsafe {
+            let mut sums = [[S::splat(0.0); PANELS]; ROWS];
+            for (depth, input) in strip.depths.iter().zip(input.chunks_exact(ROWS * words)) {
+                prefetcher.advance();
+                let tiles: [&[W; TILE]; PANELS] = std::array::from_fn(|panel| {
+                    strip.values[panels[panel] + depth..].first_chunk().expect("a whole tile")
+                });
+                // By pairs, so that which half of a bf16 pair is meant is known at compile time.
+                for pair in 0..LANES / 2 {
+                    for half in 0..2 / S::INPUTS_PER_WORD {
+                        let word = pair * (2 / S::INPUTS_PER_WORD) + half;
+                        let mut factors = [S::splat(0.0); PANELS];
+                        for panel in 0..PANELS {
+                            factors[panel] = S::factors(tiles[panel], word);
+                        }
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let value = S::splat(input[row * words + word]);
+                            for panel in 0..PANELS {
+                                sums[panel] = S::multiply_add(factors[panel], value, sums[panel]);
+                            }
+                        }
+                    }
+                }
+            }
+            for (row, sums) in sums.iter().enumerate() {
+                for (panel, &sum) in sums.iter().enumerate() {
+                    out[panel * ROWS + row] = S::lanes(sum);
+                }
+            }
+        }
+    }
+}
+
+/// Spreads a strip's prefetches evenly over a kernel's run, so that memory and arithmetic overlap.
+struct Prefetcher {
+    next: *const u8,
+    lines_per_turn: usize,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    fn new<W>(strip: &Strip<W>, turns: usize) -> Self {
+        let lines = (strip.prefetch.len() * size_of::<W>()).div_ceil(64);
+        Self {
+            next: strip.values.as_ptr().wrapping_add(strip.prefetch.start).cast(),
+            lines_per_turn: lines.div_ceil(turns),
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        for _ in 0..self.lines_per_turn {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch reads nothing, whatever the address, and SSE is part of x86-64.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(self.next.cast());
+            }
+            self.next = self.next.wrapping_add(64);
+        }
+    }
+}
+
+/// Defines `$name()`, the table of kernels for 1, 2, ... rows, each with its panels at a time.
+macro_rules! kernel_table {
+    ($name:ident, $simd:ty, $($features:literal)?, [$($rows:literal x $panels:literal),+]) => {
+        pub fn $name<W: Element>() -> &'static [super::Kernel<W>] {
+            $(#[target_feature(enable = $features)])?
+            unsafe fn kernel<W: Element, const ROWS: usize, const PANELS: usize>(
+                out: &mut [Lanes],
+                input: &[f32],
+                strip: &super::Strip<W>,
+            ) {
+                // SAFETY: this function has the same requirement of its caller.
+                unsafe { super::multiply::<$simd, W, ROWS, PANELS>(out, input, strip) }
+            }
+            &[$(kernel::<W, $rows, $panels>),+]
+        }
+    };
+}
+use kernel_table;

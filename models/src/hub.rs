@@ -1,0 +1,133 @@
+//! Finds a model's folder, and fetches it from the Hugging Face Hub into the shared cache if need be.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::ModelConfig;
+use crate::checkpoint::{INDEX_FILE, SINGLE_FILE, shard_names};
+
+const CONFIG_FILE: &str = "config.json";
+const TOKENIZER_FILE: &str = "tokenizer.json";
+const OPTIONAL_FILES: [&str; 5] = [
+    "tokenizer_config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
+
+/// `model` is a folder or a Hub id. A model that is whole in the cache needs no network.
+pub fn find_model(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+    let path = Path::new(model);
+    if path.is_dir() {
+        return Ok(path.to_owned());
+    }
+    ensure!(!path.exists(), "{model} is a file; give the folder that holds {CONFIG_FILE} and the safetensors weights");
+    let Some((owner, name)) = split_id(model) else {
+        bail!("there is no folder {model}, and it is no Hugging Face id (owner/name)");
+    };
+    let repository = HFClientSync::new()?.model(owner, name);
+    let revision = revision.map(str::to_owned);
+    let cached = repository.snapshot_download().maybe_revision(revision.clone()).local_files_only(true).send();
+    if let Some(folder) = cached.ok().filter(|folder| is_whole(folder)) {
+        return Ok(folder);
+    }
+
+    let offline = std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on"));
+    ensure!(!offline, "there is no folder {model}, it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set");
+    tracing::info!("fetching {model}");
+    let fetch = |file: &str| {
+        let download = repository.download_file().filename(file).maybe_revision(revision.clone());
+        match download.progress(Bar::new(file)).send() {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(error @ (HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. })) => {
+                Err(anyhow!("{error}; check the name, and set HF_TOKEN for a private or gated model"))
+            }
+            Err(error) => Err(error.into()),
+        }
+    };
+    fetch_all(fetch).with_context(|| format!("there is no folder {model}, and it cannot be fetched from Hugging Face"))
+}
+
+fn split_id(model: &str) -> Option<(&str, &str)> {
+    let is_name = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    model.split_once('/').filter(|(owner, name)| is_name(owner) && is_name(name))
+}
+
+/// The weights are fetched last, so a folder that has them has the optional files too.
+fn is_whole(folder: &Path) -> bool {
+    let has = |file: &str| folder.join(file).exists();
+    let has_shards = || shard_names(&folder.join(INDEX_FILE)).is_ok_and(|names| names.iter().all(|name| has(name)));
+    has(CONFIG_FILE) && has(TOKENIZER_FILE) && (has(SINGLE_FILE) || has_shards())
+}
+
+/// `fetch` gives `None` for a file that the repository lacks.
+fn fetch_all(fetch: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<PathBuf> {
+    let require = |file: &str| fetch(file)?.with_context(|| format!("{file} was not found there"));
+    let folder = require(CONFIG_FILE)?.parent().context("a cached file's folder")?.to_owned();
+    // A model that cannot run is refused before its weights are fetched.
+    ModelConfig::read(&folder)?;
+    require(TOKENIZER_FILE)?;
+    for file in OPTIONAL_FILES {
+        fetch(file)?;
+    }
+    if fetch(SINGLE_FILE)?.is_none() {
+        let index = fetch(INDEX_FILE)?.context("it has no safetensors weights")?;
+        for shard in shard_names(&index)? {
+            require(&shard)?;
+        }
+    }
+    Ok(folder)
+}
+
+/// Shows on a terminal, and only once bytes flow.
+struct Bar(ProgressBar);
+
+impl Bar {
+    fn new(file: &str) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+        Self(ProgressBar::no_length().with_style(style.expect("a valid template")).with_message(file.to_owned()))
+    }
+
+    fn show(&self, done: u64, total: u64) {
+        self.0.set_length(total);
+        self.0.set_position(done);
+    }
+}
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().for_each(|file| self.show(file.bytes_completed, file.total_bytes));
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                self.show(*bytes_completed, *total_bytes);
+            }
+            ProgressEvent::Download(DownloadEvent::Complete) => self.0.finish_and_clear(),
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_folder_is_not_taken_for_a_hub_id() {
+        assert_eq!(split_id("Org-1/model_2.5"), Some(("Org-1", "model_2.5")));
+        for path in ["/models/llama", "./llama", "../llama", "~/llama", "a/b/c", "llama", "llama/", ""] {
+            assert!(find_model(path, None).unwrap_err().to_string().contains("there is no folder"), "{path}");
+        }
+    }
+}
