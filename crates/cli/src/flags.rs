@@ -1,7 +1,7 @@
 //! The flags of `paceline serve`.
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use paceline_models::{DType, Isa};
 use paceline_server::Overload;
 
@@ -22,7 +22,7 @@ pub struct Serve {
     #[arg(long)]
     pub revision: Option<String>,
     /// What clients call the model [default: MODEL]
-    #[arg(long, num_args = 1.., value_name = "NAME")]
+    #[arg(long, num_args = 1.., action = ArgAction::Set, value_name = "NAME")]
     served_model_name: Vec<String>,
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]

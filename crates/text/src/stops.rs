@@ -3,16 +3,22 @@
 #[derive(Debug, Default)]
 pub struct StopScanner {
     held: String,
+    /// Where in `held` the text of the last `append` starts.
+    newest: usize,
 }
 
 impl StopScanner {
     pub fn append(&mut self, text: &str) {
+        self.newest = self.held.len();
         self.held.push_str(text);
     }
 
-    /// If a stop string has come, moves what is before the earliest into `text`, and drops the rest.
+    /// If the newest text completes a stop string, moves what is before the earliest into `text`, and drops the rest.
     pub fn cut_at_stop(&mut self, stops: &[String], include_stop: bool, text: &mut String) -> bool {
-        let matches = stops.iter().filter_map(|stop| Some((self.held.find(stop.as_str())?, stop.len())));
+        let matches = stops.iter().filter_map(|stop| {
+            let from = self.held.ceil_char_boundary((self.newest + 1).saturating_sub(stop.len()));
+            Some((from + self.held[from..].find(stop.as_str())?, stop.len()))
+        });
         let Some((start, len)) = matches.min() else { return false };
         text.push_str(&self.held[..if include_stop { start + len } else { start }]);
         self.held.clear();
