@@ -72,7 +72,7 @@ impl ModelConfig {
         ensure!(query % kv == 0, "num_attention_heads ({query}) is not a multiple of num_key_value_heads ({kv})");
         let head_size = llama.head_dim.map_or(size(llama.hidden_size) / query, size);
         ensure!(
-            matches!(head_size, 2..=1024) && head_size % 2 == 0,
+            matches!(head_size, 2..=1024) && head_size.is_multiple_of(2),
             "head_dim is {head_size}; it must be even, up to 1024"
         );
 

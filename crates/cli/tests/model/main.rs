@@ -1,0 +1,66 @@
+//! The real runner under the real scheduler, in ways that HTTP cannot reach.
+
+mod candle;
+mod pipelining;
+
+use std::path::Path;
+
+use paceline_core::{EndReason, Output, TokenId, TokenMask};
+use paceline_engine::{Config, Engine, Identity, Options, Request, Update, Updates};
+use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner};
+
+fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner {
+    let config = ModelConfig::read(folder).unwrap();
+    let options = LoadOptions {
+        isa: Isa::detect(),
+        threads: 2,
+        dtype,
+        block_size: 16,
+        kv_cache_tokens: Some(pool_tokens),
+        context_len: config.context_len,
+        max_step_tokens: 512,
+    };
+    ModelRunner::load(folder, &config, &options).unwrap()
+}
+
+fn scheduling(step_tokens: usize) -> Config {
+    Config { max_running: 8, step_tokens, max_queue: 100, prefix_caching: true }
+}
+
+fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> Engine {
+    let hung_after = std::time::Duration::MAX;
+    let options =
+        Options { scheduler: scheduling(step_tokens), identity: Identity::default(), vllm_metrics: false, hung_after };
+    Engine::start(Box::new(runner), &options).unwrap()
+}
+
+/// With `no_repeats`, each mask depends on the token before it.
+struct NoText {
+    no_repeats: bool,
+    last: Option<TokenId>,
+}
+
+impl Output for NoText {
+    fn push(&mut self, token: TokenId, _text: &mut String) -> Option<EndReason> {
+        self.last = Some(token);
+        None
+    }
+
+    fn flush(&mut self, _text: &mut String) {}
+
+    fn mask(&self) -> Option<TokenMask> {
+        self.last.filter(|_| self.no_repeats).map(|last| TokenMask::all_except(&[last], 288))
+    }
+}
+
+fn submit(engine: &Engine, request: &Request, no_repeats: bool) -> Updates {
+    engine.submit(request, std::time::Instant::now(), |_| Box::new(NoText { no_repeats, last: None })).unwrap()
+}
+
+fn gather(mut updates: Updates) -> Update {
+    let mut all = Update::default();
+    while let Some(update) = updates.blocking_next() {
+        all.extend(update.unwrap());
+    }
+    all
+}

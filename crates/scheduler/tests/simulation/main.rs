@@ -1,0 +1,6 @@
+//! The scheduler on a virtual clock, against a device that checks every read of its KV cache.
+
+mod device;
+mod properties;
+mod scenarios;
+mod world;

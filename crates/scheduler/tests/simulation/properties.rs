@@ -1,0 +1,172 @@
+use std::sync::Arc;
+
+use paceline_core::{CacheShape, EndReason, RequestId, Sampling, SequenceId, TokenId};
+use paceline_scheduler::{Config, Event, Prompt, Refusal, Request};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::device::VOCABULARY;
+use crate::world::World;
+
+#[derive(Clone, Debug)]
+enum Action {
+    Add {
+        request: Request,
+        stop_after: usize,
+    },
+    Cancel(u64),
+    /// Guesses that are right this far, and then wrong.
+    Propose {
+        request: u64,
+        right: usize,
+    },
+    Turns(usize),
+}
+
+fn prompt() -> impl Strategy<Value = Prompt> {
+    let tail = prop::collection::vec(0..VOCABULARY, 1..8);
+    (0..2u32, 0..24u32, tail, 0..20usize).prop_map(|(stem, stem_len, tail, max_tokens)| {
+        let stem = (0..stem_len).map(|position| (position / (stem + 1)) % VOCABULARY);
+        Prompt { tokens: stem.chain(tail).map(TokenId).collect(), max_tokens }
+    })
+}
+
+fn action() -> impl Strategy<Value = Action> {
+    let rarely = || prop::bool::weighted(0.15);
+    let (prompts, seeds) = (prop::collection::vec(prompt(), 1..3), prop::collection::vec(0..2u64, 1..3));
+    let add = (prompts, seeds, rarely(), rarely(), rarely(), -1..2i64, 1..30usize).prop_map(
+        |(prompts, seeds, scored, salted, penalised, priority, stop_after)| {
+            let sampling = Arc::new(Sampling { presence_penalty: f32::from(penalised), ..Sampling::default() });
+            let (score_prompt, cache_salt) = (scored.then_some(0), salted.to_string());
+            Action::Add {
+                request: Request { prompts, seeds, sampling, score_prompt, priority, cache_salt },
+                stop_after,
+            }
+        },
+    );
+    prop_oneof![
+        4 => add,
+        1 => (0..12u64).prop_map(Action::Cancel),
+        3 => (0..8u64, 0..4usize).prop_map(|(request, right)| Action::Propose { request, right }),
+        5 => (1..6usize).prop_map(Action::Turns),
+    ]
+}
+
+fn setup() -> impl Strategy<Value = (Config, CacheShape)> {
+    (1..8usize, 1..40usize, prop::bool::weighted(0.8), 1..7usize, 30..160usize).prop_map(
+        |(max_running, step_tokens, prefix_caching, block_size, pool)| {
+            (
+                Config { max_running, step_tokens, max_queue: 20, prefix_caching },
+                CacheShape { blocks: pool / block_size, block_size },
+            )
+        },
+    )
+}
+
+fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: bool) {
+    let mut world = World::new(config, cache, overlap);
+    let mut accepted = Vec::new();
+    for action in actions {
+        match action {
+            Action::Add { request, stop_after } => match world.add(request, *stop_after) {
+                Ok(id) => accepted.push((id, request, *stop_after)),
+                Err(Refusal::QueueFull { waiting }) => assert!(waiting >= config.max_queue),
+                Err(refusal) => assert!(matches!(refusal, Refusal::TooLong { tokens, .. } if tokens > cache.tokens())),
+            },
+            Action::Cancel(request) => world.cancel(RequestId(*request)),
+            Action::Propose { request, right } => propose(&mut world, RequestId(*request), *right),
+            Action::Turns(turns) => (0..*turns).for_each(|_| _ = world.turn()),
+        }
+    }
+    world.finish();
+    for (id, request, stop_after) in accepted {
+        check_request(&world, id, request, stop_after);
+    }
+    check_events(&world);
+
+    // No block has leaked if one request can still take them all.
+    world.add(&Request::greedy(&vec![TokenId(VOCABULARY); cache.tokens() - 1], 1), 1).unwrap();
+    world.finish();
+}
+
+fn propose(world: &mut World, request: RequestId, right: usize) {
+    let id = SequenceId { request, choice: 0 };
+    let Some(choice) = world.choices.get(&id) else { return };
+    let coming = choice.solo.reply()[choice.received.len()..].iter().copied();
+    world.scheduler.propose(id, &coming.take(right).chain([TokenId(VOCABULARY); 2]).collect::<Vec<_>>());
+}
+
+fn check_request(world: &World, id: RequestId, request: &Request, stop_after: usize) {
+    let timeline = &world.ended[&id];
+    let cancelled = timeline.ended.unwrap().1 == EndReason::Cancelled;
+    assert!(timeline.cached_tokens < timeline.prompt_tokens);
+    for (index, times) in timeline.choices.iter().enumerate() {
+        let choice = &world.choices[&SequenceId { request: id, choice: index }];
+        let reply = choice.solo.reply();
+        assert!(reply.starts_with(&choice.received));
+        assert_eq!(times.len(), choice.received.len());
+        assert!(times.is_sorted_by_key(|time| time.at) && times.iter().all(|time| Some(time.at) > timeline.started));
+        if !cancelled {
+            let reason = if stop_after <= reply.len() { EndReason::Stop } else { EndReason::Length };
+            assert_eq!((choice.received.len(), choice.end), (reply.len().min(stop_after), Some(reason)));
+            let scored =
+                if request.score_prompt.is_some() { &choice.solo.tokens[1..choice.solo.prompt_len] } else { &[] };
+            assert_eq!(choice.scored, scored);
+        }
+    }
+}
+
+/// Metrics come from the events and `timings` from the timelines, so the two must agree.
+fn check_events(world: &World) {
+    let occurrences = |kind: fn(&Event) -> bool| world.count(|event| kind(event).then_some(1));
+    let timelines = || world.ended.values();
+    assert_eq!(occurrences(|event| matches!(event, Event::Gap(_))), timelines().flat_map(|line| line.gaps()).count());
+    assert_eq!(
+        occurrences(|event| matches!(event, Event::FirstToken { .. })),
+        timelines().flat_map(|line| line.first_token).count()
+    );
+    assert_eq!(
+        occurrences(|event| matches!(event, Event::Started { .. })),
+        timelines().flat_map(|line| line.started).count()
+    );
+    assert_eq!(occurrences(|event| matches!(event, Event::Preempted)), timelines().map(|line| line.preemptions).sum());
+    let output =
+        world.count(|event| if let Event::Stepped { output_tokens, .. } = event { Some(*output_tokens) } else { None });
+    assert_eq!(output, timelines().map(|line| line.output_tokens()).sum());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_traffic_gets_its_solo_answers_with_one_step_in_flight(setup in setup(), actions in prop::collection::vec(action(), 1..60)) {
+        check(setup, &actions, false);
+    }
+
+    #[test]
+    fn any_traffic_gets_its_solo_answers_with_two_steps_in_flight(setup in setup(), actions in prop::collection::vec(action(), 1..60)) {
+        check(setup, &actions, true);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 60, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+
+    /// The flood keeps the queue full of requests that are shorter, and of the same or a better priority.
+    #[test]
+    fn a_request_that_needs_the_whole_pool_is_not_starved((config, cache) in setup(), overlap: bool, handicap in 0..2i64) {
+        let mut world = World::new(config, cache, overlap);
+        let flood = |world: &mut World| {
+            while world.add(&Request::greedy(&[TokenId(1); 3], 2), 2).is_ok() {}
+            world.turn();
+        };
+        flood(&mut world);
+        let large = Request { priority: handicap, ..Request::greedy(&vec![TokenId(0); cache.tokens() - 5], 5) };
+        let id = (0..100).find_map(|_| world.add(&large, 5).inspect_err(|_| _ = world.turn()).ok()).unwrap();
+        let served = (0..2000).any(|_| {
+            flood(&mut world);
+            world.ended.contains_key(&id)
+        });
+        prop_assert!(served);
+    }
+}

@@ -1,0 +1,124 @@
+//! Drives a scheduler as the engine does, and checks what must hold after every step.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use paceline_core::{CacheShape, EndReason, RequestId, SequenceId, Step, TokenId};
+use paceline_scheduler::{Config, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline};
+
+use crate::device::{Device, Solo};
+
+pub const STEP_TIME: Duration = Duration::from_millis(100);
+
+pub struct World {
+    pub scheduler: Scheduler,
+    pub now: Duration,
+    pub choices: BTreeMap<SequenceId, Choice>,
+    pub ended: BTreeMap<RequestId, Timeline>,
+    pub events: Vec<Event>,
+    config: Config,
+    overlap: bool,
+    device: Device,
+    in_flight: VecDeque<Step>,
+}
+
+pub struct Choice {
+    pub solo: Solo,
+    /// It ends with `Stop` at this many tokens, unless `max_tokens` comes first.
+    stop_after: usize,
+    pub received: Vec<TokenId>,
+    pub scored: Vec<TokenId>,
+    pub end: Option<EndReason>,
+}
+
+impl World {
+    pub fn new(config: Config, cache: CacheShape, overlap: bool) -> Self {
+        let (now, choices, ended, events, in_flight) = Default::default();
+        let (scheduler, device) = (Scheduler::new(config, cache), Device::new(cache));
+        Self { scheduler, now, choices, ended, events, config, overlap, device, in_flight }
+    }
+
+    pub fn add(&mut self, request: &Request, stop_after: usize) -> Result<RequestId, Refusal> {
+        let id = self.scheduler.add(request, self.now)?;
+        let pairs = request.prompts.iter().flat_map(|prompt| request.seeds.iter().map(move |&seed| (prompt, seed)));
+        for (choice, (prompt, seed)) in pairs.enumerate() {
+            let solo = Solo::new(&request.cache_salt, &prompt.tokens, seed, prompt.max_tokens);
+            let new = Choice { solo, stop_after, received: Vec::new(), scored: Vec::new(), end: None };
+            self.choices.insert(SequenceId { request: id, choice }, new);
+        }
+        Ok(id)
+    }
+
+    pub fn cancel(&mut self, request: RequestId) {
+        self.scheduler.abort(request, EndReason::Cancelled, self.now);
+        self.take_events();
+    }
+
+    /// One turn of the engine's loop; false if there was nothing to do.
+    pub fn turn(&mut self) -> bool {
+        let planned = self.scheduler.plan(self.now);
+        if let Some(step) = &planned {
+            assert!(step.token_count() <= self.config.step_tokens && step.rows.len() <= self.config.max_running);
+            assert!(step.rows.iter().all(|row| row.input.token_count() > 0));
+        }
+        let stays_in_flight = usize::from(self.overlap && planned.is_some());
+        self.in_flight.extend(planned);
+        let busy = !self.in_flight.is_empty();
+        while self.in_flight.len() > stays_in_flight {
+            self.complete();
+        }
+        self.take_events();
+        busy
+    }
+
+    /// Runs until there is nothing to do, which must be because everything has ended.
+    pub fn finish(&mut self) {
+        assert!((0..100_000).any(|_| !self.turn()), "the work never ends");
+        assert_eq!(self.scheduler.load(self.now), Load::default());
+        assert!(self.choices.keys().all(|id| self.ended.contains_key(&id.request)));
+    }
+
+    /// Steps run as late as they can, so that a block that is freed too early has been reused by then.
+    fn complete(&mut self) {
+        let step = self.in_flight.pop_front().unwrap();
+        let mut results = Vec::new();
+        for row in &step.rows {
+            let choice = self.choices.get_mut(&row.sequence).unwrap();
+            let mut tokens = self.device.run(row, &choice.solo);
+            if self.scheduler.is_live(row.sequence) {
+                if let Some(scoring) = &row.scoring {
+                    assert_eq!(row.position + scoring.first, choice.scored.len());
+                    choice.scored.extend(&scoring.targets);
+                }
+                tokens.truncate(choice.stop_after - choice.received.len());
+                choice.received.extend(&tokens);
+            }
+            results.push(RowResult {
+                tokens,
+                end: (choice.received.len() == choice.stop_after).then_some(EndReason::Stop),
+            });
+        }
+        self.now += STEP_TIME;
+        for (row, end) in step.rows.iter().zip(self.scheduler.commit(&results, self.now)) {
+            let earlier = end.and_then(|end| self.choices.get_mut(&row.sequence).unwrap().end.replace(end));
+            assert_eq!(earlier, None, "{:?} ended twice", row.sequence);
+        }
+    }
+
+    fn take_events(&mut self) {
+        for event in self.scheduler.take_events() {
+            if let Event::Ended { request, timeline } = &event {
+                assert!(self.ended.insert(*request, timeline.clone()).is_none(), "{request:?} ended twice");
+            }
+            self.events.push(event);
+        }
+    }
+
+    pub fn count(&self, amount: impl Fn(&Event) -> Option<usize>) -> usize {
+        self.events.iter().filter_map(amount).sum()
+    }
+
+    pub fn computed_tokens(&self) -> usize {
+        self.count(|event| if let Event::Stepped { input_tokens, .. } = event { Some(*input_tokens) } else { None })
+    }
+}

@@ -1,0 +1,49 @@
+//! What clients and probes see when the model fails.
+
+use std::time::Duration;
+
+use crate::harness::{Server, Setup, eventually};
+use crate::mock::Fault;
+
+const ERRORS: &str = "requests_total{outcome=\"error\"}";
+
+#[test]
+fn a_dead_engine_fails_every_request_with_the_cause_and_turns_unhealthy() {
+    for fault in [Fault::Error, Fault::Panic] {
+        for server in Server::both(Setup { slots: 1, ..Setup::default() }) {
+            let streamed = server.pause_in_step(|| server.complete("a", 9, true));
+            let queued = server.complete("b", 9, false);
+            server.await_metrics(["requests_waiting"], [1.0]);
+            server.model.set(|model| (model.fault, model.paused) = (Some(fault), false));
+
+            assert!(streamed.answer().chunks()[0]["error"]["message"].as_str().unwrap().contains("the device is gone"));
+            let answers = [queued.answer(), server.get("/health"), server.complete("c", 1, true).answer()];
+            assert_eq!(answers.each_ref().map(|answer| answer.status), [500, 503, 503]);
+            assert!(answers.iter().all(|answer| answer.body.contains("the device is gone")));
+            assert_eq!(server.metrics([ERRORS, "requests_running", "kv_cache_usage_ratio"]), [2.0, 0.0, 0.0]);
+        }
+    }
+}
+
+#[test]
+fn broken_logits_fail_only_their_own_request() {
+    for server in Server::both(Setup::default()) {
+        let broken = server.pause_in_step(|| server.complete("a", 9, false));
+        let other = server.complete("b", 3, false);
+        server.await_metrics(["requests_waiting"], [1.0]);
+        server.model.set(|model| (model.fault, model.paused) = (Some(Fault::BrokenRow), false));
+        assert_eq!([broken.answer().status, other.answer().status, server.get("/health").status], [500, 200, 200]);
+        assert_eq!(server.metrics([ERRORS]), [1.0]);
+    }
+}
+
+#[test]
+fn health_is_red_while_a_step_hangs_and_not_while_the_engine_sleeps() {
+    let server = Server::start(Setup { hung_after: Duration::from_millis(50), ..Setup::default() });
+    let call = server.pause_in_step(|| server.complete("a", 1, false));
+    assert!(eventually(|| server.get("/health").status == 503));
+    server.model.set(|model| model.paused = false);
+    assert_eq!(call.answer().status, 200);
+    std::thread::sleep(Duration::from_millis(100));
+    assert_eq!(server.get("/health").status, 200);
+}

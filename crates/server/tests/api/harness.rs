@@ -1,0 +1,164 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use paceline_engine::{Config, Engine, Identity, Options};
+use paceline_server::{Overload, ServedModel, Service};
+use paceline_text::{ModelText, TextOptions};
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+use crate::mock::{Controls, MockRunner};
+
+/// Only a test that fails waits this long.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub slots: usize,
+    pub max_queue: usize,
+    pub overlap: bool,
+    pub overload: Overload,
+    pub hung_after: Duration,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self { slots: 4, max_queue: 100, overlap: false, overload: Overload::default(), hung_after: PATIENCE }
+    }
+}
+
+pub struct Server {
+    pub model: Arc<Controls>,
+    address: SocketAddr,
+    _runtime: Runtime,
+}
+
+impl Server {
+    /// One server with one step in flight, and then one with two.
+    pub fn both(setup: Setup) -> impl Iterator<Item = Self> {
+        [false, true].into_iter().map(move |overlap| Self::start(Setup { overlap, ..setup }))
+    }
+
+    /// Its tokenizer has one token for each byte.
+    pub fn start(setup: Setup) -> Self {
+        let runner = MockRunner { overlap: setup.overlap, ..MockRunner::default() };
+        let model = Arc::clone(&runner.controls);
+        let scheduler =
+            Config { max_running: setup.slots, step_tokens: 128, max_queue: setup.max_queue, prefix_caching: true };
+        let options =
+            Options { scheduler, identity: Identity::default(), vllm_metrics: true, hung_after: setup.hung_after };
+        let engine = Engine::start(Box::new(runner), &options).unwrap();
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny-llama3");
+        let text = ModelText::load(&folder, &TextOptions::default()).unwrap();
+        let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: 1 << 20 };
+
+        let runtime = Runtime::new().unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let address = listener.local_addr().unwrap();
+        runtime.spawn(paceline_server::serve(listener, Service::new(engine, text, served, setup.overload, None)));
+        Self { model, address, _runtime: runtime }
+    }
+
+    /// Sends a request and leaves its answer unread. HTTP/1.0 keeps the body free of chunk headers.
+    pub fn send(&self, method: &str, path: &str, body: &Value) -> Call {
+        let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+            .write_all(format!("{method} {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
+            .unwrap();
+        Call(BufReader::new(socket))
+    }
+
+    pub fn complete(&self, prompt: &str, max_tokens: usize, stream: bool) -> Call {
+        self.send("POST", "/v1/completions", &json!({"prompt": prompt, "max_tokens": max_tokens, "stream": stream}))
+    }
+
+    pub fn get(&self, path: &str) -> Answer {
+        self.send("GET", path, &Value::Null).answer()
+    }
+
+    /// `series` lacks the prefix `paceline_`.
+    pub fn metrics<const N: usize>(&self, series: [&str; N]) -> [f64; N] {
+        let text = self.get("/metrics").body;
+        series.map(|series| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(&format!("paceline_{series} ")))
+                .expect(series)
+                .parse()
+                .unwrap()
+        })
+    }
+
+    #[track_caller]
+    pub fn await_metrics<const N: usize>(&self, series: [&str; N], expected: [f64; N]) {
+        eventually(|| self.metrics(series) == expected);
+        assert_eq!(self.metrics(series), expected, "{series:?}");
+    }
+
+    /// Returns once a step has begun that will not end until `paused` is cleared.
+    pub fn pause_in_step(&self, start: impl FnOnce() -> Call) -> Call {
+        let before = self.model.set(|model| {
+            model.paused = true;
+            model.steps_begun
+        });
+        let call = start();
+        assert!(eventually(|| self.model.set(|model| model.steps_begun > before)));
+        call
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.model.set(|model| model.paused = false);
+    }
+}
+
+pub fn eventually(condition: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    while !condition() {
+        if start.elapsed() > PATIENCE {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    true
+}
+
+/// Dropping it closes the connection.
+pub struct Call(BufReader<TcpStream>);
+
+pub struct Answer {
+    pub status: u16,
+    pub headers: String,
+    pub body: String,
+}
+
+impl Call {
+    pub fn answer(mut self) -> Answer {
+        let (mut headers, mut body) = (String::new(), String::new());
+        while !headers.ends_with("\r\n\r\n") {
+            assert!(self.0.read_line(&mut headers).unwrap() > 0, "the connection closed");
+        }
+        self.0.read_to_string(&mut body).unwrap();
+        Answer { status: headers[9..12].parse().unwrap(), headers, body }
+    }
+}
+
+impl Answer {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    /// The chunks of a stream, which must be whole.
+    pub fn chunks(&self) -> Vec<Value> {
+        let events = self.body.strip_suffix("data: [DONE]\n\n").expect("a closing event").split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    pub fn deltas(&self) -> Vec<String> {
+        self.chunks().iter().map(|chunk| chunk["choices"][0]["text"].as_str().unwrap().to_owned()).collect()
+    }
+}

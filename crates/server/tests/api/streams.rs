@@ -1,0 +1,61 @@
+use paceline_core::TokenId;
+use serde_json::json;
+
+use crate::harness::{Server, Setup};
+
+fn tokens(server: &Server, text: &str) -> Vec<TokenId> {
+    serde_json::from_value(server.send("POST", "/tokenize", &json!({"prompt": text})).answer().json()["tokens"].take())
+        .unwrap()
+}
+
+#[test]
+fn a_character_in_four_tokens_comes_whole_after_three_empty_chunks() {
+    for server in Server::both(Setup::default()) {
+        let script = tokens(&server, "🦩");
+        server.model.set(|model| model.script = script);
+        assert_eq!(server.complete("x", 4, true).answer().deltas(), ["", "", "", "🦩"]);
+        assert_eq!(server.complete("x", 4, false).answer().json()["choices"][0]["text"], "🦩");
+        assert_eq!(server.complete("x", 6, true).answer().deltas().concat(), "🦩\u{FFFD}");
+    }
+}
+
+#[test]
+fn a_character_that_the_prompt_began_is_finished_without_repeating_the_prompt() {
+    let server = Server::start(Setup::default());
+    let mut prompt = tokens(&server, "Lunch was🦩!");
+    let script = prompt.split_off(prompt.len() - 2);
+    server.model.set(|model| model.script = script);
+    let deltas = |echo| {
+        let body = json!({"prompt": prompt, "max_tokens": 2, "stream": true, "echo": echo});
+        server.send("POST", "/v1/completions", &body).answer().deltas()
+    };
+    assert_eq!(deltas(false), ["🦩", "!"]);
+    assert_eq!(deltas(true), ["Lunch was🦩", "!"]);
+}
+
+#[test]
+fn a_stop_ends_a_sequence_whose_next_step_is_in_flight_already() {
+    for server in Server::both(Setup::default()) {
+        let script = tokens(&server, "abcd");
+        server.model.set(|model| model.script = script);
+        let answer =
+            server.send("POST", "/v1/completions", &json!({"prompt": "x", "stop": "cd", "stream": true})).answer();
+        assert_eq!(answer.deltas(), ["a", "b", "", ""]);
+        assert_eq!(answer.chunks()[3]["timings"]["predicted_n"], 4);
+        server.await_metrics(
+            ["output_tokens_total", "kv_cache_usage_ratio", "requests_total{outcome=\"stop\"}"],
+            [4.0, 0.0, 1.0],
+        );
+    }
+}
+
+#[test]
+fn a_client_that_stops_reading_holds_up_no_one_and_loses_nothing() {
+    // Some 20 MB of chunks, far more than the sockets buffer.
+    const TOKENS: usize = 100_000;
+    let server = Server::start(Setup { slots: 1, ..Setup::default() });
+    let stalled = server.complete("x", TOKENS, true);
+    server.await_metrics(["ttft_seconds_count"], [1.0]);
+    assert_eq!(server.complete("y", 2, false).answer().json()["choices"][0]["text"], "aa");
+    assert_eq!(stalled.answer().deltas().concat(), "a".repeat(TOKENS));
+}

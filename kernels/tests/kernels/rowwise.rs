@@ -1,0 +1,30 @@
+use paceline_kernels::Isa;
+
+use crate::{assert_close, kernels, random, rows_of};
+
+#[test]
+fn the_norm_scales_each_row_to_its_weight() {
+    for (isa, width) in Isa::supported().flat_map(|isa| [1, 15, 16, 577].map(|width| (isa, width))) {
+        let (input, weight, out) = (random(40, width, 1), random(1, width, 2), random(40, width, 3));
+        kernels(isa, 2).rms_norm(&out, &input, &weight.flatten_all().unwrap(), 1e-5).unwrap();
+        for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
+            let size = (row.iter().map(|value| value * value).sum::<f32>() / width as f32 + 1e-5).sqrt();
+            let expected: Vec<f32> =
+                row.iter().zip(&rows_of(&weight)[0]).map(|(value, weight)| value / size * weight).collect();
+            assert_close(actual, &expected, 1e-6, (isa, width));
+        }
+    }
+}
+
+#[test]
+fn the_gate_is_silu_also_far_from_zero() {
+    for (isa, scale) in Isa::supported().flat_map(|isa| [1.0, 200.0].map(|scale| (isa, scale))) {
+        let (input, out) = ((random(9, 2 * 37, 1) * scale).unwrap(), random(9, 37, 2));
+        kernels(isa, 2).gated_silu(&out, &input).unwrap();
+        for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
+            let expected: Vec<f32> =
+                (0..37).map(|index| row[index] / (1.0 + (-row[index]).exp()) * row[37 + index]).collect();
+            assert_close(actual, &expected, 1e-6 * (scale * scale) as f32, (isa, scale));
+        }
+    }
+}

@@ -1,0 +1,49 @@
+import pytest
+from harness import TINY, answer, refusal, serving
+
+
+def test_a_vllm_command_line_works():
+    flags = (
+        "--trust_remote_code --enable-chunked-prefill --enable-auto-tool-choice --tensor-parallel-size 1 --enforce-eager "
+        "--gpu-memory-utilization 0.9 --max_model_len=0.5K --dtype half --kv-cache-dtype auto --no-vllm-metrics"
+    )
+    with serving(TINY, *flags.split()) as server:
+        assert server.json("/v1/models")["data"][0]["max_model_len"] == 512
+        assert all(sample.name.startswith("paceline_") for sample in server.samples())
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--device cuda:0", "CUDA"),
+        ("--tensor-parallel-size 2", "--tensor-parallel-size"),
+        ("--quantization fp8", "--quantization"),
+        ("--api-key secret", "--api-key"),
+        ("--enable-lora", "--enable-lora"),
+        ("--max-model-len 2000", "1024"),
+        ("--max-model-len 1000 --kv-cache-tokens 512", "--kv-cache-tokens"),
+        ("--kv-cache-tokens 4000M", "--kv-cache-tokens"),
+        ("--max-num-seqs 0", "--max-num-seqs"),
+        ("--max-num-batched-tokens 0", "--max-num-batched-tokens"),
+        ("--block-size 0", "--block-size"),
+        ("--threads 0", "--threads"),
+        ("--overload-status 500", "429 or 503"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_stops_the_start(flags, named):
+    message = refusal(TINY, *flags.split())
+    assert named in message and "secret" not in message
+
+
+def test_a_port_that_is_taken_is_named(tiny):
+    port = tiny.url.rsplit(":", 1)[1]
+    assert f"cannot listen on 127.0.0.1:{port}" in refusal(TINY, "--port", port)
+
+
+def test_the_seed_flag_repeats_a_run_of_requests_that_bring_none():
+    def run():
+        with serving(TINY, "--seed", 3) as server:
+            return [answer(server.complete([1], temperature=1, ignore_eos=True)) for _ in range(2)]
+
+    first, second = run()
+    assert first != second and run() == [first, second]
