@@ -1,0 +1,95 @@
+"""Starts a server, and times streamed completions from outside it."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+THREADS = str(len(os.sched_getaffinity(0)))
+
+
+@dataclass
+class Reply:
+    """Times are the client's, from `time.perf_counter`."""
+
+    sent: float
+    chunk_times: list[float]
+    last_chunk: dict[str, Any]
+
+    @property
+    def ttft(self) -> float:
+        return self.chunk_times[0] - self.sent
+
+
+@dataclass
+class Server:
+    port: int
+    pid: int
+    seconds_to_ready: float
+
+    def complete(self, prompt: list[int], output_len: int) -> Reply:
+        body = {
+            "model": "m",
+            "prompt": prompt,
+            "max_tokens": output_len,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as link:
+            sent = time.perf_counter()
+            link.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+            chunks = [(time.perf_counter(), line) for line in link.getresponse() if line.startswith(b"data: {")]
+        last_chunk = json.loads(chunks[-1][1].removeprefix(b"data: ")) if chunks else {}
+        if (last_chunk.get("usage") or {}).get("completion_tokens") != output_len:
+            raise ValueError(f"asked for {output_len} tokens, and the stream ended with {last_chunk}")
+        return Reply(sent, [at for at, _ in chunks], last_chunk)
+
+
+def random_prompt(length: int) -> list[int]:
+    """Ordinary tokens of SmolLM2's vocabulary, in an order that no cache has seen."""
+    return [random.randrange(1000, 40000) for _ in range(length)]
+
+
+def paceline_command(binary: str, model: str, flags: Sequence[str]) -> list[str]:
+    return [binary, "serve", model, "--served-model-name", "m", "--device", "cpu", "--threads", THREADS, *flags]
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str]) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    started = time.perf_counter()
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not is_healthy(port):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(f"{' '.join(command)} did not start:\n{log.read()}")
+                time.sleep(0.01)
+            yield Server(port, process.pid, time.perf_counter() - started)
+        finally:
+            process.kill()
+
+
+def is_healthy(port: int) -> bool:
+    try:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as link:
+            link.request("GET", "/health")
+            return link.getresponse().status == 200
+    except OSError:
+        return False

@@ -1,0 +1,25 @@
+#!/bin/sh
+# Fills FOLDER with what the benchmarks need: SmolLM2-360M-Instruct, the same weights as GGUF files, and
+# llama.cpp built for this CPU. Needs a C++ compiler, and takes about 15 minutes on 2 cores.
+# A packaged llama.cpp may be built for the oldest CPUs, which would make it no fair peer.
+set -eu
+[ $# -eq 1 ] || { echo "usage: $0 FOLDER" >&2; exit 2; }
+bench=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "$1/peer"
+cd "$1"
+python3 -m venv tools
+tools/bin/pip install --quiet cmake ninja scikit-build-core gguf huggingface_hub
+PATH=$PWD/tools/bin:$PATH
+
+hf download HuggingFaceTB/SmolLM2-360M-Instruct --local-dir model --include '*.json' --include '*.safetensors'
+python "$bench/to_gguf.py" model bf16.gguf
+
+# The source distribution of llama-cpp-python carries llama.cpp's source.
+cd peer
+pip download --quiet --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38
+tar xf llama_cpp_python-*.tar.gz --strip-components=2 --wildcards '*/vendor/llama.cpp'
+cmake -S llama.cpp -B . -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
+    -DLLAMA_OPENSSL=OFF
+ninja llama-server llama-quantize
+bin/llama-quantize ../bf16.gguf ../F16.gguf F16

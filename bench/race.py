@@ -1,0 +1,91 @@
+#!/usr/bin/env python3
+"""Race Paceline against llama.cpp's server, with the same weights, threads and requests, in alternating rounds."""
+
+import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from client import THREADS, Reply, Server, paceline_command, random_prompt, running
+
+GGUF_TYPES = ("bf16", "F16")
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    users: int
+    prompt_len: int
+    output_len: int
+    rate: Callable[["Load", list[Reply]], float]
+
+    def tokens_per_second(self, server: Server) -> float:
+        prompts = [random_prompt(self.prompt_len) for _ in range(self.users)]
+        with ThreadPoolExecutor(self.users) as pool:
+            return self.rate(self, list(pool.map(lambda prompt: server.complete(prompt, self.output_len), prompts)))
+
+
+def wall_time(replies: list[Reply]) -> float:
+    return max(reply.chunk_times[-1] for reply in replies) - min(reply.sent for reply in replies)
+
+
+def prompt_rate(load: Load, replies: list[Reply]) -> float:
+    return load.users * load.prompt_len / wall_time(replies)
+
+
+def output_rate(load: Load, replies: list[Reply]) -> float:
+    return load.users * load.output_len / wall_time(replies)
+
+
+def decode_rate(load: Load, replies: list[Reply]) -> float:
+    return (load.output_len - 1) / statistics.mean(reply.chunk_times[-1] - reply.chunk_times[0] for reply in replies)
+
+
+LOADS = [
+    Load("prompt, 1 user", 1, 512, 1, prompt_rate),
+    Load("decode, 1 user", 1, 16, 128, decode_rate),
+    Load("decode, 1 user at depth", 1, 2048, 64, decode_rate),
+    Load("16 users", 16, 128, 128, output_rate),
+]
+
+
+def peer_commands(folder: Path) -> dict[str, list[str]]:
+    """Which type and which attention are faster depends on the CPU and the load, so all are tried."""
+    server = [str(folder / "peer/bin/llama-server"), "-t", THREADS, "-np", "16", "-c", "65536", "--cache-ram", "0"]
+    return {
+        f"{kind}, flash attention {flash}": [*server, "-m", str(folder / f"{kind}.gguf"), "-fa", flash]
+        for kind in GGUF_TYPES
+        for flash in ("on", "off")
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `paceline serve`.")
+    parser.add_argument("folder", type=Path, help="what prepare.sh has filled")
+    parser.add_argument("--binary", default="target/release/paceline")
+    parser.add_argument("--rounds", type=int, default=3)
+    options, flags = parser.parse_known_args()
+
+    peers = peer_commands(options.folder)
+    commands = peers | {"paceline": paceline_command(options.binary, str(options.folder / "model"), flags)}
+    rates: dict[tuple[str, Load], list[float]] = defaultdict(list)
+    for _ in range(options.rounds):
+        for name, command in commands.items():
+            with running(command) as server:
+                server.complete(random_prompt(64), 8)
+                for load in LOADS:
+                    rates[name, load].append(load.tokens_per_second(server))
+
+    for load in LOADS:
+        ours = statistics.median(rates["paceline", load])
+        theirs, setting = max((statistics.median(rates[name, load]), name) for name in peers)
+        print(
+            f"{load.name:24} paceline {ours:7.1f} tok/s   llama.cpp {theirs:7.1f}   {ours / theirs:.2f}x   ({setting})"
+        )
+
+
+if __name__ == "__main__":
+    main()
