@@ -1,0 +1,108 @@
+//! The simulated GPU and its driver, as safe Rust.
+
+mod capture;
+mod config;
+mod gemm;
+mod launch;
+mod log;
+mod stream;
+mod transfer;
+mod work;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+pub use capture::CaptureMode;
+pub use config::Config;
+pub use gemm::{Gemm, Matrix};
+pub use stream::LEGACY_STREAM;
+
+use crate::exec::Interpreter;
+use crate::memory::{GlobalMemory, Pages};
+use crate::{Error, Result};
+
+/// Names a stream, event, module, function or graph. None is ever reused, so a stale one is always caught.
+pub type Handle = usize;
+
+pub(crate) struct Table<T> {
+    kind: &'static str,
+    items: BTreeMap<Handle, T>,
+}
+
+impl<T> Table<T> {
+    pub fn new(kind: &'static str) -> Self {
+        Self { kind, items: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, item: T) -> Handle {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        let handle = NEXT.fetch_add(16, std::sync::atomic::Ordering::Relaxed);
+        self.items.insert(handle, item);
+        handle
+    }
+
+    pub fn get(&mut self, handle: Handle) -> Result<&mut T> {
+        self.items.get_mut(&handle).ok_or_else(|| error!(InvalidHandle, "{handle:#x} is not a live {}", self.kind))
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> Result<T> {
+        self.get(handle)?;
+        Ok(self.items.remove(&handle).expect("found above"))
+    }
+}
+
+/// What NVML may read while the device is busy.
+#[derive(Default)]
+pub(crate) struct Gauges {
+    pub used_bytes: AtomicUsize,
+    pub busy_nanos: AtomicU64,
+}
+
+pub struct Device {
+    pub(crate) config: Config,
+    pub(crate) gauges: Arc<Gauges>,
+    /// The fault that ended the context.
+    pub(crate) fault: Option<Box<Error>>,
+    pub(crate) calls: log::Log,
+    report: log::Log,
+    global: GlobalMemory,
+    /// The sizes of the allocations that the host has not freed.
+    allocations: HashMap<u64, usize>,
+    pinned: Vec<Pages>,
+    streams: Table<stream::Stream>,
+    events: Table<stream::Event>,
+    modules: Table<launch::LoadedModule>,
+    functions: Table<launch::Function>,
+    graphs: Table<work::Graph>,
+    executables: Table<work::Graph>,
+    interpreter: Interpreter,
+}
+
+impl Device {
+    pub fn new(config: Config) -> Result<Self> {
+        ensure!([80, 89].contains(&config.arch), InvalidValue, "GPU_SIM_ARCH is {}; use 80 or 89", config.arch);
+        Ok(Self {
+            gauges: Arc::default(),
+            fault: None,
+            calls: log::Log::open(config.calls.as_deref())?,
+            report: log::Log::open(config.report.as_deref())?,
+            global: GlobalMemory::default(),
+            allocations: HashMap::new(),
+            pinned: Vec::new(),
+            streams: stream::default_streams(),
+            events: Table::new("event"),
+            modules: Table::new("module"),
+            functions: Table::new("function"),
+            graphs: Table::new("graph"),
+            executables: Table::new("executable graph"),
+            interpreter: Interpreter::default(),
+            config,
+        })
+    }
+
+    /// After a fault, every call fails with it.
+    pub(crate) fn check_alive(&self) -> Result {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,120 @@
+//! Runs a kernel: one block after another, and in a block one warp at a time, from barrier to barrier.
+
+mod counters;
+mod machine;
+mod shared;
+mod warp;
+
+pub use counters::Counters;
+use machine::WarpMemory;
+pub use machine::{AsyncCopy, Lanes, Machine, Mask, Op, Row, lanes, lanewise, op};
+use shared::SharedMemory;
+use warp::{Flow, Waiting};
+
+use crate::Result;
+use crate::isa::{Kernel, Preset};
+use crate::memory::GlobalMemory;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared_bytes: usize,
+}
+
+impl Shape {
+    pub(crate) fn threads(&self) -> usize {
+        self.block.iter().map(|&size| size as usize).product()
+    }
+}
+
+pub struct Launch {
+    pub kernel: std::sync::Arc<Kernel>,
+    pub shape: Shape,
+    pub params: Vec<u8>,
+}
+
+fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
+    let (x, y) = (u64::from(x), u64::from(y));
+    [index % x, index / x % y, index / x / y]
+}
+
+/// Keeps its buffers from launch to launch.
+#[derive(Default)]
+pub struct Interpreter {
+    warps: Vec<(Flow, WarpMemory)>,
+    shared: SharedMemory,
+}
+
+impl Interpreter {
+    pub fn run(&mut self, launch: &Launch, global: &mut GlobalMemory, mut counters: Option<&mut Counters>) -> Result {
+        let Launch { kernel, shape, params } = launch;
+        let warp_count = shape.threads().div_ceil(32);
+        self.warps.resize_with(warp_count.max(self.warps.len()), Default::default);
+        let (warps, shared) = (&mut self.warps[..warp_count], &mut self.shared);
+        for (index, (_, memory)) in warps.iter_mut().enumerate() {
+            prepare_warp(memory, index, launch);
+        }
+        for block in 0..shape.grid.iter().map(|&size| u64::from(size)).product() {
+            let block = coordinates(block, shape.grid);
+            let place = |error: Box<crate::Error>, warp: usize, at: usize| {
+                let (name, line) = (&kernel.name, kernel.code[at].line);
+                error.at(format_args!("kernel {name}, PTX line {line}, block {block:?}, warp {warp}"))
+            };
+            shared.start_block(kernel.static_shared_bytes + shape.dynamic_shared_bytes);
+            for (index, (flow, memory)) in warps.iter_mut().enumerate() {
+                flow.start(Mask::MAX >> (32 * index + 32).saturating_sub(shape.threads()));
+                for &(row, axis) in &kernel.block_index_rows {
+                    memory.registers[row] = [block[axis]; 32];
+                }
+            }
+            loop {
+                for (index, (flow, warp)) in warps.iter_mut().enumerate() {
+                    shared.start_turn();
+                    let mut machine = Machine { warp, shared, global, params, counters: counters.as_deref_mut() };
+                    flow.run(&kernel.code, &mut machine).map_err(|error| place(error, index, flow.current))?;
+                }
+                let Some(first) = warps.iter().position(|(flow, _)| !flow.groups.is_empty()) else { break };
+                check_barrier(&warps[first..]).map_err(|error| place(error, first, warps[first].0.groups[0].next))?;
+                shared.pass_barrier();
+                warps.iter_mut().for_each(|(flow, _)| flow.pass_barrier());
+            }
+            // Copies that nobody waited for must not look pending to the next block.
+            for copy in warps.iter_mut().flat_map(|(_, memory)| memory.copies.drain(..)) {
+                lanes(copy.in_flight).for_each(|lane| shared.land(copy.targets[lane] as usize, copy.len, lane));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn prepare_warp(memory: &mut WarpMemory, index: usize, Launch { kernel, shape, .. }: &Launch) {
+    memory.registers.resize(kernel.rows.max(memory.registers.len()), [0; 32]);
+    memory.local.resize(32 * kernel.local_bytes, 0xff);
+    memory.committed_groups = [0; 32];
+    for &(row, preset) in &kernel.presets {
+        memory.registers[row] = match preset {
+            Preset::Constant(value) => [value; 32],
+            Preset::Thread(axis) => {
+                std::array::from_fn(|lane| coordinates((32 * index + lane) as u64, shape.block)[axis])
+            }
+            Preset::BlockSize(axis) => [shape.block[axis].into(); 32],
+            Preset::GridSize(axis) => [shape.grid[axis].into(); 32],
+            Preset::Lane => std::array::from_fn(|lane| lane as u64),
+            Preset::Block(_) => continue,
+        };
+    }
+}
+
+/// Every thread that has not exited stands at a barrier now, and it must be the same one.
+fn check_barrier(warps: &[(Flow, WarpMemory)]) -> Result {
+    let waiting = warps[0].0.groups[0].waiting;
+    let same = warps.iter().flat_map(|(flow, _)| &flow.groups).all(|group| group.waiting == waiting);
+    ensure!(same, LaunchTimeout, "deadlock: the block's threads wait at different barriers");
+    if let Waiting::AtBarrier { threads: Some(expected), .. } = waiting {
+        let arrived = 32 * warps.iter().filter(|(flow, _)| !flow.groups.is_empty()).count() as u64;
+        ensure!(expected <= arrived, LaunchTimeout, "deadlock: a barrier expects {expected} threads, of {arrived}");
+        ensure!(expected == arrived, IllegalInstruction, "unknown instruction: a barrier for a part of the block");
+    }
+    Ok(())
+}

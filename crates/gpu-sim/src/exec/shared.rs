@@ -1,0 +1,167 @@
+//! A block's shared memory, with the checks for races and unwritten reads.
+//!
+//! Warps take turns, each running from one barrier to the next. A clock ticks at every turn and every
+//! synchronisation, and each byte is stamped with the time and lane of its last write and read. An access races
+//! with a stamp from an earlier turn since the last barrier, or from another lane since the warp last synchronised.
+
+use crate::{Error, Result};
+
+/// A time, with a lane in its low bits.
+type Stamp = u32;
+const TICK: Stamp = 64;
+const SEVERAL_LANES: Stamp = 32;
+/// The write stamp of a `cp.async` that has not been waited for.
+const IN_FLIGHT: Stamp = Stamp::MAX;
+
+#[derive(Clone, Copy, Default)]
+struct Clock {
+    block_start: Stamp,
+    last_barrier: Stamp,
+    turn_start: Stamp,
+    now: Stamp,
+}
+
+impl Clock {
+    #[inline(always)]
+    fn by_other_warp(self, stamp: Stamp) -> bool {
+        (stamp >= self.last_barrier) & (stamp < self.turn_start)
+    }
+
+    #[inline(always)]
+    fn by_other_lane(self, stamp: Stamp, lane: usize) -> bool {
+        (stamp >= self.now) & (stamp != self.stamp(lane))
+    }
+
+    #[inline(always)]
+    fn races(self, stamp: Stamp, lane: usize) -> bool {
+        self.by_other_warp(stamp) | self.by_other_lane(stamp, lane)
+    }
+
+    #[inline(always)]
+    fn stamp(self, lane: usize) -> Stamp {
+        self.now + lane as Stamp
+    }
+}
+
+#[derive(Default)]
+pub struct SharedMemory {
+    bytes: Vec<u8>,
+    writes: Vec<Stamp>,
+    reads: Vec<Stamp>,
+    size: usize,
+    clock: Clock,
+}
+
+impl SharedMemory {
+    /// Clears nothing, as a rule: stamps from before the block's start mean "unwritten".
+    pub fn start_block(&mut self, size: usize) {
+        if size > self.bytes.len() || self.clock.now > Stamp::MAX / 8 {
+            *self = Self { bytes: vec![0; size], writes: vec![0; size], reads: vec![0; size], ..Self::default() };
+        }
+        self.size = size;
+        self.pass_barrier();
+        self.clock.block_start = self.clock.now;
+    }
+
+    pub fn pass_barrier(&mut self) {
+        self.clock.now += TICK;
+        self.clock.last_barrier = self.clock.now;
+    }
+
+    pub fn start_turn(&mut self) {
+        self.clock.turn_start = self.clock.now + TICK;
+        self.clock.now += 2 * TICK;
+    }
+
+    pub fn sync_warp(&mut self) {
+        self.clock.now += TICK;
+    }
+
+    /// Whether the block has synchronised so often that the clock is about to run out.
+    pub fn is_overdue(&self) -> bool {
+        self.clock.now > Stamp::MAX / 2
+    }
+
+    #[inline(always)]
+    fn check_bounds(&self, at: usize, len: usize, verb: &str) -> Result {
+        let size = self.size;
+        ensure!(at + len <= size, IllegalAddress, "out-of-bounds shared {verb} of {len} bytes at {at} of {size}");
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn read<const N: usize>(&mut self, at: usize, lane: usize) -> Result<[u8; N]> {
+        self.check_bounds(at, N, "read")?;
+        let clock = self.clock;
+        let unfit = |stamp: Stamp| (stamp < clock.block_start) | clock.races(stamp, lane);
+        let writes = &self.writes[at..][..N];
+        if writes.iter().fold(false, |any, &stamp| any | unfit(stamp)) {
+            return Err(self.fault(at, "read", "write", writes.iter().copied().find(|&stamp| unfit(stamp))));
+        }
+        for stamp in &mut self.reads[at..][..N] {
+            // Keep whichever reader a later write would race with.
+            let reader = if clock.by_other_lane(*stamp, lane) { clock.now + SEVERAL_LANES } else { clock.stamp(lane) };
+            *stamp = if clock.by_other_warp(*stamp) { *stamp } else { reader };
+        }
+        Ok(self.bytes[at..][..N].try_into().expect("N bytes"))
+    }
+
+    /// An asynchronous write stores its bytes at once, since nothing may look at them until `land`.
+    #[inline(always)]
+    pub fn write<const N: usize>(&mut self, at: usize, value: [u8; N], lane: usize, asynchronous: bool) -> Result {
+        self.check_bounds(at, N, "write")?;
+        let clock = self.clock;
+        let races = |stamps: &[Stamp]| stamps[at..][..N].iter().fold(false, |any, &s| any | clock.races(s, lane));
+        let mut stamp = clock.stamp(lane);
+        if races(&self.writes) | races(&self.reads) {
+            self.check_repeated_write(at, &value, lane, asynchronous)?;
+            // Any lane of this warp may be one of the writers, so let all of them read.
+            stamp = clock.turn_start;
+        }
+        self.writes[at..][..N].fill(if asynchronous { IN_FLIGHT } else { stamp });
+        self.bytes[at..][..N].copy_from_slice(&value);
+        Ok(())
+    }
+
+    /// Compilers let several threads store the same value, which comes out the same in any order.
+    fn check_repeated_write(&self, at: usize, value: &[u8], lane: usize, asynchronous: bool) -> Result {
+        for (at, &byte) in (at..).zip(value) {
+            let (write, read) = (self.writes[at], self.reads[at]);
+            if write >= self.clock.last_barrier && self.bytes[at] == byte && (asynchronous || write != IN_FLIGHT) {
+                continue;
+            }
+            for (earlier, stamp) in [("write", write), ("read", read)] {
+                if self.clock.races(stamp, lane) {
+                    return Err(self.fault(at, "write", earlier, Some(stamp)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn land(&mut self, at: usize, len: usize, lane: usize) {
+        self.writes[at..][..len].fill(self.clock.stamp(lane));
+    }
+
+    /// The word that an atomic updates. Atomics race with plain writes, but not with each other.
+    pub fn atomic(&mut self, at: usize, len: usize, lane: usize) -> Result<&mut [u8]> {
+        for at in at..at + len {
+            self.read::<1>(at, lane)?;
+        }
+        Ok(&mut self.bytes[at..][..len])
+    }
+
+    #[cold]
+    fn fault(&self, at: usize, verb: &str, earlier: &str, stamp: Option<Stamp>) -> Box<Error> {
+        let stamp = stamp.expect("the stamp that failed the check");
+        if stamp == IN_FLIGHT {
+            error!(LaunchFailed, "missing wait: shared {verb} at {at} before the wait for the cp.async that fills it")
+        } else if stamp < self.clock.block_start {
+            error!(LaunchFailed, "unwritten shared memory: read at {at}, with no write and barrier before it")
+        } else {
+            let other = if self.clock.by_other_warp(stamp) { "warp" } else { "lane of the warp" };
+            error!(LaunchFailed, "missing barrier: shared {verb} at {at} races with a {earlier} by another {other}")
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Modules and launches.
+
+use std::ffi::{CStr, c_char};
+
+use super::{Out, driver, logged, or_default, put};
+use crate::{Handle, Result, Shape};
+
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
+
+/// # Safety
+/// `text` must be null or a C string that outlives the result.
+pub unsafe fn string<'a>(text: *const c_char) -> Result<&'a str> {
+    ensure!(!text.is_null(), InvalidValue, "a string is null");
+    // SAFETY: the caller gives a C string.
+    unsafe { CStr::from_ptr(text) }.to_str().map_err(|_| error!(InvalidValue, "expected text, such as PTX"))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleLoadData(out: Out<Handle>, image: *const c_char) -> u32 {
+    // SAFETY: PTX is a C string, and the header of a binary image holds a zero.
+    driver("cuModuleLoadData", |device| put(out, device.load_module(unsafe { string(image) }?)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuModuleUnload(module: Handle) -> u32 {
+    driver("cuModuleUnload", |device| device.unload_module(module))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name: *const c_char) -> u32 {
+    // SAFETY: the caller gives a C string.
+    driver("cuModuleGetFunction", |device| put(out, device.function(module, unsafe { string(name) }?)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -> u32 {
+    driver("cuFuncSetAttribute", |device| match (attribute, value) {
+        (MAX_DYNAMIC_SHARED_SIZE_BYTES, 0..) => device.allow_dynamic_shared(function, value as usize),
+        (PREFERRED_SHARED_MEMORY_CARVEOUT, -1..=100) => Ok(()),
+        _ => bail!(InvalidValue, "function attribute {attribute} cannot be set to {value}"),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuLaunchKernel(
+    function: Handle,
+    grid_x: u32,
+    grid_y: u32,
+    grid_z: u32,
+    block_x: u32,
+    block_y: u32,
+    block_z: u32,
+    shared_bytes: u32,
+    stream: Handle,
+    params: *const *const u8,
+    extra: *const *const u8,
+) -> u32 {
+    logged("cuLaunchKernel", false, |device| {
+        let sizes = device.parameter_sizes(function)?;
+        ensure!(extra.is_null(), NotSupported, "arguments in `extra` are not implemented");
+        ensure!(sizes.is_empty() || !params.is_null(), InvalidValue, "the kernel's arguments are missing");
+        // SAFETY: the caller gives a pointer to a value of the right size for each of the kernel's parameters.
+        let argument = |(index, size)| unsafe { std::slice::from_raw_parts(*params.add(index), size) };
+        let arguments: Vec<_> = sizes.into_iter().enumerate().map(argument).collect();
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let shape = Shape { grid, block, dynamic_shared_bytes: shared_bytes as usize };
+        device.launch(function, shape, &arguments, or_default(stream))
+    })
+}

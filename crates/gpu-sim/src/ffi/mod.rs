@@ -1,0 +1,98 @@
+//! NVIDIA's C calls, over one device for the whole process. `scripts/gpu-sim` adds refusals for those missing here.
+//!
+//! Each has the safety contract of the call that it stands in for. Where the pointer is to one value, it is taken
+//! as an `Option<&mut T>`, which has the same ABI.
+
+#![allow(non_snake_case)]
+
+mod context;
+mod cublas;
+mod curand;
+mod launch;
+mod memory;
+mod nvml;
+mod stream;
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use crate::device::Gauges;
+use crate::{Config, Device, Handle, LEGACY_STREAM, Result, Status};
+
+type Out<'a, T> = Option<&'a mut T>;
+
+struct Simulator {
+    device: Mutex<Device>,
+    // These two can be read while a kernel holds the device.
+    config: Config,
+    gauges: Arc<Gauges>,
+}
+
+static SIMULATOR: OnceLock<Result<Simulator>> = OnceLock::new();
+
+thread_local! {
+    static HAS_CONTEXT: Cell<bool> = const { Cell::new(false) };
+}
+
+fn initialize() -> Result<&'static Simulator> {
+    SIMULATOR.get_or_init(|| {
+        let device = Device::new(Config::from_env()?)?;
+        Ok(Simulator { config: device.config.clone(), gauges: device.gauges.clone(), device: Mutex::new(device) })
+    });
+    simulator()
+}
+
+fn simulator() -> Result<&'static Simulator> {
+    SIMULATOR.get().ok_or_else(|| error!(NotInitialized, "cuInit has not been called"))?.as_ref().map_err(Clone::clone)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn put<T>(out: Out<T>, value: T) -> Result {
+    *out.ok_or_else(|| error!(InvalidValue, "a result pointer is null"))? = value;
+    Ok(())
+}
+
+fn or_default(stream: Handle) -> Handle {
+    if stream == 0 { LEGACY_STREAM } else { stream }
+}
+
+/// Runs a call and prints why it failed, if it does.
+fn attempt(name: &str, call: impl FnOnce() -> Result) -> Option<Status> {
+    let outcome = catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| bail!(Unknown, "the simulator panicked"));
+    let error = outcome.err()?;
+    // A fault comes back from every later call, and is worth printing once.
+    if error.status != Status::NotReady && context::remember(&error) {
+        eprintln!("gpu-sim: {name}: {error}");
+    }
+    Some(error.status)
+}
+
+fn with_context(call: impl FnOnce(&mut Device) -> Result) -> Result {
+    let simulator = simulator()?;
+    ensure!(HAS_CONTEXT.get(), InvalidContext, "this thread has no current context");
+    let mut device = lock(&simulator.device);
+    device.check_alive()?;
+    catch_unwind(AssertUnwindSafe(|| call(&mut device))).unwrap_or_else(|_| {
+        device.fault = Some(error!(Unknown, "the simulator panicked"));
+        device.check_alive()
+    })
+}
+
+/// A driver call that needs no context.
+fn query(name: &str, call: impl FnOnce(&Config) -> Result) -> u32 {
+    attempt(name, || call(&simulator()?.config)).map_or(0, |status| status as u32)
+}
+
+/// A driver call on the current context.
+fn driver(name: &str, call: impl FnOnce(&mut Device) -> Result) -> u32 {
+    query(name, |_| with_context(call))
+}
+
+/// A driver call that goes into `GPU_SIM_CALLS`.
+fn logged(name: &str, waits: bool, call: impl FnOnce(&mut Device) -> Result) -> u32 {
+    driver(name, |device| device.calls.call(name, waits).and_then(|()| call(device)))
+}

@@ -1,0 +1,164 @@
+//! The instruction set. A kernel is decoded once, each instruction into a closure over its registers.
+
+mod access;
+mod collective;
+mod convert;
+mod copy_async;
+mod decoder;
+mod float;
+mod integer;
+mod logic;
+mod tensor;
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use decoder::{Decoder, Symbols};
+
+use crate::Result;
+use crate::exec::{Op, Row, op};
+use crate::ptx::{Module, Operand, Space, Variable};
+
+pub enum Action {
+    Run(Op),
+    /// Runs once all the lanes in the mask `members` have arrived, and synchronises them.
+    Together {
+        members: Row,
+        op: Op,
+    },
+    Jump(usize),
+    Barrier {
+        id: Row,
+        threads: Option<Row>,
+    },
+    Exit,
+}
+
+pub struct Instruction {
+    /// A predicate, and whether it is negated.
+    pub guard: Option<(Row, bool)>,
+    pub action: Action,
+    pub line: u32,
+}
+
+/// What a row holds before the kernel starts. The numbers are axes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Preset {
+    Constant(u64),
+    Thread(usize),
+    Block(usize),
+    BlockSize(usize),
+    GridSize(usize),
+    Lane,
+}
+
+pub struct Kernel {
+    pub name: String,
+    pub code: Vec<Instruction>,
+    pub rows: usize,
+    pub presets: Vec<(Row, Preset)>,
+    /// The presets that change from block to block, with their axes.
+    pub block_index_rows: Vec<(Row, usize)>,
+    pub params: Vec<Range<usize>>,
+    pub static_shared_bytes: usize,
+    pub local_bytes: usize,
+    pub max_threads: Option<u32>,
+    pub required_block: Option<[u32; 3]>,
+}
+
+impl Kernel {
+    /// `globals` has the addresses of the module's variables in global memory.
+    pub fn decode(module: &Module, name: &str, globals: &HashMap<String, u64>) -> Result<Self> {
+        let entry = module.parse_entry(name)?;
+        let named = |variable: &&Variable| {
+            entry.statements.iter().flat_map(|statement| &statement.operands).any(|operand| {
+                let base = if let Operand::Offset(base, _) = operand { base } else { operand };
+                matches!(base, Operand::Name(name) if *name == variable.name)
+            })
+        };
+        let mut variables: Vec<_> = entry.variables.iter().chain(module.variables.iter().filter(named)).collect();
+        // Dynamic shared memory starts after the static arrays.
+        variables.sort_by_key(|variable| variable.size == 0);
+
+        let mut symbols = Symbols::new(entry.registers);
+        symbols.addresses.extend(globals.iter().map(|(name, &address)| (name.as_str(), (Space::Global, address))));
+        let mut lay_out = |space| {
+            let (mut spans, mut end) = (Vec::new(), 0usize);
+            for variable in variables.iter().filter(|variable| variable.space == space) {
+                let start = end.next_multiple_of(variable.align);
+                symbols.addresses.insert(&variable.name, (space, start as u64));
+                end = start + variable.size;
+                spans.push(start..end);
+            }
+            (spans, end)
+        };
+        let (params, _) = lay_out(Space::Param);
+        let (_, static_shared_bytes) = lay_out(Space::Shared);
+        let (_, local_bytes) = lay_out(Space::Local);
+
+        let mut code = Vec::new();
+        for statement in &entry.statements {
+            let line = statement.line;
+            let instruction = Decoder::new(statement, &mut symbols).run(action);
+            code.push(instruction.map_err(|error| error.at(format_args!("kernel {name}, PTX line {line}")))?);
+        }
+        code.push(Instruction { guard: None, action: Action::Exit, line: code.last().map_or(0, |last| last.line) });
+
+        let presets: Vec<_> = symbols.presets.into_iter().map(|(preset, row)| (row, preset)).collect();
+        let block_index = |&(row, preset)| if let Preset::Block(axis) = preset { Some((row, axis)) } else { None };
+        Ok(Self {
+            name: name.to_owned(),
+            code,
+            rows: symbols.rows,
+            block_index_rows: presets.iter().filter_map(block_index).collect(),
+            presets,
+            params,
+            static_shared_bytes,
+            local_bytes,
+            max_threads: entry.max_threads,
+            required_block: entry.required_block,
+        })
+    }
+}
+
+fn action(d: &mut Decoder) -> Result<Action> {
+    let op = match d.name {
+        "bra" => {
+            d.flag("uni");
+            let [Operand::Label(target)] = d.operands()? else { bail!(InvalidPtx, "unknown label") };
+            return Ok(Action::Jump(*target));
+        }
+        "ret" | "exit" => {
+            d.flag("uni");
+            return Ok(Action::Exit);
+        }
+        "bar" | "barrier" => return collective::barrier(d),
+        "shfl" => return collective::shuffle(d),
+        "vote" => return collective::vote(d),
+        "redux" => return collective::reduce(d),
+        "mma" => return tensor::mma(d),
+        "ldmatrix" => return tensor::load_matrix(d),
+        "activemask" => collective::active_mask(d),
+        "trap" => Ok(op(|_, _| bail!(LaunchFailed, "trap: the kernel aborted"))),
+        // Every write is visible at once.
+        "membar" | "fence" => {
+            d.one_of(&["sc", "acq_rel"]);
+            d.require(&["cta", "gl", "gpu", "sys"])?;
+            Ok(op(|_, _| Ok(())))
+        }
+        "ld" => access::load(d),
+        "st" => access::store(d),
+        "atom" | "red" => access::atomic(d),
+        "cvta" => access::convert_address(d),
+        "cp" => copy_async::decode(d),
+        "cvt" => convert::decode(d),
+        "mov" => logic::mov(d),
+        "selp" => logic::select(d),
+        "setp" => logic::compare(d),
+        "and" | "or" | "xor" | "not" | "lop3" | "shl" | "shr" | "shf" | "bfe" | "bfi" | "prmt" | "popc" | "clz"
+        | "brev" => logic::bits(d),
+        _ if d.ends_in_float() => float::decode(d),
+        _ => integer::decode(d),
+    };
+    op.map(Action::Run)
+}
