@@ -4,7 +4,7 @@ use super::Preset;
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
 use crate::exec::{Op, lanewise, op};
-use crate::number::Float;
+use crate::number::{Float, Rounding};
 use crate::ptx::Operand;
 
 pub fn mov(d: &mut Decoder) -> Result<Op> {
@@ -70,26 +70,34 @@ fn outcome<T: PartialOrd>(a: T, b: T) -> u64 {
     if ordered == 0 { UNORDERED } else { ordered }
 }
 
+/// `setp`, and `set`, whose result is a number.
 pub fn compare(d: &mut Decoder) -> Result<Op> {
     let accepted = d.take(accepted_outcomes).ok_or_else(|| d.unknown())?;
-    let holds = move |outcome: u64| u64::from(outcome & accepted != 0);
+    let truth = match if d.name == "set" { Some(d.any_type()?) } else { None } {
+        None => 1,
+        Some(Type::Int(int)) => int.mask,
+        Some(Type::Float(float)) => float.encode(1.0, Rounding::Nearest),
+        Some(Type::Packed(_)) => return Err(d.unknown()),
+    };
+    let holds = move |outcome: u64| if outcome & accepted == 0 { 0 } else { truth };
     match (d.any_type()?, d.flag("ftz")) {
         (Type::Int(int), false) if accepted < UNORDERED => {
-            set_predicate(d, move |a, b| holds(outcome(int.rank(a), int.rank(b))))
+            set_outcome(d, move |a, b| holds(outcome(int.rank(a), int.rank(b))))
         }
         (Type::Float(Float::F32), false) => {
-            set_predicate(d, move |a, b| holds(outcome(f32::from_bits(a as u32), f32::from_bits(b as u32))))
+            set_outcome(d, move |a, b| holds(outcome(f32::from_bits(a as u32), f32::from_bits(b as u32))))
         }
         (Type::Float(float @ (Float::F16 | Float::F32 | Float::F64)), flush) => {
             let value = move |raw| float.decode(if flush { float.flush(raw) } else { raw });
-            set_predicate(d, move |a, b| holds(outcome(value(a), value(b))))
+            set_outcome(d, move |a, b| holds(outcome(value(a), value(b))))
         }
         _ => Err(d.unknown()),
     }
 }
 
-fn set_predicate(d: &mut Decoder, test: impl Fn(u64, u64) -> u64 + Send + Sync + 'static) -> Result<Op> {
-    let Some(logic) = d.one_of(&["and", "or", "xor"]) else { return d.map(move |[a, b]| test(a, b)) };
+fn set_outcome(d: &mut Decoder, test: impl Fn(u64, u64) -> u64 + Send + Sync + 'static) -> Result<Op> {
+    let logic = if d.name == "setp" { d.one_of(&["and", "or", "xor"]) } else { None };
+    let Some(logic) = logic else { return d.map(move |[a, b]| test(a, b)) };
     let [target, a, b, other] = d.operands()?;
     let (other, negated) = d.predicate(other)?;
     // Indexed by how many of the two are true.
@@ -121,6 +129,11 @@ pub fn bits(d: &mut Decoder) -> Result<Op> {
         "shr" => d.map(move |[a, by]| (int.extend(a) as i64 >> (by as u32).min(63)) as u64),
         "popc" => d.map(move |[a]| (a & int.mask).count_ones().into()),
         "clz" => d.map(move |[a]| ((a & int.mask).leading_zeros() - (64 - int.bits)).into()),
+        "bfind" if int.sign == 0 => {
+            let from_top = d.flag("shiftamt");
+            let place = move |top: u32| if from_top { int.bits - 1 - top } else { top };
+            d.map(move |[a]| (a & int.mask).checked_ilog2().map_or(u32::MAX, place).into())
+        }
         "brev" => d.map(move |[a]| a.reverse_bits() >> (64 - int.bits)),
         "bfe" => d.map(move |[a, start, len]| {
             let (start, len) = (start & 0xff, len & 0xff);

@@ -154,9 +154,9 @@ fn action(d: &mut Decoder) -> Result<Action> {
         "cvt" => convert::decode(d),
         "mov" => logic::mov(d),
         "selp" => logic::select(d),
-        "setp" => logic::compare(d),
+        "setp" | "set" => logic::compare(d),
         "and" | "or" | "xor" | "not" | "lop3" | "shl" | "shr" | "shf" | "bfe" | "bfi" | "prmt" | "popc" | "clz"
-        | "brev" => logic::bits(d),
+        | "bfind" | "brev" => logic::bits(d),
         _ if d.ends_in_float() => float::decode(d),
         _ => integer::decode(d),
     };

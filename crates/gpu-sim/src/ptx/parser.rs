@@ -110,6 +110,7 @@ fn body<'a>(lexer: &mut Lexer<'a>, entry: &mut Entry<'a>) -> Result {
             word if word.starts_with(".reg.") => declare_registers(lexer, scope, &mut entry.registers)?,
             ".shared" => entry.variables.push(Variable::parse(lexer, Space::Shared)?),
             ".local" => entry.variables.push(Variable::parse(lexer, Space::Local)?),
+            ".param" => entry.statements.push(failed_assertion(lexer)?),
             word if word.starts_with('.') => bail!(InvalidPtx, "unknown directive `{word}`"),
             label if lexer.eat(":") => drop(scope.labels.insert(label, entry.statements.len())),
             first => {
@@ -124,6 +125,15 @@ fn body<'a>(lexer: &mut Lexer<'a>, entry: &mut Entry<'a>) -> Result {
         }
     }
     Ok(())
+}
+
+/// Parameters in a body set up a call. The only one known is that of a failed `assert`, which ends the kernel.
+fn failed_assertion<'a>(lexer: &mut Lexer) -> Result<Statement<'a>> {
+    while !matches!(lexer.take(), "call" | "call.uni" | "") {}
+    ensure!(lexer.eat("__assertfail"), InvalidPtx, "unknown instruction `call`: functions must be inlined");
+    let line = lexer.line;
+    lexer.skip_past(";");
+    Ok(Statement { line, guard: None, opcode: "trap", operands: vec![] })
 }
 
 fn declare_registers<'a>(lexer: &mut Lexer<'a>, scope: &mut Scope<'a>, declared: &mut usize) -> Result {
