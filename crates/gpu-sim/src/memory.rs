@@ -78,7 +78,8 @@ fn bitmap_parts(range: Range<usize>) -> impl Iterator<Item = (usize, u8)> {
 impl Allocation {
     #[inline(always)]
     fn is_written(&self, range: Range<usize>) -> bool {
-        self.written.as_ref().is_none_or(|map| bitmap_parts(range).all(|(index, bits)| map[index] & bits == bits))
+        let Some(map) = &self.written else { return true };
+        bitmap_parts(range).fold(0, |missing, (index, bits)| missing | bits & !map[index]) == 0
     }
 
     #[inline(always)]

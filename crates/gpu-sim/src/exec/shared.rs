@@ -89,19 +89,44 @@ impl SharedMemory {
         Ok(())
     }
 
+    /// Whether one check does for all `N` bytes, as it nearly always does.
+    #[inline(always)]
+    fn stamped_alike<const N: usize>(&self, at: usize) -> bool {
+        let (writes, reads) = (&self.writes[at..][..N], &self.reads[at..][..N]);
+        let mut differences = 0;
+        for (write, read) in writes.iter().zip(reads) {
+            differences |= (write ^ writes[0]) | (read ^ reads[0]);
+        }
+        differences == 0
+    }
+
+    /// Returns the byte's new read stamp: that of whichever reader a later write would race with.
+    #[inline(always)]
+    fn check_read(&self, at: usize, lane: usize) -> Result<Stamp> {
+        let (clock, write, read) = (self.clock, self.writes[at], self.reads[at]);
+        if write < clock.block_start || clock.races(write, lane) {
+            return Err(self.fault(at, "read", "write", write));
+        }
+        let reader = if clock.by_other_lane(read, lane) { clock.now + SEVERAL_LANES } else { clock.stamp(lane) };
+        Ok(if clock.by_other_warp(read) { read } else { reader })
+    }
+
+    #[inline(never)]
+    fn check_reads(&mut self, at: usize, len: usize, lane: usize) -> Result {
+        for at in at..at + len {
+            self.reads[at] = self.check_read(at, lane)?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     pub fn read<const N: usize>(&mut self, at: usize, lane: usize) -> Result<[u8; N]> {
         self.check_bounds(at, N, "read")?;
-        let clock = self.clock;
-        let unfit = |stamp: Stamp| (stamp < clock.block_start) | clock.races(stamp, lane);
-        let writes = &self.writes[at..][..N];
-        if writes.iter().fold(false, |any, &stamp| any | unfit(stamp)) {
-            return Err(self.fault(at, "read", "write", writes.iter().copied().find(|&stamp| unfit(stamp))));
-        }
-        for stamp in &mut self.reads[at..][..N] {
-            // Keep whichever reader a later write would race with.
-            let reader = if clock.by_other_lane(*stamp, lane) { clock.now + SEVERAL_LANES } else { clock.stamp(lane) };
-            *stamp = if clock.by_other_warp(*stamp) { *stamp } else { reader };
+        if self.stamped_alike::<N>(at) {
+            let reader = self.check_read(at, lane)?;
+            self.reads[at..][..N].fill(reader);
+        } else {
+            self.check_reads(at, N, lane)?;
         }
         Ok(self.bytes[at..][..N].try_into().expect("N bytes"))
     }
@@ -111,32 +136,33 @@ impl SharedMemory {
     pub fn write<const N: usize>(&mut self, at: usize, value: [u8; N], lane: usize, asynchronous: bool) -> Result {
         self.check_bounds(at, N, "write")?;
         let clock = self.clock;
-        let races = |stamps: &[Stamp]| stamps[at..][..N].iter().fold(false, |any, &s| any | clock.races(s, lane));
-        let mut stamp = clock.stamp(lane);
-        if races(&self.writes) | races(&self.reads) {
-            self.check_repeated_write(at, &value, lane, asynchronous)?;
-            // Any lane of this warp may be one of the writers, so let all of them read.
-            stamp = clock.turn_start;
-        }
+        let plain =
+            self.stamped_alike::<N>(at) && !clock.races(self.writes[at], lane) && !clock.races(self.reads[at], lane);
+        let stamp = if plain { clock.stamp(lane) } else { self.check_write(at, &value, lane, asynchronous)? };
         self.writes[at..][..N].fill(if asynchronous { IN_FLIGHT } else { stamp });
         self.bytes[at..][..N].copy_from_slice(&value);
         Ok(())
     }
 
-    /// Compilers let several threads store the same value, which comes out the same in any order.
-    fn check_repeated_write(&self, at: usize, value: &[u8], lane: usize, asynchronous: bool) -> Result {
+    /// Returns the stamp for the write.
+    #[inline(never)]
+    fn check_write(&self, at: usize, value: &[u8], lane: usize, asynchronous: bool) -> Result<Stamp> {
+        let (clock, mut new) = (self.clock, self.clock.stamp(lane));
         for (at, &byte) in (at..).zip(value) {
             let (write, read) = (self.writes[at], self.reads[at]);
-            if write >= self.clock.last_barrier && self.bytes[at] == byte && (asynchronous || write != IN_FLIGHT) {
+            let Some((earlier, stamp)) =
+                [("write", write), ("read", read)].into_iter().find(|&(_, s)| clock.races(s, lane))
+            else {
                 continue;
+            };
+            // Compilers let several threads store the same value, which comes out the same in any order.
+            if write < clock.last_barrier || self.bytes[at] != byte || (write == IN_FLIGHT && !asynchronous) {
+                return Err(self.fault(at, "write", earlier, stamp));
             }
-            for (earlier, stamp) in [("write", write), ("read", read)] {
-                if self.clock.races(stamp, lane) {
-                    return Err(self.fault(at, "write", earlier, Some(stamp)));
-                }
-            }
+            // Any lane of this warp may be one of the writers, so let all of them read.
+            new = clock.turn_start;
         }
-        Ok(())
+        Ok(new)
     }
 
     #[inline(always)]
@@ -146,15 +172,13 @@ impl SharedMemory {
 
     /// The word that an atomic updates. Atomics race with plain writes, but not with each other.
     pub fn atomic(&mut self, at: usize, len: usize, lane: usize) -> Result<&mut [u8]> {
-        for at in at..at + len {
-            self.read::<1>(at, lane)?;
-        }
+        self.check_bounds(at, len, "atomic")?;
+        self.check_reads(at, len, lane)?;
         Ok(&mut self.bytes[at..][..len])
     }
 
     #[cold]
-    fn fault(&self, at: usize, verb: &str, earlier: &str, stamp: Option<Stamp>) -> Box<Error> {
-        let stamp = stamp.expect("the stamp that failed the check");
+    fn fault(&self, at: usize, verb: &str, earlier: &str, stamp: Stamp) -> Box<Error> {
         if stamp == IN_FLIGHT {
             error!(LaunchFailed, "missing wait: shared {verb} at {at} before the wait for the cp.async that fills it")
         } else if stamp < self.clock.block_start {

@@ -120,8 +120,11 @@ fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<Row
         move |machine, mask| {
             let addresses = address.resolve(machine, mask, N)?;
             let (mut data, mut rest) = ([[0; N]; 32], mask);
+            // Parameters and lengths are read by a whole warp from one address.
+            let uniform = addresses.iter().fold(0, |differences, address| differences | address ^ addresses[0]) == 0;
             while let Some((space, mask)) = address.take_space(&addresses, &mut rest) {
-                for lane in lanes(mask) {
+                let broadcast = uniform && matches!(space, Space::Param | Space::Global);
+                for lane in lanes(if broadcast { 1 } else { mask }) {
                     let at = addresses[lane] as u32 as usize;
                     match space {
                         Space::Shared => data[lane] = machine.shared.read(at, lane)?,
@@ -132,6 +135,9 @@ fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<Row
                         },
                         _ => data[lane].copy_from_slice(machine.global.read(addresses[lane], N)?),
                     }
+                }
+                if broadcast {
+                    data = [data[0]; 32];
                 }
                 match (&mut machine.counters, space) {
                     (Some(counters), Space::Global) => counters.global_read(&addresses, mask, |_| N as u64),

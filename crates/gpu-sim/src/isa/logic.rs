@@ -82,7 +82,12 @@ pub fn compare(d: &mut Decoder) -> Result<Op> {
     let holds = move |outcome: u64| if outcome & accepted == 0 { 0 } else { truth };
     match (d.any_type()?, d.flag("ftz")) {
         (Type::Int(int), false) if accepted < UNORDERED => {
-            set_outcome(d, move |a, b| holds(outcome(int.rank(a), int.rank(b))))
+            let [less, equal, greater] = [LESS, EQUAL, GREATER].map(holds);
+            set_outcome(d, move |a, b| {
+                let (a, b) = (int.rank(a), int.rank(b));
+                let unequal = if a < b { less } else { greater };
+                if a == b { equal } else { unequal }
+            })
         }
         (Type::Float(Float::F32), false) => {
             set_outcome(d, move |a, b| holds(outcome(f32::from_bits(a as u32), f32::from_bits(b as u32))))
@@ -97,7 +102,12 @@ pub fn compare(d: &mut Decoder) -> Result<Op> {
 
 fn set_outcome(d: &mut Decoder, test: impl Fn(u64, u64) -> u64 + Send + Sync + 'static) -> Result<Op> {
     let logic = if d.name == "setp" { d.one_of(&["and", "or", "xor"]) } else { None };
-    let Some(logic) = logic else { return d.map(move |[a, b]| test(a, b)) };
+    let Some(logic) = logic else {
+        return d.map(
+            #[inline(always)]
+            move |[a, b]| test(a, b),
+        );
+    };
     let [target, a, b, other] = d.operands()?;
     let (other, negated) = d.predicate(other)?;
     // Indexed by how many of the two are true.
