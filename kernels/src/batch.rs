@@ -2,12 +2,20 @@ use std::ops::Range;
 
 use paceline_core::{BlockId, TokenId};
 
-/// The tokens of one forward pass, without padding, and where each sequence's keys and values lie.
+#[derive(Clone, Copy, Debug)]
+pub enum Token {
+    Known(TokenId),
+    /// The token of this choice of the last `choose`, which the host may not have seen yet.
+    Chosen(usize),
+}
+
+/// The tokens of one forward pass, and where each sequence's keys and values lie.
 #[derive(Debug, Default)]
 pub struct Batch {
-    tokens: Vec<TokenId>,
+    tokens: Vec<Token>,
     segments: Vec<Segment>,
     blocks: Vec<BlockId>,
+    picks: Vec<usize>,
 }
 
 /// Consecutive tokens of one sequence.
@@ -15,28 +23,62 @@ pub struct Batch {
 pub(crate) struct Segment {
     pub rows: Range<usize>,
     pub position: usize,
-    blocks: Range<usize>,
+    /// Its part of [`Batch::block_tables`].
+    pub blocks: Range<usize>,
 }
 
 impl Batch {
+    /// A batch of nothing but padding.
+    pub fn blank(rows: usize) -> Self {
+        let mut batch = Self::default();
+        batch.pad_to(rows);
+        batch
+    }
+
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.segments.clear();
         self.blocks.clear();
+        self.picks.clear();
     }
 
     /// Adds `tokens`, which start at `position` of a sequence whose block table is `blocks`.
-    pub fn push(&mut self, tokens: &[TokenId], position: usize, blocks: &[BlockId]) {
+    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, blocks: &[BlockId]) {
+        let first_row = self.tokens.len();
+        self.tokens.extend(tokens);
         self.segments.push(Segment {
-            rows: self.tokens.len()..self.tokens.len() + tokens.len(),
+            rows: first_row..self.tokens.len(),
             position,
             blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
         });
-        self.tokens.extend(tokens);
         self.blocks.extend(blocks);
     }
 
-    pub fn tokens(&self) -> &[TokenId] {
+    /// Marks rows whose logits are wanted, in rising order.
+    pub fn pick(&mut self, rows: impl IntoIterator<Item = usize>) {
+        self.picks.extend(rows);
+    }
+
+    /// Ends the batch with picked rows that belong to no sequence and leave the cache alone.
+    pub fn pad_to(&mut self, rows: usize) {
+        self.picks.extend(self.tokens.len()..rows);
+        self.tokens.resize(rows.max(self.tokens.len()), Token::Known(TokenId(0)));
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn picks(&self) -> &[usize] {
+        &self.picks
+    }
+
+    /// Whether each row is picked, and is its sequence's only one.
+    pub fn only_decodes(&self) -> bool {
+        self.picks.len() == self.rows() && self.segments.iter().all(|segment| segment.rows.len() == 1)
+    }
+
+    pub(crate) fn tokens(&self) -> &[Token] {
         &self.tokens
     }
 
@@ -44,8 +86,12 @@ impl Batch {
         &self.segments
     }
 
+    pub(crate) fn block_tables(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
     pub(crate) fn block_table(&self, segment: &Segment) -> &[BlockId] {
-        &self.blocks[segment.blocks.clone()]
+        &self.block_tables()[segment.blocks.clone()]
     }
 }
 

@@ -11,8 +11,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 use paceline_core::read_text_file;
+use paceline_kernels::MatrixSource;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
+
+use crate::ModelConfig;
+use crate::weights::TensorSource;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -31,12 +35,12 @@ struct Shard {
 }
 
 /// A tensor of the expected shape that has not been read yet.
-pub struct Stored {
+struct Stored {
     shard: Arc<Shard>,
     start: u64,
-    pub dtype: DType,
-    pub rows: usize,
-    pub columns: usize,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
 }
 
 /// The files that an index names.
@@ -75,12 +79,7 @@ impl Checkpoint {
         Ok(Self { folder: folder.to_owned(), tensors })
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
-    }
-
-    /// Finds a vector or a matrix.
-    pub fn find(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let (shard, info) = self
             .tensors
             .get(name)
@@ -95,6 +94,26 @@ impl Checkpoint {
         };
         let start = shard.data_start + info.data_offsets.0 as u64;
         Ok(Stored { shard: Arc::clone(shard), start, dtype, rows: shape[0], columns: shape[1..].iter().product() })
+    }
+}
+
+impl TensorSource for Checkpoint {
+    fn dtype(&self, config: &ModelConfig) -> Result<DType> {
+        Ok(self.stored("model.layers.0.mlp.down_proj.weight", &[config.hidden_size, config.intermediate_size])?.dtype)
+    }
+
+    /// No more than the files hold, so that a wrong size in the config is named as such.
+    fn parameters(&self, config: &ModelConfig) -> f64 {
+        let stored: usize = self.tensors.values().map(|(_, info)| info.shape.iter().product::<usize>()).sum();
+        config.parameters().min(stored as f64)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    fn find(&self, name: &str, shape: &[usize]) -> Result<Box<dyn MatrixSource>> {
+        Ok(Box::new(self.stored(name, shape)?))
     }
 }
 
@@ -123,8 +142,12 @@ impl Shard {
     }
 }
 
-impl Stored {
-    pub fn read_rows(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
+impl MatrixSource for Stored {
+    fn shape(&self) -> (usize, usize) {
+        (self.rows, self.columns)
+    }
+
+    fn read(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
         let row_bytes = self.columns * self.dtype.size_in_bytes();
         let mut bytes = vec![0; rows.len() * row_bytes];
         let read = self.shard.file.read_exact_at(&mut bytes, self.start + (rows.start * row_bytes) as u64);

@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::DType;
 use paceline_core::read_text_file;
 use paceline_kernels::Heads;
 use serde::Deserialize;
@@ -16,6 +17,8 @@ pub struct ModelConfig {
     pub vocab_size: usize,
     /// The longest sequence that the model was made for.
     pub context_len: usize,
+    /// What the file says its weights are stored in.
+    pub(crate) dtype: DType,
     pub(crate) hidden_size: usize,
     pub(crate) intermediate_size: usize,
     pub(crate) layers: usize,
@@ -59,6 +62,13 @@ impl ModelConfig {
         Self::parse(&read_text_file(&path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
+    /// Of the matrices, which are nearly all of a model. A float, since a config may claim any size.
+    pub(crate) fn parameters(&self) -> f64 {
+        let layer = self.heads.qkv_width() + self.heads.query_width() + 3 * self.intermediate_size;
+        let tables = if self.tied_embeddings { 1 } else { 2 };
+        self.hidden_size as f64 * (self.layers as f64 * layer as f64 + (tables * self.vocab_size) as f64)
+    }
+
     fn parse(text: &str) -> Result<Self> {
         let json: Value = serde_json::from_str(text)?;
         serde_path_to_error::deserialize::<_, Kind>(&json)?.check()?;
@@ -80,6 +90,11 @@ impl ModelConfig {
         Ok(Self {
             vocab_size: size(llama.vocab_size),
             context_len: llama.max_position_embeddings.map_or(2048, size),
+            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
+                Some("float16") => DType::F16,
+                Some("float32") => DType::F32,
+                _ => DType::BF16,
+            },
             hidden_size: size(llama.hidden_size),
             intermediate_size: size(llama.intermediate_size),
             layers: size(llama.num_hidden_layers),

@@ -1,26 +1,33 @@
 //! The forward pass: in-place operations on buffers that are allocated once.
 
+use std::ops::Range;
+
 use candle_core::{DType, Result, Tensor};
-use paceline_core::CacheShape;
-use paceline_kernels::{Batch, Kernels, KvCache, Write};
+use paceline_kernels::{Batch, Kernels, KvCache};
 
 use crate::ModelConfig;
-use crate::weights::{Layer, Linear, Weights};
+use crate::weights::{Layer, Weights};
 
-/// The most tokens in one pass. A larger step takes several, so that activations stay in the CPU's
-/// caches and their memory does not grow with the token budget.
-const PASS_TOKENS: usize = 256;
-/// The most logits that exist at once.
-const LOGIT_VALUES: usize = 4 << 20;
+/// How many rows the buffers have.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// The tokens of one pass. A larger step takes several.
+    pub pass: usize,
+    /// The picks of one step.
+    pub picks: usize,
+    /// The logits that exist at once.
+    pub logits: usize,
+}
 
 pub struct Decoder {
-    kernels: Kernels,
+    kernels: Box<dyn Kernels>,
+    capacity: Capacity,
     weights: Weights,
     caches: Vec<KvCache>,
     frequencies: Tensor,
     norm_epsilon: f32,
     buffers: Buffers,
-    /// The last layer's output for each token of the step that logits are wanted for.
+    /// The head's input for each pick of the step.
     picked: Tensor,
     logits: Tensor,
 }
@@ -28,109 +35,123 @@ pub struct Decoder {
 /// One row for each token of a pass.
 struct Buffers {
     residual: Tensor,
+    /// The output of attention or the MLP, which the next norm adds to the residual.
+    delta: Tensor,
     normed: Tensor,
     rotations: Tensor,
     qkv: Tensor,
     attended: Tensor,
+    picked_residual: Tensor,
     picked_attended: Tensor,
     gate_up: Tensor,
     activated: Tensor,
 }
 
 impl Decoder {
-    pub fn new(
-        kernels: Kernels,
-        weights: Weights,
-        config: &ModelConfig,
-        cache_dtype: DType,
-        cache: CacheShape,
-        max_step_tokens: usize,
-    ) -> Result<Self> {
+    /// Its pool has one block until [`Decoder::resize_pool`].
+    pub fn new(kernels: Box<dyn Kernels>, weights: Weights, config: &ModelConfig, capacity: Capacity) -> Result<Self> {
         let ModelConfig { hidden_size, intermediate_size, heads, vocab_size, .. } = *config;
-        let buffer = |width| kernels.activations(PASS_TOKENS, width);
+        let activations = |width| kernels.buffer(kernels.activation_dtype(), capacity.pass, width);
+        let exact = |width| kernels.buffer(DType::F32, capacity.pass, width);
         Ok(Self {
+            capacity,
             weights,
-            caches: (0..config.layers).map(|_| kernels.kv_cache(cache_dtype, heads, cache)).collect::<Result<_>>()?,
+            caches: (0..config.layers).map(|_| kernels.kv_cache(1)).collect::<Result<_>>()?,
             frequencies: Tensor::new(config.rope.frequencies(heads.size), kernels.device())?,
             norm_epsilon: config.norm_epsilon,
             buffers: Buffers {
-                residual: buffer(hidden_size)?,
-                normed: buffer(hidden_size)?,
-                rotations: buffer(heads.size)?,
-                qkv: buffer(heads.qkv_width())?,
-                attended: buffer(heads.query_width())?,
-                picked_attended: buffer(heads.query_width())?,
-                gate_up: buffer(2 * intermediate_size)?,
-                activated: buffer(intermediate_size)?,
+                residual: exact(hidden_size)?,
+                delta: activations(hidden_size)?,
+                normed: activations(hidden_size)?,
+                rotations: exact(heads.size)?,
+                qkv: activations(heads.qkv_width())?,
+                attended: activations(heads.query_width())?,
+                picked_residual: exact(hidden_size)?,
+                picked_attended: activations(heads.query_width())?,
+                gate_up: activations(2 * intermediate_size)?,
+                activated: activations(intermediate_size)?,
             },
-            picked: kernels.activations(max_step_tokens, hidden_size)?,
-            logits: kernels.activations((LOGIT_VALUES / vocab_size).clamp(1, PASS_TOKENS), vocab_size)?,
+            picked: kernels.buffer(kernels.activation_dtype(), capacity.picks, hidden_size)?,
+            logits: kernels.buffer(DType::F32, capacity.logits, vocab_size)?,
             kernels,
         })
     }
 
-    pub fn kernels(&self) -> &Kernels {
-        &self.kernels
+    pub fn kernels(&self) -> &dyn Kernels {
+        &*self.kernels
     }
 
-    pub fn max_pass_tokens(&self) -> usize {
-        PASS_TOKENS
+    pub fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
-    pub fn max_logit_rows(&self) -> usize {
-        self.logits.dims()[0]
+    /// Empties the pool. It must come before any [`Decoder::record`].
+    pub fn resize_pool(&mut self, blocks: usize) -> Result<()> {
+        self.caches.iter_mut().try_for_each(|cache| self.kernels.kv_cache(blocks).map(|new| *cache = new))
     }
 
-    /// Runs `batch`, and keeps the results of its rows `picks` as picks number `first_pick` and up.
-    pub fn forward(&self, batch: &Batch, picks: &[usize], first_pick: usize) -> Result<()> {
-        let (kernels, buffers) = (&self.kernels, &self.buffers);
-        let rows = |buffer: &Tensor| buffer.narrow(0, 0, batch.tokens().len());
-        let (residual, normed, rotations) =
-            (rows(&buffers.residual)?, rows(&buffers.normed)?, rows(&buffers.rotations)?);
-        let (qkv, attended) = (rows(&buffers.qkv)?, rows(&buffers.attended)?);
+    /// Makes whole steps of this form quicker to start.
+    pub fn record(&self, batch: &Batch) -> Result<()> {
+        self.kernels.record(batch, &|| self.pass(batch, 0))
+    }
 
-        kernels.embed(&residual, &self.weights.embedding, batch.tokens())?;
+    /// Runs `batch`, whose picks become the step's picks number `first_pick` and up.
+    pub fn forward(&self, batch: &Batch, first_pick: usize) -> Result<()> {
+        self.kernels.run(batch, &|| self.pass(batch, first_pick))
+    }
+
+    /// Valid until the next call.
+    pub fn logits(&self, picks: Range<usize>) -> Result<Tensor> {
+        let logits = self.logits.narrow(0, 0, picks.len())?;
+        self.kernels.linear(&logits, &self.picked.narrow(0, picks.start, picks.len())?, &self.weights.head)?;
+        Ok(logits)
+    }
+
+    fn pass(&self, batch: &Batch, first_pick: usize) -> Result<()> {
+        let (kernels, buffers) = (self.kernels(), &self.buffers);
+        let rows = |buffer: &Tensor| buffer.narrow(0, 0, batch.rows());
+        let (residual, delta, normed) = (rows(&buffers.residual)?, rows(&buffers.delta)?, rows(&buffers.normed)?);
+        let (rotations, qkv, attended) = (rows(&buffers.rotations)?, rows(&buffers.qkv)?, rows(&buffers.attended)?);
+
+        kernels.embed(&residual, &self.weights.embedding, batch)?;
         kernels.rotations(&rotations, &self.frequencies, batch)?;
         for (index, (layer, cache)) in self.weights.layers.iter().zip(&self.caches).enumerate() {
-            kernels.rms_norm(&normed, &residual, &layer.attention_norm, self.norm_epsilon)?;
-            self.linear(&qkv, &normed, &layer.qkv, Write::Replace)?;
+            let earlier = (index > 0).then_some(&delta);
+            kernels.add_norm(&normed, &residual, earlier, &layer.attention_norm, self.norm_epsilon)?;
+            kernels.linear(&qkv, &normed, &layer.qkv)?;
             kernels.attention(&attended, &qkv, &rotations, cache, batch)?;
             if index + 1 < self.caches.len() {
                 self.finish_layer(layer, &residual, &attended)?;
-            } else if !picks.is_empty() {
+            } else if !batch.picks().is_empty() {
                 // Past the last cache write, only the picked rows matter.
-                let picked = self.picked.narrow(0, first_pick, picks.len())?;
-                let picked_attended = buffers.picked_attended.narrow(0, 0, picks.len())?;
-                kernels.gather_rows(&picked, &residual, picks)?;
-                kernels.gather_rows(&picked_attended, &attended, picks)?;
-                self.finish_layer(layer, &picked, &picked_attended)?;
+                let residual = self.picks_of(&residual, &buffers.picked_residual, batch)?;
+                let attended = self.picks_of(&attended, &buffers.picked_attended, batch)?;
+                let delta = self.finish_layer(layer, &residual, &attended)?;
+                let picked = self.picked.narrow(0, first_pick, batch.picks().len())?;
+                kernels.add_norm(&picked, &residual, Some(&delta), &self.weights.final_norm, self.norm_epsilon)?;
             }
         }
         Ok(())
     }
 
-    /// The logits of `count` picks, valid until the next call.
-    pub fn logits(&self, first_pick: usize, count: usize) -> Result<Tensor> {
-        let (normed, logits) = (self.buffers.normed.narrow(0, 0, count)?, self.logits.narrow(0, 0, count)?);
-        let picked = self.picked.narrow(0, first_pick, count)?;
-        self.kernels.rms_norm(&normed, &picked, &self.weights.final_norm, self.norm_epsilon)?;
-        self.kernels.linear(&logits, &normed, &self.weights.head, None, Write::Replace)?;
-        Ok(logits)
+    fn picks_of(&self, all: &Tensor, room: &Tensor, batch: &Batch) -> Result<Tensor> {
+        if batch.picks().len() == batch.rows() {
+            return Ok(all.clone());
+        }
+        let picked = room.narrow(0, 0, batch.picks().len())?;
+        self.kernels.gather_picks(&picked, all, batch)?;
+        Ok(picked)
     }
 
-    /// Adds attention's output and then the MLP's to `residual`.
-    fn finish_layer(&self, layer: &Layer, residual: &Tensor, attended: &Tensor) -> Result<()> {
+    /// Adds attention's output to `residual`, and returns the MLP's, which is left in the buffer `delta`.
+    fn finish_layer(&self, layer: &Layer, residual: &Tensor, attended: &Tensor) -> Result<Tensor> {
+        let (kernels, buffers) = (self.kernels(), &self.buffers);
         let rows = |buffer: &Tensor| buffer.narrow(0, 0, residual.dim(0)?);
-        let (normed, gate_up, activated) =
-            (rows(&self.buffers.normed)?, rows(&self.buffers.gate_up)?, rows(&self.buffers.activated)?);
-        self.linear(residual, attended, &layer.attention_out, Write::Add)?;
-        self.kernels.rms_norm(&normed, residual, &layer.mlp_norm, self.norm_epsilon)?;
-        self.linear(&gate_up, &normed, &layer.gate_up, Write::Replace)?;
-        self.kernels.gated_silu(&activated, &gate_up)?;
-        self.linear(residual, &activated, &layer.down, Write::Add)
-    }
-
-    fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear, write: Write) -> Result<()> {
-        self.kernels.linear(out, input, &linear.matrix, linear.bias.as_ref(), write)
+        let (delta, normed, activated) = (rows(&buffers.delta)?, rows(&buffers.normed)?, rows(&buffers.activated)?);
+        kernels.linear(&delta, attended, &layer.attention_out)?;
+        kernels.add_norm(&normed, residual, Some(&delta), &layer.mlp_norm, self.norm_epsilon)?;
+        kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, &layer.gate_up)?;
+        kernels.linear(&delta, &activated, &layer.down)?;
+        Ok(delta)
     }
 }

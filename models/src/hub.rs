@@ -20,8 +20,15 @@ const OPTIONAL_FILES: [&str; 5] = [
     "chat_template.json",
 ];
 
+/// What must be on disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Files {
+    All,
+    WithoutWeights,
+}
+
 /// `model` is a folder or a Hub id. A model that is whole in the cache needs no network.
-pub fn find_model(model: &str, revision: Option<&str>) -> Result<PathBuf> {
+pub fn find_model(model: &str, revision: Option<&str>, files: Files) -> Result<PathBuf> {
     let path = Path::new(model);
     if path.is_dir() {
         return Ok(path.to_owned());
@@ -33,7 +40,7 @@ pub fn find_model(model: &str, revision: Option<&str>) -> Result<PathBuf> {
     let repository = HFClientSync::new()?.model(owner, name);
     let revision = revision.map(str::to_owned);
     let cached = repository.snapshot_download().maybe_revision(revision.clone()).local_files_only(true).send();
-    if let Some(folder) = cached.ok().filter(|folder| is_whole(folder)) {
+    if let Some(folder) = cached.ok().filter(|folder| is_whole(folder, files)) {
         return Ok(folder);
     }
 
@@ -52,7 +59,8 @@ pub fn find_model(model: &str, revision: Option<&str>) -> Result<PathBuf> {
             Err(error) => Err(error.into()),
         }
     };
-    fetch_all(fetch).with_context(|| format!("there is no folder {model}, and it cannot be fetched from Hugging Face"))
+    fetch_all(fetch, files)
+        .with_context(|| format!("there is no folder {model}, and it cannot be fetched from Hugging Face"))
 }
 
 fn split_id(model: &str) -> Option<(&str, &str)> {
@@ -63,23 +71,26 @@ fn split_id(model: &str) -> Option<(&str, &str)> {
     model.split_once('/').filter(|(owner, name)| is_name(owner) && is_name(name))
 }
 
-/// The weights are fetched last, so a folder that has them has the optional files too.
-fn is_whole(folder: &Path) -> bool {
+/// The tokenizer and the weights are fetched last, so a folder that has them has the optional files too.
+fn is_whole(folder: &Path, files: Files) -> bool {
     let has = |file: &str| folder.join(file).exists();
     let has_shards = || shard_names(&folder.join(INDEX_FILE)).is_ok_and(|names| names.iter().all(|name| has(name)));
-    has(CONFIG_FILE) && has(TOKENIZER_FILE) && (has(SINGLE_FILE) || has_shards())
+    has(CONFIG_FILE) && has(TOKENIZER_FILE) && (files == Files::WithoutWeights || has(SINGLE_FILE) || has_shards())
 }
 
 /// `fetch` gives `None` for a file that the repository lacks.
-fn fetch_all(fetch: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<PathBuf> {
+fn fetch_all(fetch: impl Fn(&str) -> Result<Option<PathBuf>>, files: Files) -> Result<PathBuf> {
     let require = |file: &str| fetch(file)?.with_context(|| format!("{file} was not found there"));
     let folder = require(CONFIG_FILE)?.parent().context("a cached file's folder")?.to_owned();
     // A model that cannot run is refused before its weights are fetched.
     ModelConfig::read(&folder)?;
-    require(TOKENIZER_FILE)?;
     for file in OPTIONAL_FILES {
         fetch(file)?;
     }
+    if files == Files::WithoutWeights {
+        return fetch(TOKENIZER_FILE).map(|_| folder);
+    }
+    require(TOKENIZER_FILE)?;
     if fetch(SINGLE_FILE)?.is_none() {
         let index = fetch(INDEX_FILE)?.context("it has no safetensors weights")?;
         for shard in shard_names(&index)? {
@@ -127,7 +138,10 @@ mod tests {
     fn a_missing_folder_is_not_taken_for_a_hub_id() {
         assert_eq!(split_id("Org-1/model_2.5"), Some(("Org-1", "model_2.5")));
         for path in ["/models/llama", "./llama", "../llama", "~/llama", "a/b/c", "llama", "llama/", ""] {
-            assert!(find_model(path, None).unwrap_err().to_string().contains("there is no folder"), "{path}");
+            assert!(
+                find_model(path, None, Files::All).unwrap_err().to_string().contains("there is no folder"),
+                "{path}"
+            );
         }
     }
 }

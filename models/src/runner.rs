@@ -1,72 +1,43 @@
 //! Turns a [`Step`] into forward passes and sampling.
 
-use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
-use std::path::Path;
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::DType;
-use paceline_core::{
-    CacheShape, Input, Row, RowOutput, Runner, RunnerError, SequenceId, Step, StepOutput, TokenId, TokenMask,
-};
-use paceline_kernels::{Batch, Choice, Chosen, Isa, Kernels};
+use paceline_core::{CacheShape, Input, Row, Runner, RunnerError, SequenceId, Step, StepOutput, TokenId, TokenMask};
+use paceline_kernels::{Batch, Choice, Token};
 
-use crate::checkpoint::Checkpoint;
 use crate::decoder::Decoder;
-use crate::weights::{self, Weights};
-use crate::{ModelConfig, machine};
+use crate::row::RowWork;
 
-#[derive(Clone, Debug)]
-pub struct LoadOptions {
-    pub isa: Isa,
-    pub threads: usize,
-    /// Of the weights and the KV cache; `None` keeps the checkpoint's.
-    pub dtype: Option<DType>,
-    pub block_size: usize,
-    /// `None` sizes the pool from the memory that is available.
-    pub kv_cache_tokens: Option<usize>,
-    pub context_len: usize,
-    pub max_step_tokens: usize,
-}
-
-/// On a CPU, `submit` and `sample` do their work before they return.
+/// On a CPU, `submit` and `sample` do their work before they return. On a GPU they queue it.
 pub struct ModelRunner {
     decoder: Decoder,
     dtype: DType,
     cache: CacheShape,
+    /// The numbers of rows, rising, that decode steps were recorded for.
+    buckets: Vec<usize>,
     batch: Batch,
-    unsampled: Vec<Resolved>,
-    finished: VecDeque<StepOutput>,
-    last_sampled: HashMap<SequenceId, TokenId>,
-}
-
-/// A row whose input tokens are all known.
-struct Resolved {
-    row: Row,
-    /// The row's history, if it has one, and then its inputs.
-    tokens: Vec<TokenId>,
+    submitted: Vec<Row>,
+    sampled: Option<Vec<RowWork>>,
+    /// Each sequence's last choice in the step that was last sampled, and its token in the one that last ended.
+    last_choices: HashMap<SequenceId, usize>,
+    last_tokens: HashMap<SequenceId, TokenId>,
 }
 
 impl ModelRunner {
-    pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
-        let dtype = options.dtype.map_or_else(|| weights::stored_dtype(&checkpoint, config), Ok)?;
-        let kernels = Kernels::cpu(options.isa, options.threads)?;
-        let weights = Weights::load(&kernels, &checkpoint, config, dtype)?;
-
-        let block_bytes = config.layers * kernels.kv_block_bytes(dtype, config.heads, options.block_size);
-        let cache = size_pool(options, block_bytes as u64)?;
-        let decoder =
-            Decoder::new(kernels, weights, config, dtype, cache, options.max_step_tokens.min(cache.tokens()))?;
-        Ok(Self {
+    pub(crate) fn new(decoder: Decoder, dtype: DType, cache: CacheShape, buckets: Vec<usize>) -> Self {
+        Self {
             decoder,
             dtype,
             cache,
+            buckets,
             batch: Batch::default(),
-            unsampled: Vec::new(),
-            finished: VecDeque::new(),
-            last_sampled: HashMap::new(),
-        })
+            submitted: Vec::new(),
+            sampled: None,
+            last_choices: HashMap::new(),
+            last_tokens: HashMap::new(),
+        }
     }
 
     /// The type of the weights, as `config.json` would name it.
@@ -78,139 +49,79 @@ impl ModelRunner {
         }
     }
 
-    fn resolve(&self, row: Row) -> Result<Resolved> {
-        let history = row.draw.as_ref().and_then(|draw| draw.history.as_ref());
-        let mut tokens = history.map_or_else(Vec::new, |history| history.tokens.clone());
-        match &row.input {
-            Input::Tokens(input) => tokens.extend(input),
-            Input::LastSampled => {
-                tokens.push(*self.last_sampled.get(&row.sequence).context("a row has no token to go on from")?)
-            }
-        }
-        Ok(Resolved { row, tokens })
-    }
-
     fn forward(&mut self, step: Step) -> Result<()> {
-        let rows = step.rows.into_iter().map(|row| self.resolve(row)).collect::<Result<Vec<_>>>()?;
-        let (mut picks, mut picks_done) = (Vec::new(), 0);
-        self.batch.clear();
-        for (index, resolved) in rows.iter().enumerate() {
-            let input = resolved.input();
+        let (batch, pass_rows, mut picks_done) = (&mut self.batch, self.decoder.capacity().pass, 0);
+        batch.clear();
+        for row in &step.rows {
+            let input: Vec<Token> = match &row.input {
+                Input::Tokens(tokens) => tokens.iter().copied().map(Token::Known).collect(),
+                Input::LastSampled => vec![Token::Chosen(*self.last_choices.get(&row.sequence).context(NO_TOKEN)?)],
+            };
             let mut start = 0;
             while start < input.len() {
-                let batch_row = self.batch.tokens().len();
-                let end = input.len().min(start + self.decoder.max_pass_tokens() - batch_row);
-                self.batch.push(&input[start..end], resolved.row.position + start, &resolved.row.blocks);
-                picks.extend(
-                    resolved.picks().filter(|pick| (start..end).contains(pick)).map(|pick| batch_row + pick - start),
-                );
-                start = end;
-
-                let step_done = index + 1 == rows.len() && end == input.len();
-                if step_done || self.batch.tokens().len() == self.decoder.max_pass_tokens() {
-                    self.decoder.forward(&self.batch, &picks, picks_done)?;
-                    picks_done += picks.len();
-                    picks.clear();
-                    self.batch.clear();
+                if batch.rows() == pass_rows {
+                    self.decoder.forward(batch, picks_done)?;
+                    picks_done += batch.picks().len();
+                    batch.clear();
                 }
+                let first_row = batch.rows();
+                let part = start..input.len().min(start + pass_rows - first_row);
+                batch.push(input[part.clone()].iter().copied(), row.position + start, &row.blocks);
+                batch.pick(
+                    crate::row::picks(row).filter(|pick| part.contains(pick)).map(|pick| first_row + pick - start),
+                );
+                start = part.end;
             }
         }
-        self.unsampled = rows;
+        if batch.only_decodes()
+            && let Some(&bucket) = self.buckets.iter().find(|&&bucket| bucket >= batch.rows())
+        {
+            batch.pad_to(bucket);
+        }
+        self.decoder.forward(batch, picks_done)?;
+        self.submitted = step.rows;
         Ok(())
     }
 
     fn choose(&mut self, masks: &[Option<TokenMask>]) -> Result<()> {
-        let rows = std::mem::take(&mut self.unsampled);
+        let rows = std::mem::take(&mut self.submitted);
         ensure!(masks.len() == rows.len(), "{} masks came for {} rows", masks.len(), rows.len());
-        let choices: Vec<Choice> = rows.iter().zip(masks).flat_map(|(row, mask)| row.choices(mask.as_ref())).collect();
-        let mut chosen = Vec::with_capacity(choices.len());
-        for choices in choices.chunks(self.decoder.max_logit_rows()) {
-            let logits = self.decoder.logits(chosen.len(), choices.len())?;
-            chosen.extend(self.decoder.kernels().choose(&logits, choices)?);
+        ensure!(self.sampled.is_none(), "a step was sampled before the one before it had ended");
+        let work = |(row, mask): (Row, &Option<TokenMask>)| {
+            let last_token = self.last_tokens.get(&row.sequence).copied();
+            RowWork::new(row, last_token, mask.clone()).context(NO_TOKEN)
+        };
+        let rows = rows.into_iter().zip(masks).map(work).collect::<Result<Vec<_>>>()?;
+        let mut choices: Vec<Choice> = Vec::with_capacity(rows.len());
+        self.last_choices.clear();
+        for row in &rows {
+            choices.extend(row.choices());
+            self.last_choices.extend(choices.len().checked_sub(1).map(|last| (row.sequence(), last)));
         }
-
-        let mut chosen = chosen.into_iter();
-        self.last_sampled.clear();
-        let mut outputs = Vec::with_capacity(rows.len());
-        for (resolved, mask) in rows.iter().zip(masks) {
-            let output = resolved.output(chosen.by_ref().take(resolved.picks().count()).collect(), mask.is_some());
-            // A row that failed may already have a successor in flight, whose result nothing will read.
-            let last = output.tokens.last().map_or(TokenId(0), |sampled| sampled.token);
-            self.last_sampled.insert(resolved.row.sequence, last);
-            outputs.push(output);
-        }
-        self.finished.push_back(outputs);
+        let decoder = &self.decoder;
+        decoder.kernels().choose(&choices, decoder.capacity().logits, &|picks| decoder.logits(picks))?;
+        self.sampled = Some(rows);
         Ok(())
     }
+
+    fn collect(&mut self) -> Result<StepOutput> {
+        let rows = self.sampled.take().context("no step has been sampled")?;
+        let mut chosen = self.decoder.kernels().chosen()?.into_iter();
+        let outputs: StepOutput = rows.iter().map(|row| row.output(&mut chosen)).collect();
+        self.last_tokens.clear();
+        for (row, output) in rows.iter().zip(&outputs) {
+            // A row that failed may already have a successor in flight, whose result nothing will read.
+            self.last_tokens.insert(row.sequence(), output.tokens.last().map_or(TokenId(0), |sampled| sampled.token));
+        }
+        Ok(outputs)
+    }
 }
 
-fn size_pool(options: &LoadOptions, block_bytes: u64) -> Result<CacheShape> {
-    let (block_size, available) = (options.block_size, machine::available_memory());
-    let gigabytes = |bytes: f64| format!("{:.1} GB", bytes / 1e9);
-    let blocks = match options.kv_cache_tokens {
-        Some(tokens) => tokens.div_ceil(block_size),
-        None => machine::default_blocks(block_bytes, options.context_len.div_ceil(block_size) as u64, available),
-    };
-    let needed = blocks.max(1) as f64 * block_bytes as f64;
-    ensure!(
-        blocks > 0 && needed <= available as f64,
-        "the KV cache needs {}, and {} of memory are left after the weights; try a smaller --kv-cache-tokens",
-        gigabytes(needed),
-        gigabytes(available as f64),
-    );
-    Ok(CacheShape { blocks, block_size })
-}
+const NO_TOKEN: &str = "a row has no token to go on from";
 
-impl Resolved {
-    fn input(&self) -> &[TokenId] {
-        &self.tokens[self.tokens.len() - self.row.input.token_count()..]
-    }
-
-    /// The inputs after which a known token is scored.
-    fn scored(&self) -> Range<usize> {
-        self.row.scoring.as_ref().map_or(0..0, |scoring| scoring.first..scoring.first + scoring.targets.len())
-    }
-
-    /// The inputs after which a token is drawn.
-    fn drawn(&self) -> Range<usize> {
-        let inputs = self.row.input.token_count();
-        self.row.draw.as_ref().map_or(0..0, |draw| inputs - 1 - draw.drafts..inputs)
-    }
-
-    /// The inputs that need logits.
-    fn picks(&self) -> impl Iterator<Item = usize> {
-        self.scored().chain(self.drawn())
-    }
-
-    /// What to take from each pick's logits.
-    fn choices<'a>(&'a self, mask: Option<&'a TokenMask>) -> impl Iterator<Item = Choice<'a>> {
-        let scoring = self.row.scoring.iter();
-        let given =
-            scoring.flat_map(|scoring| scoring.targets.iter().map(|&token| Choice::Given { token, top: scoring.top }));
-        let drawn = self.row.draw.iter().flat_map(move |draw| {
-            self.drawn().map(move |input| {
-                let position = self.row.position + input + 1;
-                let (prompt, output) = match &draw.history {
-                    Some(history) => self.tokens[..position].split_at(history.prompt_len),
-                    None => Default::default(),
-                };
-                Choice::Sample { sampling: &draw.sampling, mask, seed: draw.seed, position, prompt, output }
-            })
-        });
-        given.chain(drawn)
-    }
-
-    fn output(&self, chosen: Vec<Chosen>, masked: bool) -> RowOutput {
-        let Some(mut given) = chosen.into_iter().collect::<Option<Vec<_>>>() else {
-            return RowOutput { failed: true, ..RowOutput::default() };
-        };
-        let mut tokens = given.split_off(self.scored().len());
-        let drafts = self.input().iter().skip(self.drawn().start + 1);
-        let confirmed =
-            tokens.iter().zip(drafts).take_while(|(sampled, draft)| !masked && sampled.token == **draft).count();
-        tokens.truncate(confirmed + 1);
-        RowOutput { scores: given.into_iter().filter_map(|sampled| sampled.scores).collect(), tokens, failed: false }
-    }
+/// Clients see this, so it leaves out the backtrace that candle may append.
+fn failure(error: anyhow::Error) -> RunnerError {
+    RunnerError(format!("{error:#}").lines().next().unwrap_or_default().to_owned())
 }
 
 impl Runner for ModelRunner {
@@ -219,18 +130,18 @@ impl Runner for ModelRunner {
     }
 
     fn overlaps_steps(&self) -> bool {
-        false
+        !self.decoder.kernels().device().is_cpu()
     }
 
     fn submit(&mut self, step: Step) -> Result<(), RunnerError> {
-        self.forward(step).map_err(|error| RunnerError(format!("{error:#}")))
+        self.forward(step).map_err(failure)
     }
 
     fn sample(&mut self, masks: &[Option<TokenMask>]) -> Result<(), RunnerError> {
-        self.choose(masks).map_err(|error| RunnerError(format!("{error:#}")))
+        self.choose(masks).map_err(failure)
     }
 
     fn wait(&mut self) -> Result<StepOutput, RunnerError> {
-        self.finished.pop_front().ok_or_else(|| RunnerError("no step has been sampled".into()))
+        self.collect().map_err(failure)
     }
 }

@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use paceline_kernels::{Kernels, Matrix, MatrixSource};
+use paceline_kernels::{Kernels, Linear, Matrix, MatrixSource};
 
 use crate::ModelConfig;
-use crate::checkpoint::{Checkpoint, Stored};
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
@@ -16,7 +15,7 @@ pub struct Weights {
     pub embedding: Matrix,
     pub layers: Vec<Layer>,
     pub final_norm: Tensor,
-    pub head: Matrix,
+    pub head: Linear,
 }
 
 pub struct Layer {
@@ -28,25 +27,30 @@ pub struct Layer {
     pub down: Linear,
 }
 
-pub struct Linear {
-    pub matrix: Matrix,
-    pub bias: Option<Tensor>,
-}
+/// Where named tensors come from.
+pub trait TensorSource {
+    /// The type that the matrices are stored in.
+    fn dtype(&self, config: &ModelConfig) -> Result<DType>;
 
-/// The type that the checkpoint's matrices are stored in.
-pub fn stored_dtype(checkpoint: &Checkpoint, config: &ModelConfig) -> Result<DType> {
-    let shape = [config.hidden_size, config.intermediate_size];
-    Ok(checkpoint.find("model.layers.0.mlp.down_proj.weight", &shape)?.dtype)
+    /// About how many values there are to load.
+    fn parameters(&self, config: &ModelConfig) -> f64 {
+        config.parameters()
+    }
+
+    fn has(&self, name: &str) -> bool;
+
+    /// A vector is a matrix of one column.
+    fn find(&self, name: &str, shape: &[usize]) -> Result<Box<dyn MatrixSource>>;
 }
 
 impl Weights {
-    pub fn load(kernels: &Kernels, checkpoint: &Checkpoint, config: &ModelConfig, dtype: DType) -> Result<Self> {
-        let loader = Loader { kernels, checkpoint };
+    pub fn load(kernels: &dyn Kernels, source: &dyn TensorSource, config: &ModelConfig) -> Result<Self> {
+        let loader = Loader { kernels, source };
         let ModelConfig { hidden_size: hidden, intermediate_size: inner, heads, attention_bias, mlp_bias, .. } =
             *config;
         let surplus = format!("model.layers.{}.input_layernorm.weight", config.layers);
         anyhow::ensure!(
-            !checkpoint.has(&surplus),
+            !source.has(&surplus),
             "config.json has {} layers, but the weights go on with {surplus}",
             config.layers
         );
@@ -70,7 +74,7 @@ impl Weights {
             stacks.push(loader.stack(&[(name.to_owned(), config.vocab_size)], hidden, false)?);
         }
 
-        let matrices = kernels.load_matrices(dtype, &stacks)?;
+        let matrices = kernels.load_matrices(&stacks.iter().map(|stack| stack as _).collect::<Vec<_>>())?;
         let mut linears = matrices.into_iter().zip(stacks).map(|(matrix, stack)| Linear { matrix, bias: stack.bias });
         let mut next = || linears.next().context("a matrix for each stack");
         let mut layers = Vec::new();
@@ -84,21 +88,21 @@ impl Weights {
                 down: next()?,
             });
         }
-        let head = next()?.matrix;
-        let embedding = if config.tied_embeddings { head.clone() } else { next()?.matrix };
+        let head = next()?;
+        let embedding = if config.tied_embeddings { head.matrix.clone() } else { next()?.matrix };
         Ok(Self { embedding, layers, final_norm: loader.vector("model.norm.weight", hidden)?, head })
     }
 }
 
 struct Loader<'a> {
-    kernels: &'a Kernels,
-    checkpoint: &'a Checkpoint,
+    kernels: &'a dyn Kernels,
+    source: &'a dyn TensorSource,
 }
 
 impl Loader<'_> {
     fn vector(&self, name: &str, len: usize) -> Result<Tensor> {
-        let stored = self.checkpoint.find(name, &[len])?.read_rows(0..len)?;
-        Ok(stored.flatten_all()?.to_dtype(DType::F32)?.to_device(self.kernels.device())?)
+        let stored = self.source.find(name, &[len])?.read(0..len)?;
+        Ok(stored.flatten_all()?.to_device(self.kernels.device())?.to_dtype(DType::F32)?)
     }
 
     /// `parts` are the names and output counts of linear layers that take the same input.
@@ -106,7 +110,7 @@ impl Loader<'_> {
         let mut matrices = Vec::new();
         let mut biases = Vec::new();
         for (name, outputs) in parts {
-            matrices.push(self.checkpoint.find(&format!("{name}.weight"), &[*outputs, inputs])?);
+            matrices.push(self.source.find(&format!("{name}.weight"), &[*outputs, inputs])?);
             if has_bias {
                 biases.push(self.vector(&format!("{name}.bias"), *outputs)?);
             }
@@ -117,24 +121,27 @@ impl Loader<'_> {
 
 /// Linear layers on top of each other, to run as one matmul.
 struct Stack {
-    matrices: Vec<Stored>,
+    matrices: Vec<Box<dyn MatrixSource>>,
     bias: Option<Tensor>,
 }
 
 impl MatrixSource for Stack {
     fn shape(&self) -> (usize, usize) {
-        (self.matrices.iter().map(|matrix| matrix.rows).sum(), self.matrices[0].columns)
+        (self.matrices.iter().map(|matrix| matrix.shape().0).sum(), self.matrices[0].shape().1)
     }
 
     fn read(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
-        let mut pieces = Vec::new();
+        let mut pieces: Vec<Tensor> = Vec::new();
         let mut first = 0;
         for matrix in &self.matrices {
-            let own = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(matrix.rows);
+            let own = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(matrix.shape().0);
             if !own.is_empty() {
-                pieces.push(matrix.read_rows(own)?.to_dtype(self.matrices[0].dtype)?);
+                pieces.push(matrix.read(own)?);
             }
-            first += matrix.rows;
+            first += matrix.shape().0;
+        }
+        if pieces.iter().any(|piece| piece.dtype() != pieces[0].dtype()) {
+            pieces = pieces.iter().map(|piece| piece.to_dtype(DType::F32)).collect::<Result<_, _>>()?;
         }
         Tensor::cat(&pieces, 0)
     }

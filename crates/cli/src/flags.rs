@@ -2,9 +2,10 @@
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
-use paceline_models::{DType, Isa};
+use paceline_models::DType;
 use paceline_server::Overload;
 
+use crate::device::DeviceFlags;
 use crate::vllm_flags::VllmFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -31,15 +32,19 @@ pub struct Serve {
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
 
-    /// Where the model runs: auto or cpu
-    #[arg(long, default_value = "auto", value_parser = device)]
-    pub device: String,
-    /// Threads for the model [default: one for each physical core]
-    #[arg(long, value_parser = from_one_to(1024))]
-    pub threads: Option<usize>,
-    /// The CPU instruction set: portable, avx2, avx512 or avx512-bf16 [default: detected]
-    #[arg(long, env = "PACELINE_ISA")]
-    pub isa: Option<Isa>,
+    #[command(flatten)]
+    pub device: DeviceFlags,
+    /// The share of a GPU's memory that the model and its KV pool take
+    #[arg(long, default_value_t = 0.9, value_parser = share)]
+    pub gpu_memory_utilization: f64,
+    /// Launch a GPU's kernels one by one, without CUDA graphs
+    #[arg(long, overrides_with = "no_enforce_eager")]
+    pub enforce_eager: bool,
+    #[arg(long, hide = true)]
+    no_enforce_eager: bool,
+    /// dummy serves random weights, and needs only config.json
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    pub load_format: LoadFormat,
     /// The type of the weights and the KV cache; auto keeps the checkpoint's
     #[arg(long, default_value = "auto", ignore_case = true)]
     pub dtype: Precision,
@@ -47,16 +52,16 @@ pub struct Serve {
     /// The most tokens of a prompt and its reply; 4k is 4000, 4K is 4096 [default: the model's]
     #[arg(long, value_parser = optional_tokens, default_value = "auto", allow_negative_numbers = true, hide_default_value = true)]
     pub max_model_len: std::option::Option<usize>,
-    /// The most sequences that run at once
-    #[arg(long, default_value_t = 64, value_parser = from_one_to(1 << 20))]
-    pub max_num_seqs: usize,
-    /// The token budget of a step [default: 128, or 256 above 4 threads, and at least --max-num-seqs]
+    /// The most sequences that run at once [default: 64 on a CPU, 256 on a GPU]
+    #[arg(long, value_parser = from_one_to(1 << 20))]
+    pub max_num_seqs: Option<usize>,
+    /// The token budget of a step [default: 128 or 256 on a CPU, 2048 or 8192 on a GPU]
     #[arg(long, value_parser = tokens)]
     pub max_num_batched_tokens: Option<usize>,
     /// Tokens in a KV block
     #[arg(long, default_value_t = 16, value_parser = from_one_to(4096))]
     pub block_size: usize,
-    /// The size of the KV pool [default: 4 GiB or one context, within half the free memory]
+    /// The size of the KV pool [default: 4 GiB or one context on a CPU, all that is left on a GPU]
     #[arg(long, value_parser = tokens)]
     pub kv_cache_tokens: Option<usize>,
     /// Reuse the KV blocks of prefixes seen before (the default)
@@ -100,6 +105,13 @@ pub enum Precision {
     Float32,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum LoadFormat {
+    #[value(alias = "safetensors")]
+    Auto,
+    Dummy,
+}
+
 impl Precision {
     pub fn dtype(self) -> Option<DType> {
         match self {
@@ -127,18 +139,12 @@ impl Serve {
     }
 }
 
-fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
+pub fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
-fn device(text: &str) -> Result<String, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" | "cpu" => Ok("cpu".into()),
-        name if name.starts_with("cuda") => {
-            Err("this build has no CUDA support, so it cannot use a GPU; use --device cpu")
-        }
-        _ => Err("expected auto or cpu"),
-    }
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("expected a share above 0, up to 1")
 }
 
 fn overload(text: &str) -> Result<Overload, &'static str> {

@@ -1,5 +1,7 @@
 //! The `paceline` binary: flags and wiring.
 
+mod check;
+mod device;
 mod flags;
 mod serve;
 mod vllm_flags;
@@ -21,7 +23,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over OpenAI's API
-    Serve(flags::Serve),
+    Serve(Box<flags::Serve>),
+    /// Compare each kernel with the portable CPU one, and time a GPU's against its limits
+    Check(check::Flags),
 }
 
 fn main() -> ExitCode {
@@ -32,6 +36,7 @@ fn main() -> ExitCode {
 
     let result = match cli.command {
         Command::Serve(flags) => serve::run(&flags),
+        Command::Check(flags) => check::run(&flags),
     };
     if let Err(error) = result {
         eprintln!("error: {error:#}");

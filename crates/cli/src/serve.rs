@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_core::Runner;
 use paceline_engine::{Config, Engine, Identity, Options};
-use paceline_models::{Isa, LoadOptions, ModelConfig, ModelRunner, default_threads, find_model};
+use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
 use paceline_server::{ServedModel, Service};
 use paceline_text::{ModelText, TextOptions};
 use tokio::net::TcpSocket;
 
-use crate::flags::Serve;
+use crate::flags::{LoadFormat, Serve};
 
 /// Far longer than a step of the largest model on a CPU at the default budget.
 const HUNG_AFTER: Duration = Duration::from_secs(300);
+const LARGE_GPU_BYTES: u64 = 70 << 30;
 const HTTP_THREADS: usize = 2;
 /// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
 const REQUEST_THREADS: usize = 8;
@@ -49,12 +50,17 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 }
 
 fn load(flags: &Serve) -> Result<Service> {
-    let model = flags.model()?;
-    let folder = find_model(model, flags.revision.as_deref())?;
+    let (model, processor) = (flags.model()?, flags.device.open()?);
+    let random_weights = flags.load_format == LoadFormat::Dummy;
+    let files = if random_weights { Files::WithoutWeights } else { Files::All };
+    let folder = find_model(model, flags.revision.as_deref(), files)?;
     let config = ModelConfig::read(&folder)?;
-    let options = load_options(flags, &config)?;
-    let text_options =
-        TextOptions { chat_template: flags.chat_template.clone(), allow_control_tokens: flags.allow_control_tokens };
+    let options = load_options(flags, &config, &processor)?;
+    let text_options = TextOptions {
+        chat_template: flags.chat_template.clone(),
+        allow_control_tokens: flags.allow_control_tokens,
+        tokenizer_optional: random_weights,
+    };
     let (runner, text) = thread::scope(|scope| {
         let text = scope.spawn(|| ModelText::load(&folder, &text_options));
         (ModelRunner::load(&folder, &config, &options), text.join())
@@ -65,48 +71,56 @@ fn load(flags: &Serve) -> Result<Service> {
     let pool_tokens = runner.cache_shape().tokens();
     let context_len = fit_context(options.context_len, pool_tokens, flags)?;
     let (names, dtype) = (flags.names(model), runner.dtype_name());
-    tracing::info!(
-        "{model}: {dtype} on {} threads ({}), a context of {context_len} tokens, a KV pool of {pool_tokens}",
-        options.threads,
-        options.isa,
-    );
+    tracing::info!("{model}: {dtype} on {processor}, a context of {context_len} tokens, a KV pool of {pool_tokens}");
+    if random_weights {
+        tracing::warn!("the weights are random (--load-format dummy), so replies are nonsense");
+    }
     let identity = Identity {
         model: names[0].clone(),
-        device: flags.device.clone(),
+        device: processor.label(),
         dtype: dtype.into(),
         quantization: "none".into(),
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let scheduler = Config {
-        max_running: flags.max_num_seqs,
+        max_running: options.max_sequences,
         step_tokens: options.max_step_tokens,
         max_queue: flags.max_queue,
         prefix_caching: !flags.no_enable_prefix_caching,
     };
-    let engine_options = Options { scheduler, identity, vllm_metrics: !flags.no_vllm_metrics, hung_after: HUNG_AFTER };
+    let gpu_sensors = processor.gpu().and_then(|gpu| gpu.sensors());
+    let engine_options =
+        Options { scheduler, identity, vllm_metrics: !flags.no_vllm_metrics, gpu_sensors, hung_after: HUNG_AFTER };
     let engine = Engine::start(Box::new(runner), &engine_options)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
     Ok(Service::new(engine, text, model, flags.overload_status, flags.seed))
 }
 
-fn load_options(flags: &Serve, config: &ModelConfig) -> Result<LoadOptions> {
+fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> Result<LoadOptions> {
     let context_len = flags.max_model_len.unwrap_or(config.context_len);
     ensure!(
         context_len <= config.context_len,
         "--max-model-len is {context_len}, but the model was made for {} tokens (max_position_embeddings)",
         config.context_len,
     );
-    let threads = flags.threads.unwrap_or_else(default_threads);
-    // Enough rows for matmuls to run at full speed, and few enough to keep the gaps of streams short.
-    let usual_step_tokens = if threads <= 4 { 128 } else { 256 };
+    // Enough tokens for matmuls to run at full speed, and few enough to keep the gaps of streams short.
+    let (usual_sequences, usual_step_tokens) = match processor {
+        Processor::Cpu { threads: ..=4, .. } => (64, 128),
+        Processor::Cpu { .. } => (64, 256),
+        Processor::Gpu(gpu) => (256, if gpu.memory()?.total < LARGE_GPU_BYTES { 2048 } else { 8192 }),
+    };
+    let max_sequences = flags.max_num_seqs.unwrap_or(usual_sequences);
     Ok(LoadOptions {
-        isa: flags.isa.unwrap_or_else(Isa::detect),
-        threads,
+        processor: processor.clone(),
         dtype: flags.dtype.dtype(),
+        random_weights: flags.load_format == LoadFormat::Dummy,
         block_size: flags.block_size,
         kv_cache_tokens: flags.kv_cache_tokens,
+        gpu_memory_share: flags.gpu_memory_utilization,
+        graphs: !flags.enforce_eager,
         context_len,
-        max_step_tokens: flags.max_num_batched_tokens.unwrap_or(flags.max_num_seqs.max(usual_step_tokens)),
+        max_step_tokens: flags.max_num_batched_tokens.unwrap_or(max_sequences.max(usual_step_tokens)),
+        max_sequences,
     })
 }
 
@@ -115,7 +129,8 @@ fn fit_context(context_len: usize, pool_tokens: usize, flags: &Serve) -> Result<
     if context_len > pool_tokens {
         ensure!(
             flags.max_model_len.is_none(),
-            "--max-model-len is {context_len}, but the KV pool holds {pool_tokens} tokens; lower it or raise --kv-cache-tokens",
+            "--max-model-len is {context_len}, but the KV pool holds {pool_tokens} tokens; lower it, or raise \
+             --kv-cache-tokens or a GPU's --gpu-memory-utilization",
         );
         tracing::warn!(
             "the KV pool holds {pool_tokens} tokens, so requests are limited to that, not to the model's {context_len}"

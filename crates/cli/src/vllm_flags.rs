@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
-const SWITCHES_WITHOUT_EFFECT: [&str; 13] = [
+const SWITCHES_WITHOUT_EFFECT: [&str; 11] = [
     "disable-custom-all-reduce",
     "disable-log-requests",
     "disable-log-stats",
@@ -13,22 +13,19 @@ const SWITCHES_WITHOUT_EFFECT: [&str; 13] = [
     "enable-chunked-prefill",
     "enable-prompt-tokens-details",
     "enable-tokenizer-info-endpoint",
-    "enforce-eager",
     "no-enable-log-requests",
-    "no-enforce-eager",
     "no-trust-remote-code",
     "trust-remote-code",
 ];
 
 /// Flags with a value, and the values that describe what this server does anyway.
-const OPTIONS: [(&str, &[&str]); 16] = [
+const OPTIONS: [(&str, &[&str]); 15] = [
     ("api-key", &[]),
     ("cpu-offload-gb", &["0"]),
     ("data-parallel-size", &["1"]),
     ("generation-config", &["auto"]),
     ("kv-cache-dtype", &["auto"]),
     ("kv-offload-gb", &["0"]),
-    ("load-format", &["auto", "safetensors"]),
     ("max-logprobs", &["20"]),
     ("pipeline-parallel-size", &["1"]),
     ("quantization", &["none"]),
@@ -39,9 +36,6 @@ const OPTIONS: [(&str, &[&str]); 16] = [
     ("tokenizer-mode", &["auto"]),
     ("tool-call-parser", &[]),
 ];
-
-/// Sizes a GPU's pool, so on a CPU any valid share is accepted.
-const GPU_MEMORY: &str = "gpu-memory-utilization";
 
 #[derive(Default)]
 pub struct VllmFlags {
@@ -61,16 +55,9 @@ impl VllmFlags {
 impl Args for VllmFlags {
     fn augment_args(command: Command) -> Command {
         let hidden = |name: &'static str| Arg::new(name).long(name).hide(true);
-        let share = |text: &str| {
-            text.parse::<f64>()
-                .ok()
-                .filter(|share| *share > 0.0 && *share <= 1.0)
-                .ok_or("expected a share above 0, up to 1")
-        };
         command
             .args(SWITCHES_WITHOUT_EFFECT.map(|name| hidden(name).action(ArgAction::SetTrue)))
             .args(OPTIONS.map(|(name, _)| hidden(name)))
-            .arg(hidden(GPU_MEMORY).value_parser(share))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -22,7 +22,8 @@ pub struct RunnerError(pub String);
 /// Runs steps on a device, in the order in which they were submitted.
 ///
 /// Each step gets `submit`, `sample` and `wait`, in that order. A step is always sampled before the
-/// next is submitted; with [`Runner::overlaps_steps`], the next is submitted before its `wait`.
+/// next is submitted; with [`Runner::overlaps_steps`], the next is submitted before its `wait`, and
+/// sampled after it.
 pub trait Runner: Send {
     fn cache_shape(&self) -> CacheShape;
 

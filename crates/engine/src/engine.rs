@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use paceline_core::{Output, RequestId, Runner};
+use paceline_core::{GpuSensors, Output, RequestId, Runner};
 use paceline_scheduler::{Config, Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -14,12 +14,13 @@ use crate::metrics::Metrics;
 use crate::state::{Choice, Client, Shared, State};
 use crate::{Failure, Identity, Update, step_loop};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Options {
     pub scheduler: Config,
     pub identity: Identity,
     /// Also export the metrics under vLLM's names.
     pub vllm_metrics: bool,
+    pub gpu_sensors: Option<GpuSensors>,
     /// A step that takes longer than this makes the engine unhealthy until it ends.
     pub hung_after: Duration,
 }
@@ -46,7 +47,7 @@ impl Engine {
         let shared = Arc::new(Shared {
             state: Mutex::new(State { scheduler, clients: HashMap::new(), stopped: None, busy_since: None }),
             work: Condvar::new(),
-            metrics: Metrics::new(&options.identity, cache, options.vllm_metrics),
+            metrics: Metrics::new(&options.identity, cache, options.vllm_metrics, options.gpu_sensors.clone()),
             epoch: Instant::now(),
         });
         let for_thread = Arc::clone(&shared);

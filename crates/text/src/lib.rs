@@ -25,12 +25,16 @@ use crate::control::ControlTokens;
 use crate::files::Files;
 use crate::template::Templates;
 
+const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}";
+
 #[derive(Clone, Debug, Default)]
 pub struct TextOptions {
     /// A file, or the template itself, in place of the model's own.
     pub chat_template: Option<String>,
     /// Let text in user and tool messages become control tokens.
     pub allow_control_tokens: bool,
+    /// For random weights: a folder without a tokenizer gets one token for each byte, and a plain template.
+    pub tokenizer_optional: bool,
 }
 
 /// All that a model's folder says about text.
@@ -55,12 +59,16 @@ pub enum TextError {
 impl ModelText {
     pub fn load(folder: &Path, options: &TextOptions) -> anyhow::Result<Self> {
         let files = Files::read(folder)?;
-        let tokenizer = Tokenizer::read(&folder.join("tokenizer.json"))?;
+        let (tokenizer_file, chosen_template) = (folder.join("tokenizer.json"), options.chat_template.as_deref());
+        let (tokenizer, template) = match options.tokenizer_optional && !tokenizer_file.exists() {
+            true => (Tokenizer::of_bytes()?, chosen_template.or(Some(PLAIN_TEMPLATE))),
+            false => (Tokenizer::read(&tokenizer_file)?, chosen_template),
+        };
         let named_tokens = files.named_tokens();
         let eos_token = named_tokens.get("eos_token").and_then(|token| tokenizer.id_of(token.as_str()?));
         Ok(Self {
             defaults: GenerationDefaults::new(&files, eos_token)?,
-            templates: Templates::new(&files, options.chat_template.as_deref())?,
+            templates: Templates::new(&files, template)?,
             control_tokens: (!options.allow_control_tokens).then(|| ControlTokens::new(&tokenizer)).transpose()?,
             tokenizer: Arc::new(tokenizer),
             named_tokens,

@@ -27,6 +27,13 @@ impl Tokenizer {
         Self::parse(&read_text_file(path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
+    /// One token for each byte.
+    pub(crate) fn of_bytes() -> anyhow::Result<Self> {
+        let vocab: HashMap<String, u8> = (0..=u8::MAX).map(|byte| (format!("<{byte:#04X}>"), byte)).collect();
+        let model = serde_json::json!({"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true});
+        Self::parse(&serde_json::json!({"model": model, "decoder": {"type": "ByteFallback"}}).to_string())
+    }
+
     fn parse(json: &str) -> anyhow::Result<Self> {
         let mut inner: tokenizers::Tokenizer = serde_json::from_str(json)?;
         // Some files keep the settings of a training run, which would cut prompts silently.

@@ -5,18 +5,20 @@
 use std::ops::Range;
 
 use super::Cpu;
+use super::math::add;
 use super::pool::Disjoint;
 use super::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH, Strip};
-use super::tile::{Element, LANES, Lanes, TILE};
+use super::tile::{Element, LANES, Lanes};
 use super::weights::Packed;
-use crate::Write;
+
+/// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
+const ONE_PASS_PREFETCH_BYTES: usize = 4096;
 
 pub struct Job<'a, W> {
     pub input: &'a [f32],
     pub weights: &'a [W],
     pub shape: Packed,
     pub bias: Option<&'a [f32]>,
-    pub write: Write,
 }
 
 impl<W: Element> Job<'_, W> {
@@ -45,14 +47,15 @@ impl<W: Element> Job<'_, W> {
             );
         });
 
-        let depths: Vec<usize> = (0..shape.depth()).map(|depth| depth * TILE).collect();
+        let depths: Vec<usize> = (0..shape.depth()).map(|depth| Packed::tile_start(depth, 0)).collect();
+        let ahead = if groups.len() == 1 { ONE_PASS_PREFETCH_BYTES / size_of::<W>() } else { shape.strip_len() };
         let out = Disjoint::new(out);
         cpu.pool.run(shape.strips(), |index| {
             let start = index * shape.strip_len();
-            let panels = std::array::from_fn(|panel| start + panel * shape.panel_len());
+            let panels = std::array::from_fn(|panel| start + Packed::tile_start(0, panel));
             let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
             for (pass, group) in groups.iter().enumerate() {
-                let part = |pass| start + shape.strip_len() + shape.strip_len() * pass / groups.len();
+                let part = |pass| start + ahead + shape.strip_len() * pass / groups.len();
                 let strip =
                     Strip { values: self.weights, panels, depths: &depths, prefetch: part(pass)..part(pass + 1) };
                 multiplier.multiply(&mut sums, &packed[group.start * row_len..], group.len(), &strip);
@@ -76,20 +79,12 @@ impl<W: Element> Job<'_, W> {
                 }
                 // SAFETY: these columns belong to this strip, which has one task.
                 let out = unsafe { out.slice(row * outputs + column..row * outputs + column + width) };
-                match (self.write, out.first_chunk_mut::<LANES>()) {
-                    (Write::Replace, Some(out)) => *out = sums,
-                    (Write::Add, Some(out)) => add(out, &sums),
-                    (Write::Replace, None) => out.copy_from_slice(&sums[..width]),
-                    (Write::Add, None) => add(out, &sums),
+                // A length that is known at compile time makes the copy one store.
+                match out.first_chunk_mut::<LANES>() {
+                    Some(out) => *out = sums,
+                    None => out.copy_from_slice(&sums[..width]),
                 }
             }
         }
-    }
-}
-
-#[inline(always)]
-fn add(sums: &mut [f32], terms: &[f32]) {
-    for (sum, term) in sums.iter_mut().zip(terms) {
-        *sum += term;
     }
 }

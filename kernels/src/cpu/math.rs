@@ -25,6 +25,13 @@ pub fn larger(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
 }
 
+#[inline(always)]
+pub fn add(sums: &mut [f32], terms: &[f32]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += term;
+    }
+}
+
 /// Combines the lanes pairwise, halving their number each time.
 #[inline(always)]
 pub fn across(lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {

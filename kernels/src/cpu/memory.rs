@@ -1,10 +1,13 @@
 //! Aligned allocations inside candle tensors, and their contents as slices.
 
-use std::ops::Deref;
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
 
-use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Storage, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor, bail};
 
 use super::tile::{Element, with_element};
+use crate::kernels::expect_form;
 
 const CACHE_LINE: usize = 64;
 
@@ -40,36 +43,61 @@ fn advise(memory: &mut [u8], pages: Pages) {
 #[cfg(not(target_os = "linux"))]
 fn advise(_memory: &mut [u8], _pages: Pages) {}
 
-fn extent(layout: &Layout) -> Result<std::ops::Range<usize>> {
-    let (start, end) = layout.contiguous_offsets().ok_or_else(|| Error::msg("kernels take contiguous tensors"))?;
-    Ok(start..end)
-}
-
-pub fn view<'a, W: Element>(storage: &'a CpuStorage, layout: &Layout) -> Result<&'a [W]> {
-    Ok(&storage.as_slice()?[extent(layout)?])
-}
-
-pub fn view_mut<'a, W: Element>(storage: &'a mut CpuStorage, layout: &Layout) -> Result<&'a mut [W]> {
-    let Some(values) = W::values_mut(storage) else { bail!("expected a tensor of {:?}", W::DTYPE) };
-    Ok(&mut values[extent(layout)?])
-}
-
-/// Read access to a tensor beyond the three that a candle op is handed.
-pub struct Borrowed<'a> {
+/// A tensor's values, for as long as this lives.
+pub struct Values<'a, W> {
     storage: Box<dyn Deref<Target = Storage> + 'a>,
-    layout: &'a Layout,
+    extent: Range<usize>,
+    element: PhantomData<W>,
 }
 
-impl<'a> Borrowed<'a> {
-    pub fn new(tensor: &'a Tensor) -> Self {
-        let (storage, layout) = tensor.storage_and_layout();
-        Self { storage: Box::new(storage), layout }
+pub fn read<'a, W: Element>(tensor: &'a Tensor, shape: &[usize]) -> Result<Values<'a, W>> {
+    expect_on_cpu::<W>(tensor, shape)?;
+    let (storage, layout) = tensor.storage_and_layout();
+    Ok(Values { storage: Box::new(storage), extent: extent(layout), element: PhantomData })
+}
+
+impl<W: Element> Deref for Values<'_, W> {
+    type Target = [W];
+
+    fn deref(&self) -> &[W] {
+        let Storage::Cpu(storage) = &**self.storage else { unreachable!("`read` has checked the device") };
+        &storage.as_slice().expect("`read` has checked the type")[self.extent.clone()]
+    }
+}
+
+/// Runs `body` on a tensor's values, as an in-place candle op.
+pub fn write<W: Element, R>(tensor: &Tensor, shape: &[usize], body: impl FnOnce(&mut [W]) -> R) -> Result<R> {
+    expect_on_cpu::<W>(tensor, shape)?;
+    let (body, result) = (Cell::new(Some(body)), Cell::new(None));
+    tensor.inplace_op1(&InPlace(&|storage, layout| {
+        let values = W::values_mut(storage).zip(body.take());
+        result.set(values.map(|(values, body)| body(&mut values[extent(layout)])));
+    }))?;
+    result.into_inner().ok_or_else(|| Error::msg("an in-place op did not run"))
+}
+
+struct InPlace<'a>(&'a dyn Fn(&mut CpuStorage, &Layout));
+
+impl InplaceOp1 for InPlace<'_> {
+    fn name(&self) -> &'static str {
+        "paceline-kernel"
     }
 
-    pub fn values<W: Element>(&self) -> Result<&[W]> {
-        let Storage::Cpu(storage) = &**self.storage else { bail!("expected a tensor on the CPU") };
-        view(storage, self.layout)
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        self.0(storage, layout);
+        Ok(())
     }
+}
+
+fn expect_on_cpu<W: Element>(tensor: &Tensor, shape: &[usize]) -> Result<()> {
+    if !tensor.device().is_cpu() {
+        bail!("a CPU kernel cannot use {tensor:?}");
+    }
+    expect_form(tensor, W::DTYPE, shape)
+}
+
+fn extent(layout: &Layout) -> Range<usize> {
+    layout.start_offset()..layout.start_offset() + layout.shape().elem_count()
 }
 
 /// Working memory that grows to the largest size asked of it.

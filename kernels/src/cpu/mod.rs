@@ -1,25 +1,27 @@
 //! The CPU kernels, on plain slices.
 
-pub mod attention;
-pub mod cache_write;
+mod attention;
+mod cache_write;
 mod isa;
-pub mod linear;
+mod kernels;
+mod linear;
 mod math;
-pub mod memory;
-pub mod paging;
+mod memory;
+mod paging;
 mod pool;
 mod product;
-pub mod rotary;
-pub mod rowwise;
-pub mod sample;
-pub mod tile;
-pub mod weights;
+mod rotary;
+mod rowwise;
+mod sample;
+mod tile;
+mod weights;
 
 use std::cell::RefCell;
 
 use candle_core::{Result, bail};
 
 pub use isa::Isa;
+pub use kernels::CpuKernels;
 
 pub struct Cpu {
     isa: Isa,

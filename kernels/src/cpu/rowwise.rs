@@ -3,17 +3,22 @@
 use std::f32::consts::LOG2_E;
 
 use super::Cpu;
-use super::math::{exp2, sum_of};
+use super::math::{add, exp2, sum_of};
+use super::pool::Disjoint;
 
-pub fn rms_norm(cpu: &Cpu, out: &mut [f32], input: &[f32], weight: &[f32], epsilon: f32) {
-    let (isa, width) = (cpu.isa, weight.len());
+pub fn add_norm(cpu: &Cpu, out: &mut [f32], residual: &mut [f32], delta: Option<&[f32]>, weight: &[f32], epsilon: f32) {
+    let (isa, width, residual) = (cpu.isa, weight.len(), Disjoint::new(residual));
     cpu.pool.for_rows(out, width, |row, out| {
-        let input = &input[row * width..][..width];
+        // SAFETY: each row belongs to one task.
+        let sums = unsafe { residual.slice(row * width..(row + 1) * width) };
         isa.vectorize(
             #[inline(always)]
             || {
-                let scale = (sum_of(input, |value| value * value) / width as f32 + epsilon).sqrt().recip();
-                for ((out, value), weight) in out.iter_mut().zip(input).zip(weight) {
+                if let Some(delta) = delta {
+                    add(sums, &delta[row * width..]);
+                }
+                let scale = (sum_of(sums, |value| value * value) / width as f32 + epsilon).sqrt().recip();
+                for ((out, value), weight) in out.iter_mut().zip(&*sums).zip(weight) {
                     *out = value * scale * weight;
                 }
             },

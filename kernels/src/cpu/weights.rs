@@ -1,12 +1,12 @@
-//! The layout of a weight matrix: `[outputs / 16][inputs / 16]` tiles, zero-padded to whole strips.
-//! One row of tiles is a panel, which a matmul reads from front to back.
+//! The layout of a weight matrix: `[strip][inputs / 16][panel]` tiles, zero-padded to whole strips.
+//! A panel has 16 outputs. Those of a strip take turns, so that a matmul reads one stream from front to back.
 
 use std::sync::OnceLock;
 
 use candle_core::Result;
 
 use super::Cpu;
-use super::memory::Borrowed;
+use super::memory::read;
 use super::product::{STRIP, STRIP_WIDTH};
 use super::tile::{Element, LANES, TILE};
 use crate::MatrixSource;
@@ -27,12 +27,13 @@ impl Packed {
         self.inputs.div_ceil(LANES)
     }
 
-    pub fn panel_len(self) -> usize {
-        self.depth() * TILE
+    pub fn strip_len(self) -> usize {
+        self.depth() * STRIP * TILE
     }
 
-    pub fn strip_len(self) -> usize {
-        STRIP * self.panel_len()
+    /// Where a tile starts within its strip.
+    pub fn tile_start(depth: usize, panel: usize) -> usize {
+        (depth * STRIP + panel) * TILE
     }
 
     pub fn strips(self) -> usize {
@@ -57,9 +58,10 @@ pub fn pack<W: Element>(cpu: &Cpu, out: &mut [W], source: &dyn MatrixSource) -> 
 
 fn pack_strip<W: Element>(out: &mut [W], source: &dyn MatrixSource, shape: Packed, strip: usize) -> Result<()> {
     let rows = source.read(strip * STRIP_WIDTH..shape.outputs.min((strip + 1) * STRIP_WIDTH))?.to_dtype(W::DTYPE)?;
-    let rows = Borrowed::new(&rows);
-    for (panel, rows) in out.chunks_exact_mut(shape.panel_len()).zip(rows.values::<W>()?.chunks(LANES * shape.inputs)) {
-        for (depth, tile) in panel.as_chunks_mut::<TILE>().0.iter_mut().enumerate() {
+    let rows = read::<W>(&rows, &[rows.dim(0)?, shape.inputs])?;
+    for (panel, rows) in rows.chunks(LANES * shape.inputs).enumerate() {
+        for depth in 0..shape.depth() {
+            let tile = &mut out[Packed::tile_start(depth, panel)..][..TILE];
             for (output, row) in (0..LANES).zip(rows.chunks_exact(shape.inputs)) {
                 let mut put = |factors: &[W]| {
                     factors.iter().enumerate().for_each(|(input, &factor)| tile[W::place(input, output)] = factor)
@@ -76,8 +78,8 @@ fn pack_strip<W: Element>(out: &mut [W], source: &dyn MatrixSource, shape: Packe
 }
 
 pub fn unpack_row<W: Element>(out: &mut [f32], packed: &[W], shape: Packed, row: usize) {
-    let panel = &packed[row / LANES * shape.panel_len()..];
+    let (strip, panel) = (&packed[row / STRIP_WIDTH * shape.strip_len()..], row % STRIP_WIDTH / LANES);
     for (input, out) in out.iter_mut().enumerate() {
-        *out = panel[input / LANES * TILE + W::place(input % LANES, row % LANES)].widen();
+        *out = strip[Packed::tile_start(input / LANES, panel) + W::place(input % LANES, row % LANES)].widen();
     }
 }

@@ -1,8 +1,8 @@
 use candle_core::{DType, Device, Tensor};
-use paceline_core::{BlockId, CacheShape, TokenId};
-use paceline_kernels::{Batch, Heads, Kernels};
+use paceline_core::{BlockId, TokenId};
+use paceline_kernels::{Batch, Heads, Isa, Token};
 
-use crate::{assert_close, kernels, random, rows_of, variants};
+use crate::{assert_close, kernels_for, random, rows_of, variants};
 
 /// More than two spans.
 const TOKENS: usize = 530;
@@ -13,7 +13,7 @@ fn frequencies(heads: Heads) -> Vec<f32> {
 
 /// Feeds one sequence in chunks, through a scattered block table over a cache full of NaN.
 fn paged(
-    kernels: &Kernels,
+    (isa, threads): (Isa, usize),
     dtype: DType,
     heads: Heads,
     qkv: &Tensor,
@@ -21,13 +21,15 @@ fn paged(
     chunk: usize,
 ) -> Vec<Vec<f32>> {
     let blocks = TOKENS.div_ceil(block_size);
-    let cache = kernels.kv_cache(dtype, heads, CacheShape { blocks, block_size }).unwrap();
+    let kernels = kernels_for(isa, threads, dtype, heads, block_size);
+    let cache = kernels.kv_cache(blocks).unwrap();
     let table: Vec<BlockId> = (0..blocks as u32).rev().map(BlockId).collect();
     let frequencies = Tensor::new(frequencies(heads), &Device::Cpu).unwrap();
     let attend = |qkv: &Tensor, start: usize| {
         let (mut batch, rows) = (Batch::default(), qkv.dims()[0]);
-        batch.push(&vec![TokenId(0); rows], start, &table);
-        let [rotations, out] = [heads.size, heads.query_width()].map(|width| kernels.activations(rows, width).unwrap());
+        batch.push(vec![Token::Known(TokenId(0)); rows], start, &table);
+        let [rotations, out] =
+            [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
         kernels.rotations(&rotations, &frequencies, &batch).unwrap();
         kernels.attention(&out, qkv, &rotations, &cache, &batch).unwrap();
         rows_of(&out)
@@ -73,7 +75,7 @@ fn attention_matches_the_plain_formula() {
         let expected = [0, 1, 15, 16, 255, 256, 300, TOKENS - 1]
             .map(|position| (position, plain(heads, &rows_of(&qkv), position)));
         for (isa, dtype) in variants() {
-            let actual = paged(&kernels(isa, 2), dtype, heads, &qkv, block_size, 100);
+            let actual = paged((isa, 2), dtype, heads, &qkv, block_size, 100);
             // A few roundings of values up to 2, in the type of the cache.
             let tolerance = match dtype {
                 DType::BF16 => 2e-2,
@@ -92,12 +94,9 @@ fn decoding_and_any_chunking_give_the_same_bits() {
     let heads = Heads { query: 3, kv: 1, size: 32 };
     let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
     for (isa, dtype) in variants() {
-        let whole = paged(&kernels(isa, 1), dtype, heads, &qkv, 16, TOKENS);
+        let whole = paged((isa, 1), dtype, heads, &qkv, 16, TOKENS);
         for (threads, chunk) in [(1, 1), (3, 1), (2, 5), (2, 129)] {
-            assert!(
-                paged(&kernels(isa, threads), dtype, heads, &qkv, 16, chunk) == whole,
-                "{isa} {dtype:?} {threads} {chunk}"
-            );
+            assert!(paged((isa, threads), dtype, heads, &qkv, 16, chunk) == whole, "{isa} {dtype:?} {threads} {chunk}");
         }
     }
 }

@@ -6,7 +6,7 @@ mod rowwise;
 mod sampling;
 
 use candle_core::{DType, Device, Tensor};
-use paceline_kernels::{Isa, Kernels};
+use paceline_kernels::{Heads, Isa, Kernels, Linear, Processor, Setup, check};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -15,8 +15,17 @@ fn variants() -> impl Iterator<Item = (Isa, DType)> {
     Isa::supported().flat_map(|isa| [DType::BF16, DType::F16, DType::F32].map(|dtype| (isa, dtype)))
 }
 
-fn kernels(isa: Isa, threads: usize) -> Kernels {
-    Kernels::cpu(isa, threads).unwrap()
+fn kernels(isa: Isa, threads: usize, dtype: DType) -> Box<dyn Kernels> {
+    kernels_for(isa, threads, dtype, Heads { query: 1, kv: 1, size: 2 }, 16)
+}
+
+fn kernels_for(isa: Isa, threads: usize, dtype: DType, heads: Heads, block_size: usize) -> Box<dyn Kernels> {
+    let setup = Setup { dtype, heads, block_size, max_rows: 1024, max_table_entries: 1024 };
+    Processor::Cpu { isa, threads }.kernels(setup).unwrap()
+}
+
+fn linear(kernels: &dyn Kernels, weights: &Tensor, bias: Option<Tensor>) -> Linear {
+    Linear { matrix: kernels.load_matrices(&[weights]).unwrap().remove(0), bias }
 }
 
 /// Multiples of 1/64 from -1 to 1, which every element type holds exactly.
@@ -36,4 +45,11 @@ fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, case: impl std
     for (index, (actual, expected)) in actual.iter().zip(expected).enumerate() {
         assert!((actual - expected).abs() <= tolerance, "{case:?}: {actual} is not {expected} at {index}");
     }
+}
+
+#[test]
+fn the_check_passes_on_this_machine() {
+    let comparisons = check::compare_all(&Processor::Cpu { isa: Isa::detect(), threads: 2 }).unwrap();
+    let failed: Vec<_> = comparisons.iter().filter(|comparison| !comparison.passed()).collect();
+    assert!(failed.is_empty(), "{failed:#?}");
 }

@@ -1,12 +1,16 @@
+use candle_core::{DType, Device, Tensor};
 use paceline_kernels::Isa;
 
-use crate::{assert_close, kernels, random, rows_of};
+use crate::{assert_close, kernels, linear, random, rows_of};
 
 #[test]
-fn the_norm_scales_each_row_to_its_weight() {
+fn the_norm_adds_to_the_residual_and_scales_each_row_to_its_weight() {
     for (isa, width) in Isa::supported().flat_map(|isa| [1, 15, 16, 577].map(|width| (isa, width))) {
         let (input, weight, out) = (random(40, width, 1), random(1, width, 2), random(40, width, 3));
-        kernels(isa, 2).rms_norm(&out, &input, &weight.flatten_all().unwrap(), 1e-5).unwrap();
+        let delta = random(40, width, 4);
+        let sum = (&input + &delta).unwrap();
+        kernels(isa, 2, DType::F32).add_norm(&out, &input, Some(&delta), &weight.flatten_all().unwrap(), 1e-5).unwrap();
+        assert_eq!(rows_of(&input), rows_of(&sum));
         for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
             let size = (row.iter().map(|value| value * value).sum::<f32>() / width as f32 + 1e-5).sqrt();
             let expected: Vec<f32> =
@@ -20,7 +24,9 @@ fn the_norm_scales_each_row_to_its_weight() {
 fn the_gate_is_silu_also_far_from_zero() {
     for (isa, scale) in Isa::supported().flat_map(|isa| [1.0, 200.0].map(|scale| (isa, scale))) {
         let (input, out) = ((random(9, 2 * 37, 1) * scale).unwrap(), random(9, 37, 2));
-        kernels(isa, 2).gated_silu(&out, &input).unwrap();
+        let kernels = kernels(isa, 2, DType::F32);
+        let identity = linear(&*kernels, &Tensor::eye(2 * 37, DType::F32, &Device::Cpu).unwrap(), None);
+        kernels.gated_linear(&out, &random(9, 2 * 37, 3), &input, &identity).unwrap();
         for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
             let expected: Vec<f32> =
                 (0..37).map(|index| row[index] / (1.0 + (-row[index]).exp()) * row[37 + index]).collect();

@@ -1,4 +1,4 @@
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 use paceline_core::{Sampled, Sampling, TokenId, TokenMask};
 use paceline_kernels::{Choice, Isa};
 
@@ -8,7 +8,9 @@ const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.25, 0.2];
 
 fn choose(logits: &[f32], choices: &[Choice]) -> Vec<Option<Sampled>> {
     let logits = Tensor::from_vec(logits.repeat(choices.len()), (choices.len(), logits.len()), &Device::Cpu).unwrap();
-    kernels(Isa::detect(), 2).choose(&logits, choices).unwrap()
+    let kernels = kernels(Isa::detect(), 2, DType::F32);
+    kernels.choose(choices, choices.len(), &|_| Ok(logits.clone())).unwrap();
+    kernels.chosen().unwrap()
 }
 
 /// How often each token is drawn, after the prompt `[1]` and the output `[3, 3]`.

@@ -7,13 +7,16 @@ use std::path::Path;
 
 use paceline_core::{EndReason, Output, TokenId, TokenMask};
 use paceline_engine::{Config, Engine, Identity, Options, Request, Update, Updates};
-use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner};
+use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner, Processor};
 
 fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner {
     let config = ModelConfig::read(folder).unwrap();
     let options = LoadOptions {
-        isa: Isa::detect(),
-        threads: 2,
+        processor: Processor::Cpu { isa: Isa::detect(), threads: 2 },
+        random_weights: false,
+        gpu_memory_share: 0.9,
+        graphs: true,
+        max_sequences: 8,
         dtype,
         block_size: 16,
         kv_cache_tokens: Some(pool_tokens),
@@ -29,8 +32,13 @@ fn scheduling(step_tokens: usize) -> Config {
 
 fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> Engine {
     let hung_after = std::time::Duration::MAX;
-    let options =
-        Options { scheduler: scheduling(step_tokens), identity: Identity::default(), vllm_metrics: false, hung_after };
+    let options = Options {
+        scheduler: scheduling(step_tokens),
+        identity: Identity::default(),
+        vllm_metrics: false,
+        gpu_sensors: None,
+        hung_after,
+    };
     Engine::start(Box::new(runner), &options).unwrap()
 }
 

@@ -1,6 +1,7 @@
 //! The scheduler's events as Prometheus series.
 
 mod catalogue;
+mod gpu;
 mod registry;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -8,11 +9,12 @@ use std::time::Duration;
 
 use metrics::Histogram;
 use metrics_exporter_prometheus::PrometheusHandle;
-use paceline_core::{CacheShape, EndReason};
+use paceline_core::{CacheShape, EndReason, GpuSensors};
 use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
 
 use self::catalogue::{BUSY_SECONDS, Own, Vllm};
+use self::gpu::GpuGauges;
 use self::registry::Registry;
 
 /// The exporter keeps each sample until it is scraped or told to fold them into buckets.
@@ -31,18 +33,20 @@ pub struct Identity {
 pub struct Metrics {
     own: Own,
     vllm: Vllm,
+    gpu: Option<GpuGauges>,
     /// Locked for a whole scrape, so that two scrapes cannot mix their gauges.
     exporter: Mutex<PrometheusHandle>,
     steps: AtomicUsize,
 }
 
 impl Metrics {
-    pub fn new(identity: &Identity, cache: CacheShape, vllm_names: bool) -> Self {
+    pub fn new(identity: &Identity, cache: CacheShape, vllm_names: bool, sensors: Option<GpuSensors>) -> Self {
         let recorder = registry::recorder();
-        let own = Own::new(&Registry::new(Some(&recorder), "paceline_", &[]), identity);
+        let registry = Registry::new(Some(&recorder), "paceline_", &[]);
+        let (own, gpu) = (Own::new(&registry, identity), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
         let vllm_labels = [("model_name", identity.model.as_str()), ("engine", "0")];
         let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), cache);
-        Self { own, vllm, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0) }
+        Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0) }
     }
 
     pub fn record(&self, event: &Event) {
@@ -93,6 +97,7 @@ impl Metrics {
 
     pub fn render(&self, load: impl FnOnce() -> Load) -> String {
         let exporter = self.exporter.lock();
+        self.gpu.iter().for_each(GpuGauges::read);
         let load = load();
         for gauges in [&self.own.load, &self.vllm.load] {
             gauges.running.set(load.running as f64);

@@ -20,7 +20,7 @@ fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
 #[test]
 fn buckets_resolve_a_millisecond_and_reach_minutes() {
     for seconds in [0.001, 0.003, 0.08, 400.0] {
-        let metrics = Metrics::new(&Identity::default(), CACHE, true);
+        let metrics = Metrics::new(&Identity::default(), CACHE, true, None);
         let config = Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true };
         let mut scheduler = Scheduler::new(config, CACHE);
         for _ in 0..8 {
@@ -41,13 +41,13 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
 #[test]
 fn a_model_name_stays_one_label() {
     let identity = Identity { model: "a\\\"} 1\nb\\\\c".into(), ..Identity::default() };
-    let text = Metrics::new(&identity, CACHE, true).render(Load::default);
+    let text = Metrics::new(&identity, CACHE, true, None).render(Load::default);
     assert!(text.contains(r#"paceline_info{model="a\\\"} 1\nb\\\\c","#), "{text}");
 }
 
 #[test]
 fn vllm_names_can_be_left_out() {
-    let render = |vllm_names| Metrics::new(&Identity::default(), CACHE, vllm_names).render(Load::default);
+    let render = |vllm_names| Metrics::new(&Identity::default(), CACHE, vllm_names, None).render(Load::default);
     assert!(render(true).contains("\nvllm:num_requests_running{model_name=\"\",engine=\"0\"} 0\n"));
     assert!(!render(false).contains("vllm"));
 }

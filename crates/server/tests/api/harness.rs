@@ -48,8 +48,13 @@ impl Server {
         let model = Arc::clone(&runner.controls);
         let scheduler =
             Config { max_running: setup.slots, step_tokens: 128, max_queue: setup.max_queue, prefix_caching: true };
-        let options =
-            Options { scheduler, identity: Identity::default(), vllm_metrics: true, hung_after: setup.hung_after };
+        let options = Options {
+            scheduler,
+            identity: Identity::default(),
+            vllm_metrics: true,
+            gpu_sensors: None,
+            hung_after: setup.hung_after,
+        };
         let engine = Engine::start(Box::new(runner), &options).unwrap();
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny-llama3");
         let text = ModelText::load(&folder, &TextOptions::default()).unwrap();

@@ -120,7 +120,7 @@ impl<W: Element> Job<'_, W> {
 
     fn groups(&self, multiplier: &Multiplier<W>) -> Vec<Group<'_>> {
         let heads = self.paging.heads;
-        let sharing = heads.query / heads.kv;
+        let sharing = heads.sharing();
         let mut groups = Vec::new();
         for segment in self.batch.segments() {
             for kv_head in 0..heads.kv {

@@ -1,29 +1,14 @@
 //! A random token, after temperature, min-p, top-k and top-p.
 
-use std::f32::consts::LOG2_E;
-
 use paceline_core::{Sampling, TokenId};
 
 use super::{best_first, best_of};
 use crate::cpu::Isa;
 use crate::cpu::math::{exp2, sum_of};
 
-/// A number in `[0, 1)` that depends on nothing but its arguments: SplitMix64's output number
-/// `position` of a stream that `seed` selects.
-pub fn uniform(seed: u64, position: usize) -> f64 {
-    const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
-    let mix = |mut bits: u64| {
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        bits ^ (bits >> 31)
-    };
-    let bits = mix(mix(seed.wrapping_add(GOLDEN)).wrapping_add((position as u64).wrapping_mul(GOLDEN)));
-    (bits >> 11) as f64 / (1u64 << 53) as f64
-}
-
 /// Overwrites `logits`, of which `best` is the largest, with weights, and picks by `uniform`.
-pub fn draw(isa: Isa, logits: &mut [f32], best: f32, sampling: &Sampling, uniform: f64) -> Option<TokenId> {
-    let (scale, min_p) = (LOG2_E / sampling.temperature, sampling.min_p);
+pub fn draw(isa: Isa, logits: &mut [f32], best: f32, scale: f32, sampling: &Sampling, uniform: f64) -> Option<TokenId> {
+    let min_p = sampling.min_p;
     let total = isa.vectorize(
         #[inline(always)]
         || {
@@ -60,6 +45,8 @@ pub fn draw(isa: Isa, logits: &mut [f32], best: f32, sampling: &Sampling, unifor
     if let Some(last) = ranked.iter().position(enough) {
         ranked.truncate(last + 1);
     }
+    // In the order of the ids, which a GPU can keep to without sorting.
+    ranked.sort_unstable_by_key(|&(token, _)| token);
     pick(ranked.iter().copied(), uniform * total_weight(&ranked))
 }
 

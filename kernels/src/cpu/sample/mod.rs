@@ -12,10 +12,8 @@ use self::scores::scores;
 use super::math::{largest, sum_of};
 use super::tile::LANES;
 use super::{Cpu, Isa};
+use crate::choice::{exponent_scale, uniform};
 use crate::{Choice, Chosen};
-
-/// Below this, dividing by the temperature would overflow sooner than change the choice.
-const GREEDY_BELOW: f32 = 1e-5;
 
 pub fn run(cpu: &Cpu, logits: &mut [f32], vocab_size: usize, choices: &[Choice]) -> Vec<Chosen> {
     let isa = cpu.isa;
@@ -42,10 +40,10 @@ fn choose(isa: Isa, logits: &mut [f32], choice: Choice) -> Chosen {
             let best = top_logit(isa, logits);
             let token = if best == f32::NEG_INFINITY {
                 return None;
-            } else if sampling.temperature < GREEDY_BELOW {
-                first_equal(logits, best)?
+            } else if let Some(scale) = exponent_scale(sampling) {
+                draw::draw(isa, logits, best, scale, sampling, uniform(seed, position))?
             } else {
-                draw::draw(isa, logits, best, sampling, draw::uniform(seed, position))?
+                first_equal(logits, best)?
             };
             Some(Sampled { token, scores: raw.map(|(raw, top)| scores(isa, &raw, token, top)) })
         }

@@ -1,0 +1,34 @@
+//! Compiles the CUDA kernels to PTX for the oldest supported GPU. The driver translates that for the one at hand.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    if env::var_os("CARGO_FEATURE_CUDA").is_none() {
+        return;
+    }
+    println!("cargo::rerun-if-changed=cuda");
+    let (nvcc, out_dir) = (find_nvcc(), PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")));
+    let start = |(file, define): (&str, &str)| {
+        let mut command = Command::new(&nvcc);
+        command.args(["--options-file", "cuda/nvcc.options", define, "cuda/all.cu", "-o"]);
+        command.arg(out_dir.join(file)).spawn().unwrap_or_else(|error| {
+            panic!("cannot run {}: {error}; install the CUDA toolkit, or build with scripts/with-nvcc", nvcc.display())
+        })
+    };
+    for mut compiler in [("bf16.ptx", "-UFLOAT16"), ("f16.ptx", "-DFLOAT16")].map(start) {
+        assert!(compiler.wait().is_ok_and(|status| status.success()), "nvcc cannot compile the kernels");
+    }
+}
+
+/// In the order in which candle's build looks, so that both use one compiler.
+fn find_nvcc() -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&path).map(|folder| folder.join("nvcc"));
+    let homes = [env::var_os("CUDA_HOME"), Some("/usr/local/cuda".into())].into_iter().flatten();
+    let in_homes = homes.map(|home| Path::new(&home).join("bin/nvcc"));
+    let mut candidates = env::var_os("NVCC").map(PathBuf::from).into_iter().chain(on_path).chain(in_homes);
+    candidates.find(|nvcc| nvcc.is_file()).unwrap_or_else(|| "nvcc".into())
+}

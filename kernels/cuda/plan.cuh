@@ -1,0 +1,37 @@
+// What the host uploads for a forward pass. The records mirror those in src/cuda/plan.rs.
+#pragma once
+
+struct alignas(16) Row {
+    // Below zero, -1 - i stands for the token of choice i of the step before.
+    int token;
+    int position;
+    // The cache line of its first KV head's key; -1 for padding.
+    int line;
+};
+
+// The queries of a sequence for one KV head are counted token by token, then head by head.
+struct alignas(16) Task {
+    int first_row;
+    int first_position;
+    int first_query;
+    // 0 for padding.
+    int queries;
+    // Where the sequence's block table starts.
+    int table;
+    // The keys to attend to. For a merge, the partial results to combine.
+    int start;
+    int end;
+    // Where a part of a split context puts its result; -1 for a whole context.
+    int partial;
+};
+
+// A layer's cache is [block][KV head][keys, values][slot] lines, each of one head's size.
+struct Heads {
+    int query;
+    int kv;
+    int size;
+    int block_size;
+
+    __device__ int sharing() const { return query / kv; }
+    __device__ int qkv_width() const { return (query + 2 * kv) * size; }
+};

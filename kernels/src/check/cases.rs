@@ -1,0 +1,103 @@
+//! Matmuls, and the kernels that treat each row alone. Inputs are exact, so only outputs are rounded.
+
+use candle_core::{DType, Device, Result, Tensor};
+use paceline_core::{BlockId, TokenId};
+
+use super::{Pair, download, poisoned, random, upload};
+use crate::{Batch, Choice, Kernels, Linear, Token};
+
+pub fn compare_all(pair: &mut Pair) -> Result<()> {
+    for rows in [1, 7, 8, 9, 16, 17, 50] {
+        for (outputs, inputs) in [(8, 8), (40, 136), (72, 1192)] {
+            matmuls(pair, rows, outputs, inputs)?;
+        }
+    }
+    for (rows, width) in [(1, 8), (5, 136), (3, 4104), (2, 16384)] {
+        rowwise(pair, rows, width)?;
+    }
+    rotations(pair)
+}
+
+pub fn compare_briefly(pair: &mut Pair) -> Result<()> {
+    [3, 11, 20].into_iter().try_for_each(|rows| matmuls(pair, rows, 40, 1192))?;
+    rowwise(pair, 5, 4104)?;
+    rotations(pair)
+}
+
+fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Result<()> {
+    let (input, case, rounding) = (random(rows, inputs, 1)?, (rows, outputs, inputs), pair.one_rounding());
+    // `extra` is how many more outputs the matrix has.
+    let operands = |kernels: &dyn Kernels, extra: usize, with_bias: bool| {
+        let matrix = kernels.load_matrices(&[&random(outputs + extra, inputs, 2)?])?.remove(0);
+        let bias = upload(kernels, &random(1, outputs + extra, 3)?.flatten_all()?, DType::F32)?;
+        let linear = Linear { matrix, bias: with_bias.then_some(bias) };
+        Ok::<_, candle_core::Error>((upload(kernels, &input, kernels.activation_dtype())?, linear))
+    };
+    // A vocabulary can have any size.
+    pair.compare("matmul to logits", (rows, outputs + 3, inputs), 1e-5, |kernels| {
+        let ((input, linear), out) = (operands(kernels, 3, false)?, poisoned(kernels, DType::F32, rows, outputs + 3)?);
+        kernels.linear(&out, &input, &linear)?;
+        download(&out)
+    })?;
+    for with_bias in [false, true] {
+        let case = (case, if with_bias { "bias" } else { "no bias" });
+        // After cuBLAS, the product is rounded before a bias is added or the gate applied.
+        pair.compare("matmul", case, 3.0 * rounding, |kernels| {
+            let (input, linear) = operands(kernels, 0, with_bias)?;
+            let out = poisoned(kernels, input.dtype(), rows, outputs)?;
+            kernels.linear(&out, &input, &linear)?;
+            download(&out)
+        })?;
+        pair.compare("gated matmul", case, 6.0 * rounding, |kernels| {
+            let (input, linear) = operands(kernels, outputs, with_bias)?;
+            let out = poisoned(kernels, input.dtype(), rows, outputs)?;
+            kernels.gated_linear(&out, &poisoned(kernels, input.dtype(), rows, 2 * outputs)?, &input, &linear)?;
+            download(&out)
+        })?;
+    }
+    Ok(())
+}
+
+fn rowwise(pair: &mut Pair, rows: usize, width: usize) -> Result<()> {
+    for with_delta in [false, true] {
+        pair.compare("residual and norm", (rows, width, with_delta), pair.one_rounding(), |kernels| {
+            let residual = upload(kernels, &random(rows, width, 1)?, DType::F32)?;
+            let delta = upload(kernels, &random(rows, width, 2)?, kernels.activation_dtype())?;
+            let weight = upload(kernels, &random(1, width, 3)?.flatten_all()?, DType::F32)?;
+            let out = poisoned(kernels, delta.dtype(), rows, width)?;
+            kernels.add_norm(&out, &residual, with_delta.then_some(&delta), &weight, 0.01)?;
+            Ok([download(&out)?, download(&residual)?].concat())
+        })?;
+    }
+    pair.compare("embed and gather", (rows, width), 0.0, |kernels| {
+        let table = kernels.load_matrices(&[&random(5, width, 1)?])?.remove(0);
+        let given = [1, 3].map(|token| Choice::Given { token: TokenId(token), top: 0 });
+        kernels.choose(&given, 2, &|_| kernels.buffer(DType::F32, 2, 5))?;
+        let mut batch = Batch::default();
+        batch.push([Token::Chosen(1)], 0, &[BlockId(0)]);
+        (0..rows).for_each(|row| batch.push([Token::Known(TokenId(4 - row as u32))], 0, &[BlockId(0)]));
+        batch.pick([0, rows]);
+        let (all, picked) = (poisoned(kernels, DType::F32, rows + 1, width)?, poisoned(kernels, DType::F32, 2, width)?);
+        kernels.run(&batch, &|| {
+            kernels.embed(&all, &table, &batch)?;
+            kernels.gather_picks(&picked, &all, &batch)
+        })?;
+        Ok([download(&all)?, download(&picked)?].concat())
+    })
+}
+
+fn rotations(pair: &mut Pair) -> Result<()> {
+    let (size, position) = (pair.setup.heads.size, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
+    pair.compare("rotations", (size, position), 1e-5, |kernels| {
+        let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);
+        batch.push([Token::Known(TokenId(0)); 3], position, &[BlockId(0); super::MAX_TABLE_ENTRIES]);
+        let frequencies = frequencies(kernels, size)?;
+        kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, &batch))?;
+        download(&out)
+    })
+}
+
+pub fn frequencies(kernels: &dyn Kernels, head_size: usize) -> Result<Tensor> {
+    let falling = (0..head_size / 2).map(|pair| 0.8f32.powi(pair as i32));
+    upload(kernels, &Tensor::from_iter(falling, &Device::Cpu)?, DType::F32)
+}

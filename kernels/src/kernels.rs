@@ -1,0 +1,95 @@
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+use crate::{Batch, Choice, Chosen, Linear, Matrix, MatrixSource};
+
+/// One layer's keys and values for the whole pool, in the device's own layout.
+pub struct KvCache(pub(crate) Tensor);
+
+/// Operations that work in place, on tensors with one row for each token.
+///
+/// The residual stream, rotations, logits, biases and norm weights are `f32`. All other activations
+/// have [`Kernels::activation_dtype`]. On a GPU, a call only queues its work.
+pub trait Kernels: Send {
+    fn device(&self) -> &Device;
+
+    fn activation_dtype(&self) -> DType;
+
+    /// A matrix of zeros. On a CPU it takes memory only where it is written.
+    fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor>;
+
+    fn load_matrices(&self, sources: &[&dyn MatrixSource]) -> Result<Vec<Matrix>>;
+
+    /// The bytes that one block takes in one layer.
+    fn kv_block_bytes(&self) -> usize;
+
+    fn kv_cache(&self, blocks: usize) -> Result<KvCache>;
+
+    /// Runs `pass`, the only place for the operations that take `batch`. If a pass was recorded for a batch
+    /// of the same form, that one is replayed instead.
+    fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// Records `pass` for [`Kernels::run`] without running it, on a device that gains from that.
+    /// Batches that only decode have one form for each number of rows.
+    ///
+    /// The tensors that it uses must live for as long as such batches are run.
+    fn record(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// Blocks until all work has finished.
+    fn finish(&self) -> Result<()>;
+
+    /// Copies each token's row of `table` into `residual`. The table can also serve as the output head.
+    fn embed(&self, residual: &Tensor, table: &Matrix, batch: &Batch) -> Result<()>;
+
+    /// Fills each token's row of `out` with the cosines, then the sines, of its position times `frequencies`.
+    fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()>;
+
+    /// Adds `delta` to `residual`. `out` gets each row of the sum, scaled to a root mean square of 1 and
+    /// then by `weight`.
+    fn add_norm(
+        &self,
+        out: &Tensor,
+        residual: &Tensor,
+        delta: Option<&Tensor>,
+        weight: &Tensor,
+        epsilon: f32,
+    ) -> Result<()>;
+
+    /// `out = input · matrixᵀ + bias`. Without a bias, `out` may be logits.
+    fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()>;
+
+    /// `out = silu(gate) * up`, where `linear` gives the gate and then up. `gate_up` is room for those.
+    fn gated_linear(&self, out: &Tensor, gate_up: &Tensor, input: &Tensor, linear: &Linear) -> Result<()>;
+
+    /// Stores the batch's rotated keys and its values in `cache`, then lets each rotated query attend
+    /// to its sequence's cached positions up to its own. It uses `qkv` up.
+    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, cache: &KvCache, batch: &Batch) -> Result<()>;
+
+    /// Copies the rows of `input` that the batch picks into `out`.
+    fn gather_picks(&self, out: &Tensor, input: &Tensor, batch: &Batch) -> Result<()>;
+
+    /// Starts taking a token for each choice. `logits` computes the rows of at most `rows_at_once` choices,
+    /// which are then used up.
+    fn choose(
+        &self,
+        choices: &[Choice],
+        rows_at_once: usize,
+        logits: &dyn Fn(Range<usize>) -> Result<Tensor>,
+    ) -> Result<()>;
+
+    /// Blocks until the last [`Kernels::choose`] has finished, and no longer.
+    fn chosen(&self) -> Result<Vec<Chosen>>;
+}
+
+pub(crate) fn expect_form(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
+    if tensor.dtype() != dtype || tensor.dims() != shape || !tensor.is_contiguous() {
+        bail!("a kernel takes a contiguous {dtype:?} tensor of shape {shape:?}, not {tensor:?}");
+    }
+    Ok(())
+}
+
+/// Cuts `0..count` into ranges of at most `size`.
+pub(crate) fn pieces(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).step_by(size).map(move |start| start..count.min(start + size))
+}

@@ -1,0 +1,88 @@
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::{Result, Tensor};
+use paceline_core::GpuSensors;
+
+use crate::cpu::CpuKernels;
+use crate::{Isa, Kernels, Setup};
+
+/// Where kernels run.
+#[derive(Clone)]
+pub enum Processor {
+    /// On the calling thread and `threads - 1` others.
+    Cpu {
+        isa: Isa,
+        threads: usize,
+    },
+    Gpu(Arc<dyn Gpu>),
+}
+
+pub trait Gpu: Send + Sync {
+    fn ordinal(&self) -> usize;
+
+    fn name(&self) -> &str;
+
+    fn memory(&self) -> Result<GpuMemory>;
+
+    /// `None` where NVIDIA's management library is missing.
+    fn sensors(&self) -> Option<GpuSensors>;
+
+    fn kernels(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Kernels>>;
+
+    /// Queues the driver's own copy between two tensors of one form.
+    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()>;
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct GpuMemory {
+    pub free: u64,
+    pub total: u64,
+}
+
+/// `None` if the machine has no GPU at all, or this build cannot use one.
+pub fn open_gpu(ordinal: usize) -> Result<Option<Arc<dyn Gpu>>> {
+    cfg_select! {
+        feature = "cuda" => crate::cuda::open(ordinal),
+        _ => {
+            let _ = ordinal;
+            Ok(None)
+        }
+    }
+}
+
+impl Processor {
+    pub fn kernels(&self, setup: Setup) -> Result<Box<dyn Kernels>> {
+        match self {
+            &Self::Cpu { isa, threads } => Ok(Box::new(CpuKernels::new(isa, threads, setup)?)),
+            Self::Gpu(gpu) => Arc::clone(gpu).kernels(setup),
+        }
+    }
+
+    pub fn gpu(&self) -> Option<&dyn Gpu> {
+        match self {
+            Self::Cpu { .. } => None,
+            Self::Gpu(gpu) => Some(&**gpu),
+        }
+    }
+
+    /// As `--device` spells it.
+    pub fn label(&self) -> String {
+        self.gpu().map_or_else(|| "cpu".into(), |gpu| format!("cuda:{}", gpu.ordinal()))
+    }
+
+    /// Whether this is the tests' stand-in for a GPU, whose times say nothing about hardware.
+    pub fn is_simulated(&self) -> bool {
+        self.gpu().is_some_and(|gpu| gpu.name().starts_with("gpu-sim"))
+    }
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Cpu { isa, threads } => write!(f, "{threads} CPU threads ({isa})"),
+            Self::Gpu(gpu) => write!(f, "{} ({})", self.label(), gpu.name()),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+use candle_core::DType;
+
+/// What kernels are made for. A GPU sets memory aside for these limits, so that a step allocates none.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// Of the weights and the KV cache.
+    pub dtype: DType,
+    pub heads: Heads,
+    /// Tokens in a KV block.
+    pub block_size: usize,
+    /// The most rows of a batch, and the most choices of a step.
+    pub max_rows: usize,
+    /// The most entries of a batch's block tables together.
+    pub max_table_entries: usize,
+}
+
+/// The attention heads of a layer. A row of `qkv` holds all queries, then all keys, then all values.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub query: usize,
+    /// Key/value heads; each serves `query / kv` query heads.
+    pub kv: usize,
+    pub size: usize,
+}
+
+impl Heads {
+    pub fn qkv_width(self) -> usize {
+        (self.query + 2 * self.kv) * self.size
+    }
+
+    pub fn query_width(self) -> usize {
+        self.query * self.size
+    }
+
+    pub fn kv_width(self) -> usize {
+        self.kv * self.size
+    }
+
+    /// Query heads for each KV head.
+    pub fn sharing(self) -> usize {
+        self.query / self.kv
+    }
+}

@@ -1,0 +1,96 @@
+//! Whether a model fits its processor's memory, and how much is left for the KV pool.
+
+use anyhow::{Result, anyhow, ensure};
+use paceline_kernels::GpuMemory;
+
+use crate::{LoadOptions, machine};
+
+/// One part in this many of a GPU stays free, for graphs and for kernels that cuBLAS loads later.
+const GPU_RESERVE: u64 = 64;
+
+pub struct Memory<'a> {
+    options: &'a LoadOptions,
+    weight_bytes: f64,
+    gpu_at_start: Option<GpuMemory>,
+}
+
+impl<'a> Memory<'a> {
+    /// Refuses weights that cannot fit, before any is read.
+    pub fn before_weights(options: &'a LoadOptions, weight_bytes: f64) -> Result<Self> {
+        let gpu_at_start = options.processor.gpu().map(|gpu| gpu.memory()).transpose()?;
+        let memory = Self { options, weight_bytes, gpu_at_start };
+        let left = memory.left()? as f64;
+        ensure!(
+            weight_bytes < left,
+            "the model does not fit: its weights take {}, and {} can be used{}; try a smaller model{}",
+            size(weight_bytes),
+            size(left),
+            memory.gpu_figures(),
+            memory.or_more_of_the_gpu(),
+        );
+        Ok(memory)
+    }
+
+    pub fn pool_blocks(&self, block_bytes: u64) -> Result<usize> {
+        let (LoadOptions { block_size, context_len, kv_cache_tokens, .. }, left) = (self.options, self.left()?);
+        let (blocks, advice) = match (kv_cache_tokens, self.gpu_at_start) {
+            (Some(tokens), _) => (tokens.div_ceil(*block_size), "--kv-cache-tokens"),
+            (None, Some(_)) => ((left / block_bytes) as usize, "--max-num-batched-tokens"),
+            (None, None) => {
+                (machine::default_blocks(block_bytes, context_len.div_ceil(*block_size) as u64, left), "model")
+            }
+        };
+        let needed = blocks.max(1) as f64 * block_bytes as f64;
+        ensure!(
+            blocks > 0 && needed <= left as f64,
+            "the KV cache does not fit: it needs {}, and {} are left after {} of weights and a step's buffers{}; try a \
+             smaller {advice}{}",
+            size(needed),
+            size(left as f64),
+            size(self.weight_bytes),
+            self.gpu_figures(),
+            self.or_more_of_the_gpu(),
+        );
+        Ok(blocks)
+    }
+
+    /// Adds the figures to a GPU's failure to allocate.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        if !["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| format!("{error:#}").contains(code)) {
+            return error;
+        }
+        anyhow!(
+            "the model does not fit: {} of weights and the buffers for steps of {} tokens are more than is free{}; try \
+             a smaller --max-num-batched-tokens, --max-num-seqs or model",
+            size(self.weight_bytes),
+            self.options.max_step_tokens,
+            self.gpu_figures(),
+        )
+    }
+
+    /// The bytes that the model may still take.
+    fn left(&self) -> Result<u64> {
+        let (Some(gpu), Some(at_start)) = (self.options.processor.gpu(), self.gpu_at_start) else {
+            return Ok(machine::available_memory());
+        };
+        let GpuMemory { free, total } = gpu.memory()?;
+        let allowed = (self.options.gpu_memory_share * total as f64) as u64;
+        let taken = at_start.free.saturating_sub(free);
+        Ok(allowed.saturating_sub(taken).min(free.saturating_sub(total / GPU_RESERVE)))
+    }
+
+    fn gpu_figures(&self) -> String {
+        self.gpu_at_start.map_or_else(String::new, |GpuMemory { free, total }| {
+            let (free, total, share) = (size(free as f64), size(total as f64), self.options.gpu_memory_share);
+            format!(" (the GPU had {free} of {total} free, and --gpu-memory-utilization is {share})")
+        })
+    }
+
+    fn or_more_of_the_gpu(&self) -> &'static str {
+        self.gpu_at_start.map_or("", |_| ", a higher --gpu-memory-utilization, or a GPU with more free memory")
+    }
+}
+
+fn size(bytes: f64) -> String {
+    if bytes < 1e9 { format!("{:.1} MB", bytes / 1e6) } else { format!("{:.1} GB", bytes / 1e9) }
+}

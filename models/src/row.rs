@@ -1,0 +1,78 @@
+//! Which of a row's inputs need logits, what is taken from them, and what the row yields.
+
+use std::ops::Range;
+
+use paceline_core::{Input, Row, RowOutput, SequenceId, TokenId, TokenMask};
+use paceline_kernels::{Choice, Chosen};
+
+/// The inputs that need logits.
+pub fn picks(row: &Row) -> impl Iterator<Item = usize> + use<> {
+    scored(row).chain(drawn(row))
+}
+
+/// The inputs after which a known token is scored.
+fn scored(row: &Row) -> Range<usize> {
+    row.scoring.as_ref().map_or(0..0, |scoring| scoring.first..scoring.first + scoring.targets.len())
+}
+
+/// The inputs after which a token is drawn.
+fn drawn(row: &Row) -> Range<usize> {
+    let inputs = row.input.token_count();
+    row.draw.as_ref().map_or(0..0, |draw| inputs - 1 - draw.drafts..inputs)
+}
+
+/// A row whose input tokens and mask are known.
+pub struct RowWork {
+    row: Row,
+    /// The row's history, if it has one, and then its inputs.
+    tokens: Vec<TokenId>,
+    mask: Option<TokenMask>,
+}
+
+impl RowWork {
+    /// `None` if the row goes on from a `last_token` that is missing.
+    pub fn new(mut row: Row, last_token: Option<TokenId>, mask: Option<TokenMask>) -> Option<Self> {
+        let history = row.draw.as_mut().and_then(|draw| draw.history.as_mut());
+        let mut tokens = history.map_or_else(Vec::new, |history| std::mem::take(&mut history.tokens));
+        match &row.input {
+            Input::Tokens(input) => tokens.extend(input),
+            Input::LastSampled => tokens.push(last_token?),
+        }
+        Some(Self { row, tokens, mask })
+    }
+
+    pub fn sequence(&self) -> SequenceId {
+        self.row.sequence
+    }
+
+    /// One for each pick.
+    pub fn choices(&self) -> impl Iterator<Item = Choice<'_>> {
+        let scoring = self.row.scoring.iter();
+        let given =
+            scoring.flat_map(|scoring| scoring.targets.iter().map(|&token| Choice::Given { token, top: scoring.top }));
+        let drawn = self.row.draw.iter().flat_map(move |draw| {
+            drawn(&self.row).map(move |input| {
+                let (position, mask) = (self.row.position + input + 1, self.mask.as_ref());
+                let (prompt, output) = match &draw.history {
+                    Some(history) => self.tokens[..position].split_at(history.prompt_len),
+                    None => Default::default(),
+                };
+                Choice::Sample { sampling: &draw.sampling, mask, seed: draw.seed, position, prompt, output }
+            })
+        });
+        given.chain(drawn)
+    }
+
+    /// Takes this row's part of the step's results.
+    pub fn output(&self, chosen: &mut impl Iterator<Item = Chosen>) -> RowOutput {
+        let own: Vec<Chosen> = chosen.take(picks(&self.row).count()).collect();
+        let Some(mut given) = own.into_iter().collect::<Option<Vec<_>>>() else {
+            return RowOutput { failed: true, ..RowOutput::default() };
+        };
+        let mut tokens = given.split_off(scored(&self.row).len());
+        let drafts = &self.tokens[self.tokens.len() - self.row.draw.as_ref().map_or(0, |draw| draw.drafts)..];
+        let right = tokens.iter().zip(drafts).take_while(|(sampled, draft)| sampled.token == **draft).count();
+        tokens.truncate(if self.mask.is_some() { 1 } else { right + 1 });
+        RowOutput { scores: given.into_iter().filter_map(|sampled| sampled.scores).collect(), tokens, failed: false }
+    }
+}
