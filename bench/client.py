@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 THREADS = str(len(os.sched_getaffinity(0)))
+# Ordinary tokens of SmolLM2's vocabulary.
+USUAL_TOKENS = range(1000, 40000)
 
 
 @dataclass
@@ -36,6 +38,14 @@ class Server:
     pid: int
     seconds_to_ready: float
 
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as link:
+            link.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            response = link.getresponse()
+            if response.status != 200:
+                raise ValueError(f"{path} answered {response.status}: {response.read().decode()}")
+            return json.load(response)
+
     def complete(self, prompt: list[int], output_len: int) -> Reply:
         body = {
             "model": "m",
@@ -56,13 +66,13 @@ class Server:
         return Reply(sent, [at for at, _ in chunks], last_chunk)
 
 
-def random_prompt(length: int) -> list[int]:
-    """Ordinary tokens of SmolLM2's vocabulary, in an order that no cache has seen."""
-    return [random.randrange(1000, 40000) for _ in range(length)]
+def random_prompt(length: int, tokens: range = USUAL_TOKENS) -> list[int]:
+    """No cache has seen these tokens in this order."""
+    return random.choices(tokens, k=length)
 
 
-def paceline_command(binary: str, model: str, flags: Sequence[str]) -> list[str]:
-    return [binary, "serve", model, "--served-model-name", "m", "--device", "cpu", "--threads", THREADS, *flags]
+def paceline_command(binary: str, model: str, flags: Sequence[str], device: str = "cpu") -> list[str]:
+    return [binary, "serve", model, "--served-model-name", "m", "--device", device, "--threads", THREADS, *flags]
 
 
 @contextlib.contextmanager

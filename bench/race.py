@@ -4,46 +4,12 @@
 import argparse
 import statistics
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
-from client import THREADS, Reply, Server, paceline_command, random_prompt, running
+from client import THREADS, paceline_command, random_prompt, running
+from loads import Load, decode_rate, output_rate, prompt_rate
 
 GGUF_TYPES = ("bf16", "F16")
-
-
-@dataclass(frozen=True)
-class Load:
-    name: str
-    users: int
-    prompt_len: int
-    output_len: int
-    rate: Callable[["Load", list[Reply]], float]
-
-    def tokens_per_second(self, server: Server) -> float:
-        prompts = [random_prompt(self.prompt_len) for _ in range(self.users)]
-        with ThreadPoolExecutor(self.users) as pool:
-            return self.rate(self, list(pool.map(lambda prompt: server.complete(prompt, self.output_len), prompts)))
-
-
-def wall_time(replies: list[Reply]) -> float:
-    return max(reply.chunk_times[-1] for reply in replies) - min(reply.sent for reply in replies)
-
-
-def prompt_rate(load: Load, replies: list[Reply]) -> float:
-    return load.users * load.prompt_len / wall_time(replies)
-
-
-def output_rate(load: Load, replies: list[Reply]) -> float:
-    return load.users * load.output_len / wall_time(replies)
-
-
-def decode_rate(load: Load, replies: list[Reply]) -> float:
-    return (load.output_len - 1) / statistics.mean(reply.chunk_times[-1] - reply.chunk_times[0] for reply in replies)
-
-
 LOADS = [
     Load("prompt, 1 user", 1, 512, 1, prompt_rate),
     Load("decode, 1 user", 1, 16, 128, decode_rate),

@@ -1,7 +1,9 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from harness import SMOLLM2, TINY, serving
+from harness import BINARY, SIMULATED, SMOLLM2, TINY, serving
 from huggingface_hub import hf_hub_download
 
 
@@ -21,3 +23,12 @@ def smollm2(server):
 def tiny():
     with serving(TINY) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def cuda_build():
+    """The CUDA binary, built before any test starts its clock."""
+    if sys.platform != "linux":
+        pytest.skip("the CUDA compiler and the simulator need Linux")
+    subprocess.run([SIMULATED, "--version"], check=True)
+    return BINARY.parents[1] / "gpu-sim" / "release" / "paceline"

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "paceline"
+SIMULATED = ROOT / "scripts" / "gpu-sim"
 DATA = ROOT / "tests" / "data"
 TINY = DATA / "tiny-llama3"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,10 +70,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
+def serving(model, *flags, binary=BINARY, **environment):
     with tempfile.NamedTemporaryFile("r") as log, open(log.name, "w") as stderr:
-        command = [BINARY, "serve", model, "--port", "0", "--served-model-name", "m", *map(str, flags)]
-        process = subprocess.Popen(command, stderr=stderr)
+        command = [binary, "serve", model, "--port", "0", "--served-model-name", "m", *map(str, flags)]
+        process = subprocess.Popen(command, stderr=stderr, env=os.environ | environment)
         try:
             while not (ready := re.search(r"serving on (\S+)\n", Path(log.name).read_text())):
                 assert process.poll() is None, log.read()
@@ -83,9 +84,9 @@ def serving(model, *flags):
             process.wait()
 
 
-def refusal(*arguments, **environment):
+def refusal(*arguments, binary=BINARY, **environment):
     """Return the message of a start that must fail."""
-    command = [BINARY, "serve", *map(str, arguments)]
+    command = [binary, "serve", *map(str, arguments)]
     command += [] if "--port" in command else ["--port", "0"]
     result = subprocess.run(
         command, capture_output=True, text=True, timeout=60, env=os.environ | environment, check=False
