@@ -155,7 +155,9 @@ def test_a_wrong_kernel_fails_the_check_and_stops_the_start(cuda_build, tmp_path
     broken.write_bytes(cuda_build.read_bytes().replace(right, wrong))
 
     def failure(*arguments):
-        result = subprocess.run([SIMULATED, "--run", broken, *arguments], capture_output=True, text=True, timeout=300)
+        result = subprocess.run(
+            [SIMULATED, "--run", broken, *arguments], check=False, capture_output=True, text=True, timeout=300
+        )
         assert result.returncode == 1
         return result.stdout + result.stderr
 
