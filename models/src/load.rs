@@ -31,6 +31,8 @@ pub struct LoadOptions {
     pub block_size: usize,
     /// `None` sizes the pool from the memory that is available.
     pub kv_cache_tokens: Option<usize>,
+    /// On a CPU, let the pool take half of the free memory, however much that is.
+    pub large_pool: bool,
     /// The share of a GPU's memory that the model and its pool take.
     pub gpu_memory_share: f64,
     /// Run a GPU's decode steps as CUDA graphs.

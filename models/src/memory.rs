@@ -36,6 +36,7 @@ impl<'a> Memory<'a> {
         let (blocks, advice) = match (kv_cache_tokens, self.gpu_at_start) {
             (Some(tokens), _) => (tokens.div_ceil(*block_size), "--kv-cache-tokens"),
             (None, Some(_)) => ((left / block_bytes) as usize, "--max-num-batched-tokens"),
+            (None, None) if self.options.large_pool => ((left / 2 / block_bytes) as usize, "model"),
             (None, None) => {
                 (machine::default_blocks(block_bytes, context_len.div_ceil(*block_size) as u64, left), "model")
             }

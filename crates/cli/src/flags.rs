@@ -6,6 +6,7 @@ use paceline_models::DType;
 use paceline_server::Overload;
 
 use crate::device::DeviceFlags;
+use crate::pace::PaceFlags;
 use crate::vllm_flags::VllmFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -31,6 +32,9 @@ pub struct Serve {
     /// The port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
+
+    #[command(flatten)]
+    pub pace: PaceFlags,
 
     #[command(flatten)]
     pub device: DeviceFlags,

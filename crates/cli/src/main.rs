@@ -3,6 +3,7 @@
 mod check;
 mod device;
 mod flags;
+mod pace;
 mod serve;
 mod vllm_flags;
 

@@ -6,17 +6,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_core::Runner;
-use paceline_engine::{Config, Engine, Identity, Options};
+use paceline_engine::{Config, Engine, Identity, Options, warm_up};
 use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
 use paceline_server::{ServedModel, Service};
 use paceline_text::{ModelText, TextOptions};
 use tokio::net::TcpSocket;
 
 use crate::flags::{LoadFormat, Serve};
+use crate::pace::warn_if_out_of_reach;
 
 /// Far longer than a step of the largest model on a CPU at the default budget.
 const HUNG_AFTER: Duration = Duration::from_secs(300);
 const LARGE_GPU_BYTES: u64 = 70 << 30;
+/// Beyond this, a step only takes more memory.
+const MAX_USUAL_STEP_TOKENS: usize = 16384;
 const HTTP_THREADS: usize = 2;
 /// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
 const REQUEST_THREADS: usize = 8;
@@ -50,7 +53,7 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 }
 
 fn load(flags: &Serve) -> Result<Service> {
-    let (model, processor) = (flags.model()?, flags.device.open()?);
+    let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
     let folder = find_model(model, flags.revision.as_deref(), files)?;
@@ -65,7 +68,7 @@ fn load(flags: &Serve) -> Result<Service> {
         let text = scope.spawn(|| ModelText::load(&folder, &text_options));
         (ModelRunner::load(&folder, &config, &options), text.join())
     });
-    let (runner, text) =
+    let (mut runner, text) =
         (runner?, text.map_err(|_| anyhow!("the tokenizer in {} cannot be loaded", folder.display()))??);
 
     let pool_tokens = runner.cache_shape().tokens();
@@ -87,10 +90,21 @@ fn load(flags: &Serve) -> Result<Service> {
         step_tokens: options.max_step_tokens,
         max_queue: flags.max_queue,
         prefix_caching: !flags.no_enable_prefix_caching,
+        pace,
     };
+    let costs = warm_up(&mut runner, &scheduler, context_len).context("the model cannot run")?;
+    warn_if_out_of_reach(pace, &costs);
     let gpu_sensors = processor.gpu().and_then(|gpu| gpu.sensors());
-    let engine_options =
-        Options { scheduler, identity, vllm_metrics: !flags.no_vllm_metrics, gpu_sensors, hung_after: HUNG_AFTER };
+    let engine_options = Options {
+        scheduler,
+        costs,
+        hourly_cost: flags.pace.hourly_cost,
+        request_log: flags.pace.request_log.clone(),
+        identity,
+        vllm_metrics: !flags.no_vllm_metrics,
+        gpu_sensors,
+        hung_after: HUNG_AFTER,
+    };
     let engine = Engine::start(Box::new(runner), &engine_options)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
     Ok(Service::new(engine, text, model, flags.overload_status, flags.seed))
@@ -109,13 +123,16 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
         Processor::Cpu { .. } => (64, 256),
         Processor::Gpu(gpu) => (256, if gpu.memory()?.total < LARGE_GPU_BYTES { 2048 } else { 8192 }),
     };
-    let max_sequences = flags.max_num_seqs.unwrap_or(usual_sequences);
+    let profile = flags.pace.defaults();
+    let usual_step_tokens = MAX_USUAL_STEP_TOKENS.min(usual_step_tokens * profile.batch_scale);
+    let max_sequences = flags.max_num_seqs.unwrap_or(usual_sequences * profile.batch_scale);
     Ok(LoadOptions {
         processor: processor.clone(),
         dtype: flags.dtype.dtype(),
         random_weights: flags.load_format == LoadFormat::Dummy,
         block_size: flags.block_size,
         kv_cache_tokens: flags.kv_cache_tokens,
+        large_pool: profile.large_pool,
         gpu_memory_share: flags.gpu_memory_utilization,
         graphs: !flags.enforce_eager,
         context_len,

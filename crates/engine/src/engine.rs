@@ -1,12 +1,13 @@
 //! The handle that request handlers hold.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use paceline_core::{GpuSensors, Output, RequestId, Runner};
-use paceline_scheduler::{Config, Load, Refusal, Request, Scheduler};
+use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
@@ -17,6 +18,10 @@ use crate::{Failure, Identity, Update, step_loop};
 #[derive(Clone)]
 pub struct Options {
     pub scheduler: Config,
+    /// What the warm-up has learnt.
+    pub costs: CostModel,
+    pub hourly_cost: Option<f64>,
+    pub request_log: Option<PathBuf>,
     pub identity: Identity,
     /// Also export the metrics under vLLM's names.
     pub vllm_metrics: bool,
@@ -29,6 +34,7 @@ pub struct Options {
 pub struct Engine {
     shared: Arc<Shared>,
     hung_after: Duration,
+    hourly_cost: Option<f64>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -43,7 +49,7 @@ pub enum SubmitError {
 impl Engine {
     pub fn start(mut runner: Box<dyn Runner>, options: &Options) -> std::io::Result<Self> {
         let cache = runner.cache_shape();
-        let scheduler = Scheduler::new(options.scheduler, cache);
+        let scheduler = Scheduler::new(options.scheduler, cache, options.costs.clone());
         let shared = Arc::new(Shared {
             state: Mutex::new(State { scheduler, clients: HashMap::new(), stopped: None, busy_since: None }),
             work: Condvar::new(),
@@ -53,7 +59,7 @@ impl Engine {
         let for_thread = Arc::clone(&shared);
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || step_loop::run(&for_thread, &mut *runner))?;
-        Ok(Self { shared, hung_after: options.hung_after, thread: Some(thread) })
+        Ok(Self { shared, hung_after: options.hung_after, hourly_cost: options.hourly_cost, thread: Some(thread) })
     }
 
     /// Queues a request that reached the server at `arrived`. `output` makes each choice's [`Output`].
@@ -80,6 +86,11 @@ impl Engine {
     /// Counts a request that never entered the queue.
     pub fn count_rejection(&self) {
         self.shared.metrics.count_rejection();
+    }
+
+    /// In dollars.
+    pub fn hourly_cost(&self) -> Option<f64> {
+        self.hourly_cost
     }
 
     pub fn load(&self) -> Load {

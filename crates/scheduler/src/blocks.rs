@@ -65,6 +65,10 @@ impl BlockPool {
         self.shape.blocks - self.held
     }
 
+    pub fn has(&self, key: Key) -> bool {
+        self.index.contains_key(&key)
+    }
+
     /// Whether a block with this key can be shared without lowering `available`.
     pub fn is_held(&self, key: Key) -> bool {
         self.index.get(&key).is_some_and(|id| self.blocks[id.index()].holders > 0)

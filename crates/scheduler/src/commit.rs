@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use paceline_core::{BlockId, EndReason, Row, SequenceId, TokenId};
 
-use crate::{Event, Scheduler, Timeline, TokenTime};
+use crate::{Event, Scheduler, Spent, Timeline, TokenTime, Work};
 
 /// What became of one row.
 #[derive(Clone, Debug, Default)]
@@ -17,7 +17,8 @@ pub struct RowResult {
 pub(crate) struct InFlight {
     planned_at: Duration,
     rows: Vec<PlannedRow>,
-    input_tokens: usize,
+    work: Work,
+    predicted: Option<Duration>,
     /// The tables of sequences that ended while this was the newest step.
     pub released: Vec<(SequenceId, Vec<BlockId>)>,
 }
@@ -28,24 +29,39 @@ struct PlannedRow {
     end: usize,
     /// `Some` if it draws.
     drafts: Option<usize>,
-}
-
-impl InFlight {
-    pub fn new(rows: &[Row], planned_at: Duration) -> Self {
-        let planned = |row: &Row| {
-            let drafts = row.draw.as_ref().map(|draw| draw.drafts);
-            PlannedRow {
-                sequence: row.sequence,
-                end: row.position + row.input.token_count() - drafts.unwrap_or(0),
-                drafts,
-            }
-        };
-        let input_tokens = rows.iter().map(|row| row.input.token_count()).sum();
-        Self { planned_at, rows: rows.iter().map(planned).collect(), input_tokens, released: Vec::new() }
-    }
+    work: Work,
+    /// Of a row that reads a prompt, the part of its work that is on tokens from the prefix cache.
+    on_cached: Option<Work>,
 }
 
 impl Scheduler {
+    pub(crate) fn track(&self, rows: &[Row], planned_at: Duration) -> InFlight {
+        let planned = |row: &Row| {
+            let (sequence, work) = (&self.sequences[&row.sequence], Work::of_row(row));
+            let (drafts, cached) =
+                (row.draw.as_ref().map(|draw| draw.drafts), sequence.cached_tokens.unwrap_or(0).min(row.position));
+            let on_cached = Work { context: cached, pairs: work.tokens * cached, ..Work::default() };
+            PlannedRow {
+                sequence: row.sequence,
+                end: row.position + work.tokens - drafts.unwrap_or(0),
+                drafts,
+                work,
+                on_cached: (row.position < sequence.prompt.len()).then_some(on_cached),
+            }
+        };
+        let rows: Vec<PlannedRow> = rows.iter().map(planned).collect();
+        let work = rows.iter().map(|row| row.work).sum();
+        InFlight { planned_at, rows, work, predicted: self.costs.predict(work), released: Vec::new() }
+    }
+
+    /// When the steps in flight are expected to have ended.
+    pub(crate) fn busy_until(&self) -> Duration {
+        let after = |start: Duration, step: &InFlight| {
+            start.max(step.planned_at).saturating_add(step.predicted.unwrap_or_default())
+        };
+        self.in_flight.iter().fold(self.last_commit, after)
+    }
+
     /// Ends the oldest step in flight. For each row, returns why its sequence has just ended, if it has.
     pub fn commit(&mut self, results: &[RowResult], now: Duration) -> Vec<Option<EndReason>> {
         let step = self.in_flight.pop_front().expect("a step in flight");
@@ -53,12 +69,20 @@ impl Scheduler {
         for (holder, table) in &step.released {
             self.pool.release(*holder, table);
         }
+        let took = now.saturating_sub(step.planned_at.max(self.last_commit));
+        let spent = self.share_time(&step, took);
+        self.costs.learn(step.work, took);
         let live_results = step.rows.iter().zip(results).filter(|(row, _)| self.is_live(row.sequence));
+        let prompt_rows = step.rows.iter().filter(|row| row.on_cached.is_some());
         self.events.push(Event::Stepped {
-            time: now.saturating_sub(step.planned_at.max(self.last_commit)),
+            time: took,
             sequences: step.rows.len(),
-            input_tokens: step.input_tokens,
+            input_tokens: step.work.tokens,
             output_tokens: live_results.map(|(_, result)| result.tokens.len()).sum(),
+            predicted: step.predicted,
+            decoding: step.rows.len() - prompt_rows.clone().count(),
+            prompt_tokens: prompt_rows.map(|row| row.work.tokens).sum(),
+            spent,
         });
         self.last_commit = now;
         let time = TokenTime { at: now, batch: step.rows.len() };
@@ -76,6 +100,24 @@ impl Scheduler {
         }
     }
 
+    /// Books a step's time to its requests.
+    fn share_time(&mut self, step: &InFlight, took: Duration) -> Spent {
+        let (time_of, mut spent) = (|part| took.mul_f64(self.costs.share(step.work, part)), Spent::default());
+        for row in &step.rows {
+            let (own, on_cached) = (time_of(row.work), row.on_cached.map(time_of));
+            match on_cached {
+                Some(cached) => {
+                    (spent.prompt, spent.cached) = (spent.prompt + own.saturating_sub(cached), spent.cached + cached)
+                }
+                None => spent.output += own,
+            }
+            if let Some(live) = self.requests.get_mut(&row.sequence.request) {
+                live.timeline.step_time += own;
+            }
+        }
+        spent
+    }
+
     fn commit_row(&mut self, row: &PlannedRow, result: &RowResult, time: TokenTime) -> Option<EndReason> {
         let sequence = self.sequences.get_mut(&row.sequence)?;
         let timeline = &mut self.requests.get_mut(&row.sequence.request)?.timeline;
@@ -89,6 +131,11 @@ impl Scheduler {
         for &token in &result.tokens {
             sequence.output.push(token);
             self.events.extend(record_token(timeline, row.sequence.choice, time));
+        }
+
+        self.queue.tenants.charge(&sequence.account, result.tokens.len());
+        if prompt_read {
+            self.promised.remove(&row.sequence.request);
         }
 
         // Each token after the first confirms one draft.

@@ -35,5 +35,20 @@ pub enum Event {
         sequences: usize,
         input_tokens: usize,
         output_tokens: usize,
+        predicted: Option<Duration>,
+        /// The sequences that were past their prompt.
+        decoding: usize,
+        /// The input tokens of the others.
+        prompt_tokens: usize,
+        spent: Spent,
     },
+}
+
+/// What a step's time went to.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Spent {
+    pub prompt: Duration,
+    /// Attention from computed prompt tokens to those that came from the prefix cache.
+    pub cached: Duration,
+    pub output: Duration,
 }

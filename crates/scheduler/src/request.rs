@@ -2,6 +2,8 @@ use std::sync::Arc;
 
 use paceline_core::{Sampling, TokenId};
 
+use crate::Tier;
+
 /// Prompts that each get the same number of choices. Choice `k` of prompt `p` is number `p * n + k`.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -11,10 +13,17 @@ pub struct Request {
     pub sampling: Arc<Sampling>,
     /// Score the prompt's own tokens, beside this many of the likeliest.
     pub score_prompt: Option<usize>,
-    /// Lower goes first.
+    pub tier: Tier,
+    /// Within a tier, lower goes first.
     pub priority: i64,
     /// Only requests with the same salt share KV blocks.
     pub cache_salt: String,
+    /// Who shares a tier with others. It is shown and logged, so it is no secret.
+    pub tenant: Arc<str>,
+    /// Who shares the tenant's part with others.
+    pub user: Arc<str>,
+    /// What its client knows it by.
+    pub reply_id: Arc<str>,
 }
 
 #[derive(Clone, Debug)]
@@ -27,6 +36,8 @@ pub struct Prompt {
 pub enum Refusal {
     #[error("the queue is full: {waiting} requests are waiting (--max-queue); try again shortly")]
     QueueFull { waiting: usize },
+    #[error("the server is too busy to serve this request on target (--on-overload reject); try again shortly")]
+    Overloaded,
     #[error("the prompt and its reply need {tokens} tokens; the KV cache holds {pool} (--kv-cache-tokens)")]
     TooLong { tokens: usize, pool: usize },
     #[error("a request needs at least one prompt token and one choice")]
@@ -41,7 +52,11 @@ impl Request {
             seeds: vec![0],
             sampling: Arc::new(Sampling::greedy()),
             score_prompt: None,
+            tier: Tier::Default,
             priority: 0,
+            tenant: Arc::default(),
+            user: Arc::default(),
+            reply_id: Arc::default(),
             cache_salt: String::new(),
         }
     }

@@ -7,8 +7,11 @@ use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, 
 
 use crate::blocks::{BlockPool, Key};
 use crate::commit::InFlight;
+use crate::lengths::Lengths;
+use crate::pace::Pacer;
+use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
-use crate::{Event, Refusal, Request, Timeline};
+use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Timeline};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -19,6 +22,7 @@ pub struct Config {
     /// A request is refused while this many sequences wait, beyond those that the next step will admit.
     pub max_queue: usize,
     pub prefix_caching: bool,
+    pub pace: Pace,
 }
 
 /// The state of the queue. Each choice of a request counts, since each takes a slot.
@@ -29,6 +33,8 @@ pub struct Load {
     pub oldest_wait: Duration,
     /// The share of the KV pool that sequences hold.
     pub kv_usage: f64,
+    /// When the head of the queue was last tried.
+    pub held_back: Option<HeldBack>,
 }
 
 pub struct Scheduler {
@@ -36,10 +42,13 @@ pub struct Scheduler {
     pub(crate) pool: BlockPool,
     pub(crate) sequences: HashMap<SequenceId, Sequence>,
     pub(crate) requests: HashMap<RequestId, LiveRequest>,
-    pub(crate) waiting: BTreeSet<Rank>,
+    pub(crate) queue: Queue,
     pub(crate) running: BTreeSet<Rank>,
-    /// Whether the head of the queue had a slot, and no blocks, when it was last tried.
-    pub(crate) short_of_blocks: bool,
+    pub(crate) held_back: Option<HeldBack>,
+    /// The requests that are expected to get their first token in time, and do not have it yet.
+    pub(crate) promised: BTreeSet<RequestId>,
+    pub(crate) costs: CostModel,
+    pub(crate) lengths: Lengths,
     pub(crate) in_flight: VecDeque<InFlight>,
     pub(crate) last_commit: Duration,
     pub(crate) events: Vec<Event>,
@@ -53,15 +62,18 @@ pub(crate) struct LiveRequest {
 }
 
 impl Scheduler {
-    pub fn new(config: Config, cache: CacheShape) -> Self {
+    pub fn new(config: Config, cache: CacheShape, costs: CostModel) -> Self {
         Self {
             config: Config { max_running: config.max_running.min(config.step_tokens), ..config },
             pool: BlockPool::new(cache),
             sequences: HashMap::new(),
             requests: HashMap::new(),
-            waiting: BTreeSet::new(),
+            queue: Queue::default(),
             running: BTreeSet::new(),
-            short_of_blocks: false,
+            held_back: None,
+            promised: BTreeSet::new(),
+            costs,
+            lengths: Lengths::default(),
             in_flight: VecDeque::new(),
             last_commit: Duration::ZERO,
             events: Vec::new(),
@@ -73,8 +85,8 @@ impl Scheduler {
     /// Queues a request that reached the server at `arrived`.
     pub fn add(&mut self, request: &Request, arrived: Duration) -> Result<RequestId, Refusal> {
         request.check(self.cache.tokens())?;
-        let waiting = self.waiting.len();
-        let blocked = self.short_of_blocks && waiting > 0;
+        let waiting = self.queue.len();
+        let blocked = self.held_back.is_some_and(|cause| cause != HeldBack::Slots) && waiting > 0;
         let free_slots = if blocked { 0 } else { self.config.max_running - self.running.len() };
         if waiting >= self.config.max_queue.saturating_add(free_slots) {
             return Err(Refusal::QueueFull { waiting });
@@ -82,13 +94,10 @@ impl Scheduler {
 
         let id = RequestId(self.next_request);
         self.next_request += 1;
-        let root = Key::root(&request.cache_salt);
-        for choice in 0..request.choices() {
-            let sequence = Sequence::new(SequenceId { request: id, choice }, request, root, arrived);
-            self.waiting.insert(sequence.rank);
-            self.sequences.insert(sequence.rank.id, sequence);
-        }
         let timeline = Timeline {
+            reply_id: request.reply_id.clone(),
+            tier: request.tier,
+            tenant: request.tenant.clone(),
             arrived,
             queue_ahead: waiting,
             prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
@@ -96,14 +105,32 @@ impl Scheduler {
             ..Timeline::default()
         };
         self.requests.insert(id, LiveRequest { timeline, live_choices: request.choices() });
-        Ok(id)
+        let verdict = self.judge(id, arrived.max(self.last_commit), |scheduler| scheduler.add_sequences(id, request));
+        if verdict.is_err() {
+            (0..request.choices()).for_each(|choice| _ = self.remove(SequenceId { request: id, choice }));
+            self.promised.remove(&id);
+            self.requests.remove(&id);
+        }
+        verdict.map(|()| id)
+    }
+
+    fn add_sequences(&mut self, id: RequestId, request: &Request) {
+        let (root, arrived) = (Key::root(&request.cache_salt), self.requests[&id].timeline.arrived);
+        for id in (0..request.choices()).map(|choice| SequenceId { request: id, choice }) {
+            let mut sequence = Sequence::new(id, request, root, arrived);
+            if self.config.pace.is_set() {
+                sequence.expect_hits(&self.pool, self.config.prefix_caching);
+            }
+            self.queue.tenants.join(&sequence.account);
+            self.sequences.insert(id, sequence);
+            self.enqueue(id);
+        }
     }
 
     /// Ends what is left of a request, wherever it is. One that has ended is left alone.
     pub fn abort(&mut self, request: RequestId, reason: EndReason, now: Duration) {
-        let choices = self.requests.get(&request).map_or(0, |live| live.timeline.choices.len());
-        for choice in 0..choices {
-            self.end(SequenceId { request, choice }, reason, now);
+        for id in self.sequences_of(request).collect::<Vec<_>>() {
+            self.end(id, reason, now);
         }
     }
 
@@ -119,24 +146,26 @@ impl Scheduler {
     /// The next step; `None` if there is no work, or none until the step in flight is committed.
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
-        if !self.grow_tables(now) {
+        self.demote_missed(now);
+        if !self.grow_tables(now) || !self.admit(now) {
             return None;
         }
-        self.admit();
         let rows = self.share_budget();
         if rows.is_empty() {
             return None;
         }
         self.mark_started(&rows, now);
-        self.in_flight.push_back(InFlight::new(&rows, now));
+        let step = self.track(&rows, now);
+        self.in_flight.push_back(step);
         Some(Step { rows })
     }
 
     pub fn load(&self, now: Duration) -> Load {
-        let oldest = self.waiting.iter().map(|rank| self.sequences[&rank.id].waiting_since).min();
+        let oldest = self.queue.ids().map(|id| self.sequences[&id].waiting_since).min();
         Load {
             running: self.running.len(),
-            waiting: self.waiting.len(),
+            waiting: self.queue.len(),
+            held_back: self.held_back.filter(|_| oldest.is_some()),
             oldest_wait: oldest.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             kv_usage: self.pool.held() as f64 / self.cache.blocks as f64,
         }
@@ -156,10 +185,19 @@ impl Scheduler {
         std::mem::take(&mut self.events)
     }
 
+    pub(crate) fn pacer(&self) -> Pacer<'_> {
+        Pacer::new(self.config.pace, &self.costs, self.config.step_tokens)
+    }
+
+    /// Those that are live.
+    pub(crate) fn sequences_of(&self, request: RequestId) -> impl Iterator<Item = SequenceId> {
+        let choices = self.requests.get(&request).map_or(0, |live| live.timeline.choices.len());
+        (0..choices).map(move |choice| SequenceId { request, choice }).filter(|&id| self.is_live(id))
+    }
+
     pub(crate) fn end(&mut self, id: SequenceId, reason: EndReason, now: Duration) {
-        let Some(sequence) = self.sequences.remove(&id) else { return };
-        self.waiting.remove(&sequence.rank);
-        self.running.remove(&sequence.rank);
+        let Some(sequence) = self.remove(id) else { return };
+        self.lengths.learn(sequence.output.len(), reason);
         self.release(id, sequence.table);
 
         let live = self.requests.get_mut(&id.request).expect("a live sequence's request");
@@ -167,10 +205,20 @@ impl Scheduler {
         live.timeline.ended = Some((now, greatest));
         live.live_choices -= 1;
         if live.live_choices == 0 {
-            let timeline = std::mem::take(&mut live.timeline);
+            let mut timeline = std::mem::take(&mut live.timeline);
+            timeline.on_target = self.config.pace.was_held(&timeline);
+            self.promised.remove(&id.request);
             self.requests.remove(&id.request);
             self.events.push(Event::Ended { request: id.request, timeline });
         }
+    }
+
+    fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
+        let sequence = self.sequences.remove(&id)?;
+        self.queue.remove(id);
+        self.queue.tenants.leave(&sequence.account);
+        self.running.remove(&sequence.rank);
+        Some(sequence)
     }
 
     /// Frees a block table once no step can be using it.

@@ -8,20 +8,22 @@ use paceline_core::{BlockId, Draw, History, Input, Row, Sampling, Scoring, Seque
 
 use crate::Request;
 use crate::blocks::{BlockPool, Key};
+use crate::pace::Reading;
+use crate::queue::Class;
+use crate::tenants::Account;
 
-/// One step of priority is worth this much waiting, so that a low priority is served in the end.
-const WAIT_PER_PRIORITY: Duration = Duration::from_secs(60);
-
-/// The order of service: the most important sequence has the lowest rank.
+/// Of the sequences that run, the one with the highest rank is preempted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
-    due_nanos: i128,
+    pub class: Class,
     pub id: SequenceId,
 }
 
 pub struct Sequence {
     pub rank: Rank,
-    pub priority: i64,
+    pub account: Account,
+    /// It cannot get its first token in time.
+    pub late: bool,
     pub waiting_since: Duration,
     pub prompt: Arc<[TokenId]>,
     pub output: Vec<TokenId>,
@@ -30,6 +32,9 @@ pub struct Sequence {
     pub reports_prompt: bool,
     /// Prompt tokens that the prefix cache gave it when it was first admitted.
     pub cached_tokens: Option<usize>,
+    /// For forecasts: the tokens that it is expected not to compute, and the blocks of those that others hold.
+    expected_hits: usize,
+    pub held_hits: usize,
     /// Positions that are in the cache, or will be after the steps in flight.
     pub planned: usize,
     pub draws_in_flight: usize,
@@ -51,11 +56,12 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(id: SequenceId, request: &Request, root: Key, arrived: Duration) -> Self {
         let (prompt, choice) = (&request.prompts[id.choice / request.seeds.len()], id.choice % request.seeds.len());
-        let due_nanos =
-            arrived.as_nanos() as i128 + i128::from(request.priority) * WAIT_PER_PRIORITY.as_nanos() as i128;
         Self {
-            rank: Rank { due_nanos, id },
-            priority: request.priority,
+            rank: Rank { class: Class { tier: request.tier, priority: request.priority }, id },
+            account: Account { tier: request.tier, names: [&request.tenant, &request.user].map(Arc::clone) },
+            late: false,
+            expected_hits: 0,
+            held_hits: 0,
             waiting_since: arrived,
             prompt: Arc::clone(&prompt.tokens),
             output: Vec::new(),
@@ -87,6 +93,37 @@ impl Sequence {
         (self.len() + usize::from(draws_again)).saturating_sub(self.planned)
     }
 
+    /// Whether it generates tokens after its first, and so has a rate.
+    pub fn streams(&self) -> bool {
+        self.max_tokens > 1
+    }
+
+    /// What it is expected still to read before it decodes.
+    pub fn reading(&self) -> Reading {
+        let decodes = !self.table.is_empty() && self.planned + usize::from(!self.output.is_empty()) >= self.len();
+        let position = if decodes { self.len() } else { self.planned.max(self.expected_hits) };
+        Reading { position, remaining: self.len() - position }
+    }
+
+    pub fn unread(&self) -> usize {
+        self.reading().remaining
+    }
+
+    /// Looks its prompt up in the index. A later choice will also find what the first has put there.
+    pub fn expect_hits(&mut self, pool: &BlockPool, prefix_caching: bool) {
+        let follows = !self.reports_prompt;
+        let shareable = self.shareable(pool, prefix_caching);
+        let count =
+            |found: fn(&BlockPool, Key) -> bool| shareable.iter().filter(|&&key| follows || found(pool, key)).count();
+        (self.expected_hits, self.held_hits) = (count(BlockPool::has) * pool.block_size(), count(BlockPool::is_held));
+    }
+
+    pub fn give_up_blocks(&mut self, prefix_caching: bool) -> Vec<BlockId> {
+        self.expected_hits = if prefix_caching { self.planned.min(self.len() - 1) } else { 0 };
+        (self.planned, self.held_hits) = (0, 0);
+        std::mem::take(&mut self.table)
+    }
+
     /// Whether its next input falls beyond its block table.
     pub fn needs_block(&self, block_size: usize) -> bool {
         self.remaining() > 0 && self.planned >= self.table.len() * block_size
@@ -104,7 +141,8 @@ impl Sequence {
         // Every hit is held before anything is allocated, which might evict one.
         let shareable = self.shareable(pool, prefix_caching);
         let found: Vec<(Key, Option<BlockId>)> = shareable.iter().map(|&key| (key, pool.share(key))).collect();
-        self.cached_tokens.get_or_insert(found.iter().filter(|(_, block)| block.is_some()).count() * block_size);
+        self.expected_hits = found.iter().filter(|(_, block)| block.is_some()).count() * block_size;
+        self.cached_tokens.get_or_insert(self.expected_hits);
         for (key, block) in found {
             self.table.push(block.unwrap_or_else(|| {
                 let block = pool.allocate(id);

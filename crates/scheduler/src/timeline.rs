@@ -1,11 +1,19 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_core::EndReason;
 
+use crate::Tier;
+
 /// What happened to one request. Metrics and a reply's `timings` both read this record.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timeline {
+    pub reply_id: Arc<str>,
+    pub tier: Tier,
+    pub tenant: Arc<str>,
     pub arrived: Duration,
+    /// At its arrival, where a target is set and it was expected within that.
+    pub predicted_ttft: Option<Duration>,
     /// Sequences that were waiting when it arrived.
     pub queue_ahead: usize,
     /// When the first step that worked for it began.
@@ -20,6 +28,10 @@ pub struct Timeline {
     pub preemptions: usize,
     /// When its latest choice ended, and the greatest reason of those that have.
     pub ended: Option<(Duration, EndReason)>,
+    /// Once it has ended, where a target is set.
+    pub on_target: Option<bool>,
+    /// Its share of the time of its steps.
+    pub step_time: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +45,11 @@ pub struct TokenTime {
 impl Timeline {
     pub fn output_tokens(&self) -> usize {
         self.choices.iter().map(Vec::len).sum()
+    }
+
+    /// Whether it has ended with its whole reply.
+    pub fn is_complete(&self) -> bool {
+        self.ended.is_some_and(|(_, reason)| !matches!(reason, EndReason::Cancelled | EndReason::Error))
     }
 
     /// From arrival to the first step.

@@ -52,6 +52,7 @@ impl ApiError {
             SubmitError::Refused(Refusal::QueueFull { .. }) => {
                 Self::new(busy, error.to_string()).with_code("queue_full")
             }
+            SubmitError::Refused(Refusal::Overloaded) => Self::new(busy, error.to_string()).with_code("overloaded"),
             SubmitError::Refused(Refusal::TooLong { .. }) => Self::too_long("prompt", error.to_string()),
             SubmitError::Refused(Refusal::Empty) => Self::bad_request(error.to_string()),
             SubmitError::Failed(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),

@@ -33,6 +33,8 @@ pub struct Service {
     pub(crate) model: ServedModel,
     pub(crate) overload: Overload,
     pub(crate) started: u64,
+    /// Keys the hashes that stand for API keys.
+    pub(crate) secret: [u8; 32],
     seeds: Mutex<StdRng>,
 }
 
@@ -40,7 +42,7 @@ impl Service {
     /// `seed` fixes the seeds of requests that bring none, in the order of their arrival.
     pub fn new(engine: Engine, text: ModelText, model: ServedModel, overload: Overload, seed: Option<u64>) -> Self {
         let seeds = Mutex::new(seed.map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64));
-        Self { engine, text, model, overload, started: unix_seconds(), seeds }
+        Self { engine, text, model, overload, started: unix_seconds(), secret: rand::random(), seeds }
     }
 
     pub(crate) fn next_seed(&self) -> u64 {

@@ -16,6 +16,7 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
         random_weights: false,
         gpu_memory_share: 0.9,
         graphs: true,
+        large_pool: false,
         max_sequences: 8,
         dtype,
         block_size: 16,
@@ -27,7 +28,7 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
 }
 
 fn scheduling(step_tokens: usize) -> Config {
-    Config { max_running: 8, step_tokens, max_queue: 100, prefix_caching: true }
+    Config { max_running: 8, step_tokens, max_queue: 100, prefix_caching: true, pace: Default::default() }
 }
 
 fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> Engine {
@@ -36,6 +37,9 @@ fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> E
         scheduler: scheduling(step_tokens),
         identity: Identity::default(),
         vllm_metrics: false,
+        costs: Default::default(),
+        hourly_cost: None,
+        request_log: None,
         gpu_sensors: None,
         hung_after,
     };

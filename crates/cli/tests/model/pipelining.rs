@@ -62,7 +62,7 @@ fn overlapped_steps_give_the_solo_replies_with_masks_penalties_and_preemption() 
 fn drafts_save_steps_and_leave_the_reply_as_it_was() {
     let solo = gather(submit(&engine(tiny(512), 512), &request(1), false)).tokens;
     let mut runner = tiny(512);
-    let mut scheduler = Scheduler::new(scheduling(64), runner.cache_shape());
+    let mut scheduler = Scheduler::new(scheduling(64), runner.cache_shape(), Default::default());
     let sequence = SequenceId { request: scheduler.add(&request(1), Duration::ZERO).unwrap(), choice: 0 };
     let (mut reply, mut steps) = (Vec::new(), 0);
     while scheduler.is_live(sequence) {

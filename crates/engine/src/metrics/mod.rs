@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use metrics::Histogram;
 use metrics_exporter_prometheus::PrometheusHandle;
-use paceline_core::{CacheShape, EndReason, GpuSensors};
+use paceline_core::{CacheShape, GpuSensors};
 use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
 
@@ -70,7 +70,7 @@ impl Metrics {
                 vllm.preemptions.increment(1);
             }
             Event::Ended { ref timeline, .. } => self.record_end(timeline),
-            Event::Stepped { time, sequences, input_tokens, output_tokens } => {
+            Event::Stepped { time, sequences, input_tokens, output_tokens, .. } => {
                 own.busy_seconds.increment(time);
                 own.step_time.record(time);
                 own.step_sequences.record(sequences as f64);
@@ -120,7 +120,7 @@ impl Metrics {
             vllm.mean_gap.record(gap);
         }
         // A request that was cut short says nothing about how long a reply takes.
-        if !matches!(reason, EndReason::Cancelled | EndReason::Error) {
+        if timeline.is_complete() {
             observe([&own.total, &vllm.total], total);
             vllm.decode.record(timeline.decode_time().unwrap_or_default());
             vllm.inference.record(total.saturating_sub(timeline.queue_time().unwrap_or_default()));

@@ -21,8 +21,9 @@ fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
 fn buckets_resolve_a_millisecond_and_reach_minutes() {
     for seconds in [0.001, 0.003, 0.08, 400.0] {
         let metrics = Metrics::new(&Identity::default(), CACHE, true, None);
-        let config = Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true };
-        let mut scheduler = Scheduler::new(config, CACHE);
+        let config =
+            Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true, pace: Default::default() };
+        let mut scheduler = Scheduler::new(config, CACHE, Default::default());
         for _ in 0..8 {
             scheduler.add(&Request::greedy(&[TokenId(0)], 1), Duration::ZERO).unwrap();
         }

@@ -1,7 +1,8 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use paceline_core::{CacheShape, EndReason, RequestId, Sampling, SequenceId, TokenId};
-use paceline_scheduler::{Config, Event, Prompt, Refusal, Request};
+use paceline_scheduler::{Config, Event, Pace, Prompt, Refusal, Request, Tier};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -34,12 +35,25 @@ fn prompt() -> impl Strategy<Value = Prompt> {
 fn action() -> impl Strategy<Value = Action> {
     let rarely = || prop::bool::weighted(0.15);
     let (prompts, seeds) = (prop::collection::vec(prompt(), 1..3), prop::collection::vec(0..2u64, 1..3));
-    let add = (prompts, seeds, rarely(), rarely(), rarely(), -1..2i64, 1..30usize).prop_map(
-        |(prompts, seeds, scored, salted, penalised, priority, stop_after)| {
+    let standing = (prop::sample::select(&[Tier::Priority, Tier::Default, Tier::Flex][..]), -1..2i64, "[ab]?", "[cd]?");
+    let add = (prompts, seeds, rarely(), rarely(), rarely(), standing, 1..30usize).prop_map(
+        |(prompts, seeds, scored, salted, penalised, (tier, priority, tenant, user), stop_after)| {
             let sampling = Arc::new(Sampling { presence_penalty: f32::from(penalised), ..Sampling::default() });
             let (score_prompt, cache_salt) = (scored.then_some(0), salted.to_string());
+            let (tenant, user, reply_id) = (tenant.into(), user.into(), "".into());
             Action::Add {
-                request: Request { prompts, seeds, sampling, score_prompt, priority, cache_salt },
+                request: Request {
+                    prompts,
+                    seeds,
+                    sampling,
+                    score_prompt,
+                    tier,
+                    priority,
+                    cache_salt,
+                    tenant,
+                    user,
+                    reply_id,
+                },
                 stop_after,
             }
         },
@@ -53,10 +67,16 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 fn setup() -> impl Strategy<Value = (Config, CacheShape)> {
-    (1..8usize, 1..40usize, prop::bool::weighted(0.8), 1..7usize, 30..160usize).prop_map(
-        |(max_running, step_tokens, prefix_caching, block_size, pool)| {
+    let ttft = prop::option::of((1..2000u64).prop_map(Duration::from_millis));
+    let pace = (ttft, prop::option::of(5.0..20.0), any::<bool>()).prop_map(|(ttft, tokens_per_second, reject)| Pace {
+        ttft,
+        tokens_per_second,
+        reject: reject && (ttft.is_some() || tokens_per_second.is_some()),
+    });
+    (1..8usize, 1..40usize, prop::bool::weighted(0.8), 1..7usize, 30..160usize, pace).prop_map(
+        |(max_running, step_tokens, prefix_caching, block_size, pool, pace)| {
             (
-                Config { max_running, step_tokens, max_queue: 20, prefix_caching },
+                Config { max_running, step_tokens, max_queue: 20, prefix_caching, pace },
                 CacheShape { blocks: pool / block_size, block_size },
             )
         },
@@ -71,6 +91,7 @@ fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: boo
             Action::Add { request, stop_after } => match world.add(request, *stop_after) {
                 Ok(id) => accepted.push((id, request, *stop_after)),
                 Err(Refusal::QueueFull { waiting }) => assert!(waiting >= config.max_queue),
+                Err(Refusal::Overloaded) => assert!(config.pace.reject && world.is_busy()),
                 Err(refusal) => assert!(matches!(refusal, Refusal::TooLong { tokens, .. } if tokens > cache.tokens())),
             },
             Action::Cancel(request) => world.cancel(RequestId(*request)),
@@ -155,7 +176,7 @@ proptest! {
     /// The flood keeps the queue full of requests that are shorter, and of the same or a better priority.
     #[test]
     fn a_request_that_needs_the_whole_pool_is_not_starved((config, cache) in setup(), overlap: bool, handicap in 0..2i64) {
-        let mut world = World::new(config, cache, overlap);
+        let mut world = World::new(Config { pace: Pace { reject: false, ..config.pace }, ..config }, cache, overlap);
         let flood = |world: &mut World| {
             while world.add(&Request::greedy(&[TokenId(1); 3], 2), 2).is_ok() {}
             world.turn();

@@ -1,11 +1,17 @@
 //! The policies, each on a small example, with one and with two steps in flight.
 
 use paceline_core::{CacheShape, RequestId, TokenId};
-use paceline_scheduler::{Config, Refusal, Request};
+use paceline_scheduler::{Config, Pace, Refusal, Request};
 
 use crate::world::{STEP_TIME, World};
 
-const CONFIG: Config = Config { max_running: 16, step_tokens: 128, max_queue: 1000, prefix_caching: true };
+const CONFIG: Config = Config {
+    max_running: 16,
+    step_tokens: 128,
+    max_queue: 1000,
+    prefix_caching: true,
+    pace: Pace { ttft: None, tokens_per_second: None, reject: false },
+};
 
 fn worlds(config: Config, pool_tokens: usize) -> [World; 2] {
     [false, true].map(|overlap| World::new(config, CacheShape { blocks: pool_tokens / 16, block_size: 16 }, overlap))

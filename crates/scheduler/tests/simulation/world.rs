@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use paceline_core::{CacheShape, EndReason, RequestId, SequenceId, Step, TokenId};
-use paceline_scheduler::{Config, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline};
+use paceline_scheduler::{Config, CostModel, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline};
 
 use crate::device::{Device, Solo};
 
@@ -34,7 +34,7 @@ pub struct Choice {
 impl World {
     pub fn new(config: Config, cache: CacheShape, overlap: bool) -> Self {
         let (now, choices, ended, events, in_flight) = Default::default();
-        let (scheduler, device) = (Scheduler::new(config, cache), Device::new(cache));
+        let (scheduler, device) = (Scheduler::new(config, cache, CostModel::default()), Device::new(cache));
         Self { scheduler, now, choices, ended, events, config, overlap, device, in_flight }
     }
 
@@ -52,6 +52,10 @@ impl World {
     pub fn cancel(&mut self, request: RequestId) {
         self.scheduler.abort(request, EndReason::Cancelled, self.now);
         self.take_events();
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty() || self.scheduler.load(self.now) != Load::default()
     }
 
     /// One turn of the engine's loop; false if there was nothing to do.

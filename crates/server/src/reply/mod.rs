@@ -40,7 +40,7 @@ pub trait Format: Default + Send + 'static {
 pub struct Reply<F> {
     generation: Generation,
     tokenizer: Arc<Tokenizer>,
-    id: String,
+    hourly_cost: Option<f64>,
     created: u64,
     /// `None` until a choice's first update.
     formats: Vec<Option<F>>,
@@ -54,6 +54,7 @@ struct Envelope<'a, C> {
     object: &'static str,
     created: u64,
     model: &'a str,
+    service_tier: &'static str,
     choices: Vec<Choice<C>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
@@ -76,9 +77,9 @@ struct Choice<C> {
 }
 
 impl<F: Format> Reply<F> {
-    pub fn new(generation: Generation, tokenizer: Arc<Tokenizer>) -> Self {
+    pub fn new(generation: Generation, tokenizer: Arc<Tokenizer>, hourly_cost: Option<f64>) -> Self {
         Self {
-            id: format!("{}{:032x}", F::ID_PREFIX, rand::random::<u128>()),
+            hourly_cost,
             created: unix_seconds(),
             formats: (0..generation.request.choices()).map(|_| None).collect(),
             completion_tokens: 0,
@@ -134,13 +135,14 @@ impl<F: Format> Reply<F> {
         let presentation = &self.generation.presentation;
         let of_only_prompt = choices.first().filter(|_| self.generation.prompts.len() == 1);
         Envelope {
-            id: &self.id,
+            id: &self.generation.request.reply_id,
             object,
             created: self.created,
             model: &presentation.model,
+            service_tier: self.generation.request.tier.name(),
             usage: with_usage.then(|| self.usage()),
             prompt_token_ids: of_only_prompt.and_then(|choice| choice.prompt_token_ids.clone()),
-            timings: timeline.map(|timeline| Timings::new(timeline, presentation.token_timings)),
+            timings: timeline.map(|timeline| Timings::new(timeline, presentation.token_timings, self.hourly_cost)),
             choices,
         }
     }

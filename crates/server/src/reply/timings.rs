@@ -21,6 +21,12 @@ pub struct Timings {
     itl_max_ms: Option<f64>,
     preemptions: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
+    on_target: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expected_ttft_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost_usd: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     tokens: Option<Vec<Token>>,
 }
 
@@ -31,7 +37,7 @@ struct Token {
 }
 
 impl Timings {
-    pub fn new(timeline: &Timeline, with_tokens: bool) -> Self {
+    pub fn new(timeline: &Timeline, with_tokens: bool, hourly_cost: Option<f64>) -> Self {
         let mut gaps: Vec<Duration> = timeline.gaps().collect();
         gaps.sort_unstable();
         // By nearest rank, so that each figure is a gap that really occurred.
@@ -53,6 +59,9 @@ impl Timings {
             itl_p99_ms: percentile(99),
             itl_max_ms: percentile(100),
             preemptions: timeline.preemptions,
+            on_target: timeline.on_target,
+            expected_ttft_ms: timeline.predicted_ttft.map(ms),
+            cost_usd: hourly_cost.map(|dollars| dollars * timeline.step_time.as_secs_f64() / 3600.0),
             tokens: with_tokens.then(|| tokens(timeline)),
         }
     }
@@ -87,14 +96,17 @@ mod tests {
             cached_tokens: 32,
             choices: vec![[1250, 1260, 1280, 1750].map(|ms| TokenTime { at: at(ms), batch: 2 }).into()],
             preemptions: 1,
-            ended: None,
+            on_target: Some(false),
+            step_time: at(250),
+            ..Timeline::default()
         };
         let expected = json!({
             "cache_n": 32, "prompt_n": 8, "predicted_n": 4, "queue_ahead": 3,
             "queue_ms": 200.0, "prompt_ms": 50.0, "ttft_ms": 250.0, "predicted_ms": 500.0, "predicted_per_second": 6.0,
             "itl_p50_ms": 20.0, "itl_p99_ms": 470.0, "itl_max_ms": 470.0, "preemptions": 1,
+            "on_target": false, "cost_usd": 0.0025,
             "tokens": ([250.0, 260.0, 280.0, 750.0].map(|ms| json!({"ms": ms, "batch": 2}))),
         });
-        assert_eq!(json!(Timings::new(&timeline, true)), expected);
+        assert_eq!(json!(Timings::new(&timeline, true, Some(36.0))), expected);
     }
 }

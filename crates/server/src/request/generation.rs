@@ -7,7 +7,7 @@ use paceline_text::OutputRules;
 
 use super::sampling::{MAX_COUNT, output_rules, sampling};
 use super::unsupported::refuse_unsupported;
-use super::{Fields, PromptInput};
+use super::{Fields, PromptInput, standing};
 use crate::Service;
 use crate::error::ApiError;
 
@@ -27,6 +27,12 @@ pub struct Ask {
     pub echo: bool,
     /// `None` fills the context.
     pub default_max_tokens: Option<usize>,
+}
+
+/// What is known of a request beside its body.
+pub struct Caller {
+    pub reply_id: String,
+    pub key_name: Option<String>,
 }
 
 /// A request that has passed every check.
@@ -49,7 +55,7 @@ pub struct Presentation {
 }
 
 impl Generation {
-    pub fn new(fields: &Fields, service: &Service, model: &str, ask: Ask) -> Result<Self, ApiError> {
+    pub fn new(fields: &Fields, service: &Service, model: &str, ask: Ask, caller: Caller) -> Result<Self, ApiError> {
         let choices = fields.count("n", 1..=MAX_CHOICES_PER_PROMPT)?.unwrap_or(1);
         if choices * ask.prompts.len() > MAX_CHOICES {
             return Err(ApiError::field("n", format_args!("times the number of prompts may be at most {MAX_CHOICES}")));
@@ -68,7 +74,12 @@ impl Generation {
             token_ids: fields.flag("return_token_ids")?,
             token_timings: fields.flag("token_timings")?,
         };
+        let [tenant, user] = standing::names(fields, caller.key_name.as_deref())?;
         let request = Request {
+            reply_id: caller.reply_id.into(),
+            tier: standing::tier(fields)?,
+            tenant,
+            user,
             prompts,
             sampling: Arc::new(sampling(fields, service, ask.logprobs)?),
             score_prompt: ask.logprobs.filter(|_| ask.echo),

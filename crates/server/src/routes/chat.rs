@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use paceline_engine::Update;
 use paceline_text::Tokenizer;
@@ -16,8 +17,8 @@ use crate::error::ApiError;
 use crate::reply::{ChatLogprobs, Format};
 use crate::request::{Ask, Fields, Generation, Limit, MAX_TOP_LOGPROBS, PromptInput, chat_prompt, with_fields};
 
-pub async fn create(State(service): Shared, body: Body) -> Result<Response, ApiError> {
-    generate::<ChatFormat>(service, body, read).await
+pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
+    generate::<ChatFormat>(service, &headers, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use paceline_core::TokenId;
 use paceline_engine::Update;
@@ -20,8 +21,8 @@ use crate::request::{Ask, Fields, Generation, MAX_TOP_LOGPROBS, PromptInput, com
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub async fn create(State(service): Shared, body: Body) -> Result<Response, ApiError> {
-    generate::<TextFormat>(service, body, read).await
+pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
+    generate::<TextFormat>(service, &headers, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

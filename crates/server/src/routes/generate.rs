@@ -4,32 +4,36 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::Body;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use paceline_text::TextOutput;
 
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{Format, Reply};
-use crate::request::{Ask, Fields, Generation, with_fields};
+use crate::request::{Ask, Caller, Fields, Generation, key_name, with_fields};
 
 /// Headers go out only once the queue has accepted the request, so a stream can still get a 4xx.
 pub async fn generate<F: Format>(
     service: Arc<Service>,
+    headers: &HeaderMap,
     body: Body,
     read: fn(&Fields, &Service) -> Result<Ask, ApiError>,
 ) -> Result<Response, ApiError> {
     let arrived = Instant::now();
+    let reply_id = format!("{}{:032x}", F::ID_PREFIX, rand::random::<u128>());
+    let caller = Caller { reply_id, key_name: key_name(headers, &service.secret) };
     let for_work = Arc::clone(&service);
     let accepted = with_fields(body, move |fields| {
         let service = &*for_work;
         let model = service.model.name_for(fields.string("model")?.as_deref())?;
-        let generation = Generation::new(fields, service, model, read(fields, service)?)?;
+        let generation = Generation::new(fields, service, model, read(fields, service)?, caller)?;
         let tokenizer = &service.text.tokenizer;
         let updates = service.engine.submit(&generation.request, arrived, |choice| {
             Box::new(TextOutput::new(tokenizer, &generation.rules, &generation.prompt_of(choice).tokens))
         });
         let updates = updates.map_err(|error| ApiError::from_submit(error, service.overload))?;
-        Ok((Reply::<F>::new(generation, Arc::clone(tokenizer)), updates))
+        Ok((Reply::<F>::new(generation, Arc::clone(tokenizer), service.engine.hourly_cost()), updates))
     });
     let (reply, updates) = accepted.await.inspect_err(|_| service.engine.count_rejection())?;
     reply.send(updates).await

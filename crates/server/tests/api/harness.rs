@@ -46,12 +46,20 @@ impl Server {
     pub fn start(setup: Setup) -> Self {
         let runner = MockRunner { overlap: setup.overlap, ..MockRunner::default() };
         let model = Arc::clone(&runner.controls);
-        let scheduler =
-            Config { max_running: setup.slots, step_tokens: 128, max_queue: setup.max_queue, prefix_caching: true };
+        let scheduler = Config {
+            max_running: setup.slots,
+            step_tokens: 128,
+            max_queue: setup.max_queue,
+            prefix_caching: true,
+            pace: Default::default(),
+        };
         let options = Options {
             scheduler,
             identity: Identity::default(),
             vllm_metrics: true,
+            costs: Default::default(),
+            hourly_cost: None,
+            request_log: None,
             gpu_sensors: None,
             hung_after: setup.hung_after,
         };

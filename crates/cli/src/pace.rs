@@ -1,0 +1,140 @@
+//! The flags that state the goal, and the profiles that give them defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use paceline_engine::{CostModel, Pace, Work};
+
+/// A prompt that any chat has, for saying whether a first token can come in time at all.
+const SHORT_PROMPT: usize = 16;
+
+#[derive(Args)]
+pub struct PaceFlags {
+    /// Defaults for a workload; other flags win
+    #[arg(long, ignore_case = true)]
+    profile: Option<Profile>,
+    /// The time to first token to hold, such as 500ms or 2s; off drops a profile's
+    #[arg(long, value_parser = |text: &str| unless_off(text, time), value_name = "TIME")]
+    ttft_target: Option<Setting<Duration>>,
+    /// The tokens per second to hold for each user; off drops a profile's
+    #[arg(long, value_parser = |text: &str| unless_off(text, rate), value_name = "RATE")]
+    tps_target: Option<Setting<f64>>,
+    /// What to do with a request that other traffic would keep from the target [default: queue]
+    #[arg(long, ignore_case = true)]
+    on_overload: Option<Overload>,
+    /// What this server costs, for the spend in /stats and in each reply's timings
+    #[arg(long, value_parser = dollars, value_name = "DOLLARS")]
+    pub hourly_cost: Option<f64>,
+    /// Append a JSON line for each ended request, without its text
+    #[arg(long, value_name = "FILE")]
+    pub request_log: Option<PathBuf>,
+}
+
+/// `None` is `off`.
+#[derive(Clone, Copy)]
+struct Setting<T>(Option<T>);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Profile {
+    Chat,
+    Rag,
+    Agent,
+    Reasoning,
+    Voice,
+    Batch,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Overload {
+    Queue,
+    Reject,
+}
+
+/// What a profile sets. docs/pace.md gives the reasons.
+#[derive(Clone, Copy)]
+pub struct Defaults {
+    pace: Pace,
+    /// Multiplies the usual slots and token budget.
+    pub batch_scale: usize,
+    pub large_pool: bool,
+}
+
+impl PaceFlags {
+    pub fn defaults(&self) -> Defaults {
+        let (ttft_ms, tokens_per_second, reject, batch_scale, large_pool) = match self.profile {
+            None => (None, None, false, 1, false),
+            Some(Profile::Chat) => (Some(500), Some(30.0), false, 1, false),
+            Some(Profile::Rag) => (Some(2000), Some(15.0), false, 1, true),
+            Some(Profile::Agent) => (Some(1000), Some(30.0), false, 1, true),
+            Some(Profile::Reasoning) => (None, Some(15.0), false, 2, true),
+            Some(Profile::Voice) => (Some(250), Some(20.0), true, 1, false),
+            Some(Profile::Batch) => (None, None, false, 4, true),
+        };
+        Defaults {
+            pace: Pace { ttft: ttft_ms.map(Duration::from_millis), tokens_per_second, reject },
+            batch_scale,
+            large_pool,
+        }
+    }
+
+    pub fn pace(&self) -> Result<Pace> {
+        let usual = self.defaults().pace;
+        let mut pace = Pace {
+            ttft: self.ttft_target.map_or(usual.ttft, |setting| setting.0),
+            tokens_per_second: self.tps_target.map_or(usual.tokens_per_second, |setting| setting.0),
+            reject: false,
+        };
+        pace.reject = self.on_overload.map_or(usual.reject && pace.is_set(), |choice| choice == Overload::Reject);
+        ensure!(
+            pace.is_set() || !pace.reject,
+            "--on-overload reject needs a target: --ttft-target, --tps-target or --profile"
+        );
+        Ok(pace)
+    }
+}
+
+pub fn warn_if_out_of_reach(pace: Pace, costs: &CostModel) {
+    let time = |tokens| costs.predict(Work::new(0, tokens, 1)).unwrap_or_default();
+    let (rate, ttft) = (time(1).as_secs_f64().recip(), time(SHORT_PROMPT));
+    if let Some(target) = pace.tokens_per_second.filter(|&target| target >= rate) {
+        tracing::warn!(
+            "the --tps-target of {target} cannot be met: one user alone gets about {rate:.0} tokens/s on this hardware; \
+             serving anyway, near that rate"
+        );
+    }
+    if let Some(target) = pace.ttft.filter(|&target| target <= ttft) {
+        tracing::warn!(
+            "the --ttft-target of {target:?} cannot be met: a prompt of {SHORT_PROMPT} tokens takes about {ttft:.1?} on \
+             this hardware, even alone; serving anyway"
+        );
+    }
+}
+
+fn unless_off<T>(text: &str, parse: fn(&str) -> Result<T, &'static str>) -> Result<Setting<T>, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    if text == "off" { Ok(Setting(None)) } else { parse(&text).map(Some).map(Setting) }
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let in_seconds =
+        |(suffix, unit): (&str, f64)| Some(text.strip_suffix(suffix)?.trim_end().parse::<f64>().ok()? * unit);
+    let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0)].into_iter().find_map(in_seconds);
+    let seconds = seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 86_400.0);
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a time with its unit, such as 500ms or 2s, above 0 and up to a day")
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate| (1e-3..=1e9).contains(rate))
+        .ok_or("expected tokens per second from 0.001 to 1e9, such as 30")
+}
+
+fn dollars(text: &str) -> Result<f64, &'static str> {
+    let amount = text.trim_start_matches('$').parse().ok();
+    amount.filter(|dollars| (0.0..=1e9).contains(dollars)).ok_or("expected dollars for an hour, such as 2.50")
+}

@@ -1,0 +1,151 @@
+//! What a step costs on this hardware, learnt from the steps that have run.
+//!
+//! Time is a sum of terms that are never negative, so more work never looks quicker: a floor, a slope in the tokens
+//! that may steepen at a few knots (from reading the weights to arithmetic), and the draws, context and attention.
+
+use std::collections::BTreeMap;
+use std::iter::Sum;
+use std::ops::Add;
+use std::time::Duration;
+
+use paceline_core::Row;
+
+const KNOTS: [f64; 8] = [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
+const TOKEN_TERMS: usize = 1 + KNOTS.len();
+const TERMS: usize = TOKEN_TERMS + 3;
+/// A kind of step remembers about this many of its latest.
+const MEMORY: u32 = 24;
+/// How quickly predictions follow a machine that has become slower or faster.
+const DRIFT_RATE: f64 = 0.12;
+const STEPS_BETWEEN_FITS: u32 = 32;
+const SWEEPS: usize = 200;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    pub tokens: usize,
+    /// Rows of logits.
+    pub draws: usize,
+    /// Cached positions that attention reads.
+    pub context: usize,
+    /// Pairs of a token and a position that it attends to.
+    pub pairs: usize,
+}
+
+impl Work {
+    pub fn new(position: usize, tokens: usize, draws: usize) -> Self {
+        Self { tokens, draws, context: position + tokens, pairs: tokens * position + tokens * (tokens + 1) / 2 }
+    }
+
+    pub fn of_row(row: &Row) -> Self {
+        let scored = row.scoring.as_ref().map_or(0, |scoring| scoring.targets.len());
+        Self::new(row.position, row.input.token_count(), scored + row.draw.as_ref().map_or(0, |draw| 1 + draw.drafts))
+    }
+
+    fn terms(self) -> [f64; TERMS] {
+        let mut terms = [1.0; TERMS];
+        terms[1..TOKEN_TERMS].copy_from_slice(&KNOTS.map(|knot| (self.tokens as f64 - knot).max(0.0)));
+        terms[TOKEN_TERMS..].copy_from_slice(&[self.draws, self.context, self.pairs].map(|count| count as f64));
+        terms
+    }
+}
+
+impl Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens + other.tokens,
+            draws: self.draws + other.draws,
+            context: self.context + other.context,
+            pairs: self.pairs + other.pairs,
+        }
+    }
+}
+
+impl Sum for Work {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), Add::add)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CostModel {
+    /// The mean of each kind of step. Each kind has one vote, so hours of decoding do not erase what prompts cost.
+    kinds: BTreeMap<[u32; 3], Kind>,
+    seconds_per_term: [f64; TERMS],
+    /// The logarithm of recent steps' time over the fit's.
+    drift: f64,
+    steps_since_fit: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Kind {
+    terms: [f64; TERMS],
+    seconds: f64,
+    steps: u32,
+}
+
+impl CostModel {
+    /// `None` before the first step.
+    pub fn predict(&self, work: Work) -> Option<Duration> {
+        (!self.kinds.is_empty()).then(|| Duration::try_from_secs_f64(self.seconds(work)).unwrap_or(Duration::MAX))
+    }
+
+    pub fn learn(&mut self, work: Work, time: Duration) {
+        let (terms, mut seconds) = (work.terms(), time.as_secs_f64().max(1e-7));
+        let fitted = dot(&self.seconds_per_term, &terms);
+        let key = [work.tokens, work.draws / 4, work.context / 128].map(|count| (count + 1).ilog2());
+        let kind = self.kinds.entry(key).or_default();
+        if kind.steps >= 3 {
+            // A step that the operating system paused says little about the next.
+            seconds = seconds.min(3.0 * fitted.max(kind.seconds) * self.drift.exp());
+            self.drift += DRIFT_RATE * ((seconds / fitted).ln().clamp(-2.0, 2.0) - self.drift);
+        }
+        kind.steps = MEMORY.min(kind.steps + 1);
+        let rate = f64::from(kind.steps).recip();
+        kind.seconds += rate * (seconds - kind.seconds);
+        kind.terms.iter_mut().zip(terms).for_each(|(mean, term)| *mean += rate * (term - *mean));
+
+        self.steps_since_fit += 1;
+        if kind.steps <= 3 || self.steps_since_fit >= STEPS_BETWEEN_FITS {
+            self.fit();
+        }
+    }
+
+    pub(crate) fn seconds(&self, work: Work) -> f64 {
+        dot(&self.seconds_per_term, &work.terms()) * self.drift.exp()
+    }
+
+    /// The share of `step`'s time that `part` of it causes. The weights are read for all tokens alike.
+    pub(crate) fn share(&self, step: Work, part: Work) -> f64 {
+        let (for_tokens, for_rest) = self.seconds_per_term.split_at(TOKEN_TERMS);
+        let (of_tokens, token_share) = (dot(for_tokens, &step.terms()), part.tokens as f64 / step.tokens as f64);
+        let rest = |work: Work| dot(for_rest, &work.terms()[TOKEN_TERMS..]);
+        let whole = of_tokens + rest(step);
+        if whole > 0.0 { (of_tokens * token_share + rest(part)) / whole } else { token_share }
+    }
+
+    /// Least squares on relative errors, one factor at a time, from the last fit.
+    fn fit(&mut self) {
+        let (mut products, mut targets) = ([[0.0; TERMS]; TERMS], [0.0; TERMS]);
+        for kind in self.kinds.values() {
+            let (relative, weight) = (kind.terms.map(|term| term / kind.seconds), f64::from(kind.steps.min(8)));
+            for ((products, target), term) in products.iter_mut().zip(&mut targets).zip(relative) {
+                *target += weight * term;
+                products.iter_mut().zip(relative).for_each(|(product, other)| *product += weight * term * other);
+            }
+        }
+        let factors = &mut self.seconds_per_term;
+        for _ in 0..SWEEPS {
+            for term in (0..TERMS).filter(|&term| products[term][term] > 0.0) {
+                let change = (targets[term] - dot(&products[term], factors)) / products[term][term];
+                factors[term] = (factors[term] + change).max(0.0);
+            }
+        }
+        self.steps_since_fit = 0;
+    }
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}

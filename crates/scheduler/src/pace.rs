@@ -1,0 +1,129 @@
+//! The operator's targets, and how much work a step may hold under them.
+
+use std::time::Duration;
+
+use crate::budget::share_out;
+use crate::{CostModel, Timeline, Work};
+
+/// Steps aim at this share of the target's gap, which leaves room for errors of prediction.
+const STEP_SHARE: f64 = 0.9;
+/// Decoding alone may take this share, so that some is left for prompts.
+const DECODE_SHARE: f64 = 0.85;
+/// A prompt that takes more gaps than this on its own is long.
+const LONG_PROMPT_GAPS: f64 = 20.0;
+/// Streams give way, by up to this factor, before a long prompt takes `MAX_SLOWDOWN` times its time alone.
+const MAX_STRETCH: f64 = 1.2;
+const MAX_SLOWDOWN: f64 = 3.2;
+/// Where even one user cannot get the target, gaps are held to this many times that user's.
+const OUT_OF_REACH_GAP: f64 = 1.5;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pace {
+    pub ttft: Option<Duration>,
+    /// For each user.
+    pub tokens_per_second: Option<f64>,
+    /// Refuse a request that other traffic would keep from its target, rather than queue it.
+    pub reject: bool,
+}
+
+impl Pace {
+    pub fn is_set(&self) -> bool {
+        self.ttft.is_some() || self.tokens_per_second.is_some()
+    }
+
+    /// `None` without a target.
+    pub(crate) fn was_held(&self, timeline: &Timeline) -> Option<bool> {
+        let start = timeline.queue_time().zip(timeline.prefill_time()).map(|(queue, prefill)| queue + prefill);
+        let started_in_time = start.is_some_and(|start| self.ttft.is_none_or(|target| start <= target));
+        let rate = timeline.mean_gap().map(|gap| gap.as_secs_f64().recip());
+        let kept_up = rate.zip(self.tokens_per_second).is_none_or(|(rate, target)| rate >= target);
+        self.is_set().then_some(started_in_time && kept_up && timeline.is_complete())
+    }
+}
+
+/// A prompt that is being read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reading {
+    pub position: usize,
+    pub remaining: usize,
+}
+
+impl Reading {
+    pub fn work(self, tokens: usize) -> Work {
+        Work::new(self.position, tokens, usize::from(tokens == self.remaining))
+    }
+}
+
+/// The targets as limits on a step. Real steps and forecasts both go through it. Times are in seconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Pacer<'a> {
+    pub costs: &'a CostModel,
+    pub gap: Option<f64>,
+    /// A request that arrives waits for the step that is running, so that must leave it time.
+    longest_step: f64,
+    step_tokens: usize,
+}
+
+impl<'a> Pacer<'a> {
+    pub fn new(pace: Pace, costs: &'a CostModel, step_tokens: usize) -> Self {
+        let alone = costs.seconds(Work::new(0, 1, 1));
+        let gap =
+            pace.tokens_per_second.map(f64::recip).map(|gap| if alone < gap { gap } else { OUT_OF_REACH_GAP * alone });
+        let longest_step = pace.ttft.map_or(f64::INFINITY, |ttft| (ttft.as_secs_f64() / 2.0).max(4.0 * alone));
+        Self { costs, gap, longest_step, step_tokens }
+    }
+
+    /// Whether the streams, whose step is `decoding`, keep their rate once `newcomer` decodes too.
+    pub fn has_room(&self, decoding: Work, newcomer: Reading) -> bool {
+        let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else { return true };
+        // Before a long prompt decodes, some of today's streams will have ended.
+        let share = if self.is_long(newcomer, gap) { 1.0 } else { DECODE_SHARE };
+        self.costs.seconds(decoding + Work::new(newcomer.position + newcomer.remaining, 1, 1)) <= share * gap
+    }
+
+    /// The prompt tokens to add to `decoding`: at least one if any fit the token budget. `lag` is how far the
+    /// slowest stream has fallen behind its rate. `prompts` and `oldest` are as for [`share_out`].
+    pub fn prompt_budget(&self, decoding: Work, lag: f64, prompts: &[Reading], oldest: usize) -> usize {
+        let most = self.step_tokens - decoding.tokens;
+        let step_time = |budget: usize| {
+            let mut work = decoding;
+            share_out(budget, prompts.len(), oldest, |index, allowed| {
+                let tokens = allowed.min(prompts[index].remaining);
+                work = work + prompts[index].work(tokens);
+                tokens
+            });
+            self.costs.seconds(work)
+        };
+        let within = |limit: f64| largest(most, |budget| step_time(budget) <= limit);
+        let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else {
+            return if self.longest_step.is_finite() { within(self.longest_step) } else { most };
+        };
+        let usual = within((STEP_SHARE * gap - lag.clamp(0.0, gap / 2.0)).min(self.longest_step));
+        if !self.is_long(prompts[oldest], gap) {
+            return usual;
+        }
+        let token_alone = self.token_time_alone(prompts[oldest].position);
+        let needed = 1 + largest(most, |budget| step_time(budget) > MAX_SLOWDOWN * budget as f64 * token_alone);
+        usual.max(needed.min(within(MAX_STRETCH * gap.max(self.costs.seconds(decoding)))))
+    }
+
+    fn is_long(&self, prompt: Reading, gap: f64) -> bool {
+        let tokens = prompt.position + prompt.remaining;
+        prompt.remaining > self.step_tokens / 2
+            && tokens as f64 * self.token_time_alone(tokens / 2) > LONG_PROMPT_GAPS * gap
+    }
+
+    fn token_time_alone(&self, position: usize) -> f64 {
+        self.costs.seconds(Work::new(position, self.step_tokens, 0)) / self.step_tokens as f64
+    }
+}
+
+/// The largest count up to `most` for which `holds`, and at least 1 unless `most` is 0.
+fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (most.min(1), most);
+    while low < high {
+        let middle = (low + high).div_ceil(2);
+        if holds(middle) { low = middle } else { high = middle - 1 }
+    }
+    low
+}

@@ -1,0 +1,37 @@
+//! Where a request stands among others: its tier and its tenant.
+
+use std::sync::Arc;
+
+use axum::http::{HeaderMap, header};
+use paceline_engine::Tier;
+
+use super::Fields;
+use crate::error::ApiError;
+
+const MAX_TENANT_BYTES: usize = 256;
+
+pub fn tier(fields: &Fields) -> Result<Tier, ApiError> {
+    match fields.string("service_tier")?.as_deref() {
+        None | Some("auto" | "default" | "scale") => Ok(Tier::Default),
+        Some("priority") => Ok(Tier::Priority),
+        Some("flex") => Ok(Tier::Flex),
+        Some(_) => Err(fields.wrong("service_tier", "\"auto\", \"default\", \"priority\" or \"flex\"")),
+    }
+}
+
+/// A name for the request's API key that is safe to show. The hash is keyed, so it cannot be used to guess the key.
+pub fn key_name(headers: &HeaderMap, secret: &[u8; 32]) -> Option<String> {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
+        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
+        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
+    });
+    let key = bearer.or(headers.get("x-api-key").map(|value| value.as_bytes()))?.trim_ascii();
+    (!key.is_empty()).then(|| format!("key-{}", &blake3::keyed_hash(secret, key).to_hex()[..10]))
+}
+
+/// The tenant, and the user within it.
+pub fn names(fields: &Fields, key_name: Option<&str>) -> Result<[Arc<str>; 2], ApiError> {
+    let user = fields.string("user")?.unwrap_or_default();
+    let user = &user[..user.floor_char_boundary(MAX_TENANT_BYTES)];
+    Ok(key_name.map_or([user, ""], |key_name| [key_name, user]).map(Arc::from))
+}
