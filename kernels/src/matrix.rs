@@ -1,13 +1,24 @@
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+
+use crate::cpu::Key;
 
 /// A weight matrix in its stored width, in the layout of the device's matmul.
 #[derive(Clone)]
 pub struct Matrix {
     pub(crate) data: Tensor,
+    /// On a CPU, one for each strip if `data` is squeezed.
+    pub(crate) keys: Option<Arc<[Key]>>,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
+}
+
+impl Matrix {
+    pub fn bytes(&self) -> usize {
+        self.data.elem_count() * self.data.dtype().size_in_bytes()
+    }
 }
 
 pub struct Linear {

@@ -10,7 +10,7 @@ use super::memory::{self, Pages, read, write};
 use super::paging::Paging;
 use super::rotary::{self, Projections};
 use super::tile::with_element;
-use super::weights::{self, Packed};
+use super::weights::{self, Packed, Weights};
 use super::{Cpu, Isa, attention, cache_write, linear, rowwise, sample};
 use crate::kernels::pieces;
 use crate::{Batch, Choice, Chosen, Kernels, KvCache, Linear, Matrix, MatrixSource, Setup, Token};
@@ -54,16 +54,23 @@ impl Kernels for CpuKernels {
 
     /// The matrices share one allocation, so that huge pages can cover them all.
     fn load_matrices(&self, sources: &[&dyn MatrixSource]) -> Result<Vec<Matrix>> {
-        let len = |source: &&dyn MatrixSource| Packed::new(source.shape()).len();
-        let all = memory::zeroed(self.dtype, sources.iter().map(len).sum(), Pages::Huge)?;
-        let mut start = 0;
-        let load = |source: &&dyn MatrixSource| {
-            let (data, (outputs, inputs)) = (all.narrow(0, start, len(source))?, source.shape());
-            start += len(source);
-            with_element!(self.dtype, W => write(&data, data.dims(), |out| weights::pack::<W>(&self.cpu, out, *source))?)?;
-            Ok(Matrix { data, outputs, inputs })
+        let measure = |&source: &&dyn MatrixSource| {
+            let (shape, squeezed) =
+                (Packed::new(source.shape()), weights::can_squeeze(self.cpu.isa, self.dtype, source)?);
+            Ok((shape.strips() * shape.stored_strip_len(squeezed), squeezed))
         };
-        sources.iter().map(load).collect()
+        let forms = sources.iter().map(measure).collect::<Result<Vec<_>>>()?;
+        let all = memory::zeroed(self.dtype, forms.iter().map(|(len, _)| len).sum(), Pages::Huge)?;
+        let mut start = 0;
+        let load = |(&source, (len, squeezed)): (&&dyn MatrixSource, (usize, bool))| {
+            let (data, (outputs, inputs)) = (all.narrow(0, start, len)?, source.shape());
+            start += len;
+            let keys = with_element!(self.dtype, W => {
+                write(&data, &[len], |out| weights::pack::<W>(&self.cpu, out, source, squeezed))?
+            })?;
+            Ok(Matrix { data, keys, outputs, inputs })
+        };
+        sources.iter().zip(forms).map(load).collect()
     }
 
     fn kv_block_bytes(&self) -> usize {
@@ -90,10 +97,11 @@ impl Kernels for CpuKernels {
     fn embed(&self, residual: &Tensor, table: &Matrix, batch: &Batch) -> Result<()> {
         let shape = Packed::new((table.outputs, table.inputs));
         with_element!(self.dtype, W => {
-            let table = read::<W>(&table.data, &[shape.len()])?;
+            let values = read::<W>(&table.data, table.data.dims())?;
+            let table = Weights { values: &values, keys: table.keys.as_deref(), shape };
             write(residual, &[batch.rows(), shape.inputs], |out| {
                 out.chunks_exact_mut(shape.inputs).zip(batch.tokens()).try_for_each(|(row, &token)| {
-                    weights::unpack_row(row, &table, shape, self.resolve(token, shape.outputs)?.index());
+                    table.unpack_row(self.cpu.isa, row, self.resolve(token, shape.outputs)?.index());
                     Ok(())
                 })
             })?
@@ -128,8 +136,9 @@ impl Kernels for CpuKernels {
         let input = read(input, &[rows, shape.inputs])?;
         let bias = bias.as_ref().map(|bias| read(bias, &[shape.outputs])).transpose()?;
         with_element!(self.dtype, W => {
-            let weights = read::<W>(&matrix.data, &[shape.len()])?;
-            let job = linear::Job { input: &input, weights: &weights, shape, bias: bias.as_deref() };
+            let values = read::<W>(&matrix.data, matrix.data.dims())?;
+            let weights = Weights { values: &values, keys: matrix.keys.as_deref(), shape };
+            let job = linear::Job { input: &input, weights, bias: bias.as_deref() };
             write(out, &[rows, shape.outputs], |out| job.run(&self.cpu, out))
         })
     }

@@ -9,21 +9,17 @@ use super::math::add;
 use super::pool::Disjoint;
 use super::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH, Strip};
 use super::tile::{Element, LANES, Lanes};
-use super::weights::Packed;
-
-/// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
-const ONE_PASS_PREFETCH_BYTES: usize = 4096;
+use super::weights::{Packed, Weights};
 
 pub struct Job<'a, W> {
     pub input: &'a [f32],
-    pub weights: &'a [W],
-    pub shape: Packed,
+    pub weights: Weights<'a, W>,
     pub bias: Option<&'a [f32]>,
 }
 
 impl<W: Element> Job<'_, W> {
     pub fn run(&self, cpu: &Cpu, out: &mut [f32]) {
-        let (isa, shape) = (cpu.isa, self.shape);
+        let (isa, shape) = (cpu.isa, self.weights.shape);
         let multiplier = Multiplier::<W>::new(isa);
         let rows = self.input.len() / shape.inputs;
         let groups: Vec<Range<usize>> = multiplier.row_groups(rows).collect();
@@ -48,29 +44,30 @@ impl<W: Element> Job<'_, W> {
         });
 
         let depths: Vec<usize> = (0..shape.depth()).map(|depth| Packed::tile_start(depth, 0)).collect();
-        let ahead = if groups.len() == 1 { ONE_PASS_PREFETCH_BYTES / size_of::<W>() } else { shape.strip_len() };
-        let out = Disjoint::new(out);
+        let (panels, out) = (std::array::from_fn(|panel| Packed::tile_start(0, panel)), Disjoint::new(out));
         cpu.pool.run(shape.strips(), |index| {
-            let start = index * shape.strip_len();
-            let panels = std::array::from_fn(|panel| start + Packed::tile_start(0, panel));
             let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
-            for (pass, group) in groups.iter().enumerate() {
-                let part = |pass| start + ahead + shape.strip_len() * pass / groups.len();
-                let strip =
-                    Strip { values: self.weights, panels, depths: &depths, prefetch: part(pass)..part(pass + 1) };
-                multiplier.multiply(&mut sums, &packed[group.start * row_len..], group.len(), &strip);
-                isa.vectorize(
-                    #[inline(always)]
-                    || self.store(&out, &sums, group.clone(), index * STRIP_WIDTH),
-                );
-            }
+            self.weights.read_strip(isa, index, groups.len(), |part, values, prefetch| {
+                for (pass, group) in groups.iter().enumerate() {
+                    let (depths, prefetch) = (&depths[..part.len()], prefetch.part(pass, groups.len()));
+                    let strip = Strip { values, panels, depths, prefetch, resumes: part.start > 0 };
+                    let input = &packed[group.start * row_len + part.start * group.len() * multiplier.piece_len()..];
+                    multiplier.multiply(&mut sums, input, group.len(), &strip);
+                    if part.end == shape.depth() {
+                        isa.vectorize(
+                            #[inline(always)]
+                            || self.store(&out, &sums, group.clone(), index * STRIP_WIDTH),
+                        );
+                    }
+                }
+            });
         });
     }
 
     /// Writes one strip's sums for `rows`, from column `first` on.
     #[inline(always)]
     fn store(&self, out: &Disjoint<f32>, sums: &[Lanes], rows: Range<usize>, first: usize) {
-        let outputs = self.shape.outputs;
+        let outputs = self.weights.shape.outputs;
         for (sums, column) in sums.chunks_exact(rows.len()).take(STRIP).zip((first..outputs).step_by(LANES)) {
             let width = LANES.min(outputs - column);
             for (mut sums, row) in sums.iter().copied().zip(rows.clone()) {

@@ -9,10 +9,12 @@ mod math;
 mod memory;
 mod paging;
 mod pool;
+mod prefetch;
 mod product;
 mod rotary;
 mod rowwise;
 mod sample;
+mod squeeze;
 mod tile;
 mod weights;
 
@@ -22,6 +24,7 @@ use candle_core::{Result, bail};
 
 pub use isa::Isa;
 pub use kernels::CpuKernels;
+pub use squeeze::Key;
 
 pub struct Cpu {
     isa: Isa,

@@ -68,7 +68,7 @@ impl Matmul {
             let part = source.read(rows.clone())?.to_device(&self.gpu.device)?.to_dtype(self.dtype)?;
             self.gpu.copy(&data.narrow(0, rows.start, rows.len())?, &part)?;
         }
-        Ok(Matrix { data, outputs, inputs })
+        Ok(Matrix { data, keys: None, outputs, inputs })
     }
 
     pub fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {

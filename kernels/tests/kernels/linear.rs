@@ -1,6 +1,6 @@
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use paceline_core::TokenId;
-use paceline_kernels::{Batch, Token};
+use paceline_kernels::{Batch, Isa, Token};
 
 use crate::{kernels, linear, random, rows_of, variants};
 
@@ -22,6 +22,25 @@ fn a_matmul_of_any_shape_is_exact_on_exact_inputs() {
                 kernels.linear(&out, &input, &plain).unwrap();
                 assert_eq!(rows_of(&out), rows_of(&product), "{case:?}");
             }
+        }
+    }
+}
+
+/// Weights of every size, as in a trained model, with none of the zeros that would keep them from being squeezed.
+#[test]
+fn squeezed_weights_keep_every_bit() {
+    let spread = (random(70, 208, 1) * 9.0).unwrap().sin().unwrap().affine(1.0, 1e-3).unwrap();
+    let weights = spread.to_dtype(DType::BF16).unwrap().to_dtype(DType::F32).unwrap();
+    let weights =
+        weights.slice_assign(&[33..34, 70..72], &Tensor::new(&[[0.0, 2f32.powi(-40)]], &Device::Cpu).unwrap()).unwrap();
+    let identity = Tensor::eye(208, DType::F32, &Device::Cpu).unwrap();
+    for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 208)]) {
+        let kernels = kernels(isa, 2, DType::BF16);
+        let (linear, out) = (linear(&*kernels, &weights, None), kernels.buffer(DType::F32, rows, 70).unwrap());
+        assert_eq!(linear.matrix.bytes() < 96 * 208 * 2, isa != Isa::Portable);
+        for first in (0..208).step_by(rows) {
+            kernels.linear(&out, &identity.narrow(0, first, rows).unwrap(), &linear).unwrap();
+            assert_eq!(rows_of(&out), rows_of(&weights.t().unwrap().narrow(0, first, rows).unwrap()), "{isa} {first}");
         }
     }
 }

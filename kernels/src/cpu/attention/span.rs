@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use super::{Group, Job, Partial};
 use crate::cpu::math::{across, exp2, larger};
 use crate::cpu::memory::Scratch;
+use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, Strip};
 use crate::cpu::tile::{Element, LANES, Lanes, TILE};
 
@@ -82,7 +83,13 @@ impl<'a, W: Element> SpanWork<'a, W> {
         for (pages, scores) in starts.chunks(STRIP).zip(self.scores.chunks_exact_mut(STRIP * rows)) {
             // A short strip repeats its last page, whose second scores nothing reads.
             let panels = std::array::from_fn(|panel| pages[panel.min(pages.len() - 1)]);
-            let keys = Strip { values: self.job.cache, panels, depths: &self.key_depths, prefetch: 0..0 };
+            let keys = Strip {
+                values: self.job.cache,
+                panels,
+                depths: &self.key_depths,
+                prefetch: Prefetch::default(),
+                resumes: false,
+            };
             self.multiplier.multiply(scores, self.queries, rows, &keys);
         }
     }
@@ -129,7 +136,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
         let rows = self.group.queries.len();
         for (strip, sums) in self.sums.chunks_exact_mut(STRIP * rows).enumerate() {
             let panels = std::array::from_fn(|panel| self.job.paging.values_offset() + (strip * STRIP + panel) * TILE);
-            let values = Strip { values: self.job.cache, panels, depths: starts, prefetch: 0..0 };
+            let values =
+                Strip { values: self.job.cache, panels, depths: starts, prefetch: Prefetch::default(), resumes: false };
             self.multiplier.multiply(sums, self.weights, rows, &values);
         }
     }

@@ -17,6 +17,7 @@ use candle_core::DType;
 use half::bf16;
 
 use super::Isa;
+use super::prefetch::Prefetch;
 use super::tile::{Element, LANES, Lanes, TILE};
 
 /// Panels that one call multiplies by.
@@ -30,8 +31,10 @@ pub struct Strip<'a, W> {
     pub values: &'a [W],
     pub panels: [usize; STRIP],
     pub depths: &'a [usize],
-    /// A part of `values` to bring into the cache meanwhile.
-    pub prefetch: Range<usize>,
+    /// To bring into the cache meanwhile.
+    pub prefetch: Prefetch,
+    /// The output has the sums over earlier tiles, to go on from.
+    pub resumes: bool,
 }
 
 type Kernel<W> = unsafe fn(&mut [Lanes], &[f32], &Strip<W>);
@@ -108,6 +111,7 @@ impl<W: Element> Multiplier<W> {
 
 /// 16 lanes of one instruction set. Every method is unsafe to call on a CPU without it.
 trait Simd {
+    /// Has the bits of [`Lanes`].
     type Vector: Copy;
     /// Inputs in one `f32` word, which one `multiply_add` consumes.
     const INPUTS_PER_WORD: usize = 1;
@@ -128,13 +132,20 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
 ) {
     let words = LANES / S::INPUTS_PER_WORD;
     let input = &input[..strip.depths.len() * ROWS * words];
-    let mut prefetcher = Prefetcher::new(strip, strip.depths.len() * STRIP / PANELS);
+    let mut prefetcher = strip.prefetch.over(strip.depths.len() * STRIP / PANELS);
     for (panels, out) in
         strip.panels.as_chunks::<PANELS>().0.iter().zip(out[..STRIP * ROWS].chunks_exact_mut(PANELS * ROWS))
     {
         // SAFETY: the caller vouches for the instruction set; all indexing is checked.
         unsafe {
             let mut sums = [[S::splat(0.0); PANELS]; ROWS];
+            if strip.resumes {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    for (panel, sum) in sums.iter_mut().enumerate() {
+                        *sum = std::mem::transmute_copy(&out[panel * ROWS + row]);
+                    }
+                }
+            }
             for (depth, input) in strip.depths.iter().zip(input.chunks_exact(ROWS * words)) {
                 prefetcher.advance();
                 let tiles: [&[W; TILE]; PANELS] = std::array::from_fn(|panel| {
@@ -162,35 +173,6 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
                     out[panel * ROWS + row] = S::lanes(sum);
                 }
             }
-        }
-    }
-}
-
-/// Spreads a strip's prefetches evenly over a kernel's run, so that memory and arithmetic overlap.
-struct Prefetcher {
-    next: *const u8,
-    lines_per_turn: usize,
-}
-
-impl Prefetcher {
-    #[inline(always)]
-    fn new<W>(strip: &Strip<W>, turns: usize) -> Self {
-        let lines = (strip.prefetch.len() * size_of::<W>()).div_ceil(64);
-        Self {
-            next: strip.values.as_ptr().wrapping_add(strip.prefetch.start).cast(),
-            lines_per_turn: lines.div_ceil(turns),
-        }
-    }
-
-    #[inline(always)]
-    fn advance(&mut self) {
-        for _ in 0..self.lines_per_turn {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch reads nothing, whatever the address, and SSE is part of x86-64.
-            unsafe {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(self.next.cast());
-            }
-            self.next = self.next.wrapping_add(64);
         }
     }
 }
