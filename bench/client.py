@@ -19,6 +19,10 @@ THREADS = str(len(os.sched_getaffinity(0)))
 USUAL_TOKENS = range(1000, 40000)
 
 
+class Refused(Exception):
+    """The server answered 429."""
+
+
 @dataclass
 class Reply:
     """Times are the client's, from `time.perf_counter`."""
@@ -31,6 +35,24 @@ class Reply:
     def ttft(self) -> float:
         return self.chunk_times[0] - self.sent
 
+    @property
+    def total_time(self) -> float:
+        return self.chunk_times[-1] - self.sent
+
+    @property
+    def tokens_per_second(self) -> float:
+        """From the first token to the last."""
+        return int(self.last_chunk["usage"]["completion_tokens"] - 1) / (self.chunk_times[-1] - self.chunk_times[0])
+
+    @property
+    def timings(self) -> Any:
+        return self.last_chunk["timings"]
+
+    @property
+    def started(self) -> float:
+        """When its first step began, by Paceline's `timings`."""
+        return self.chunk_times[0] - float(self.timings["prompt_ms"]) / 1000
+
 
 @dataclass
 class Server:
@@ -38,15 +60,23 @@ class Server:
     pid: int
     seconds_to_ready: float
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
+    def get(self, path: str) -> Any:
+        return self.post(path, None)
+
+    def post(self, path: str, body: dict[str, Any] | None) -> Any:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as link:
-            link.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            link.request(
+                "POST" if body else "GET",
+                path,
+                json.dumps(body) if body else None,
+                {"Content-Type": "application/json"},
+            )
             response = link.getresponse()
             if response.status != 200:
                 raise ValueError(f"{path} answered {response.status}: {response.read().decode()}")
             return json.load(response)
 
-    def complete(self, prompt: list[int], output_len: int) -> Reply:
+    def complete(self, prompt: list[int], output_len: int, **fields: Any) -> Reply:
         body = {
             "model": "m",
             "prompt": prompt,
@@ -55,11 +85,15 @@ class Server:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
+            **fields,
         }
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=900)) as link:
             sent = time.perf_counter()
             link.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
-            chunks = [(time.perf_counter(), line) for line in link.getresponse() if line.startswith(b"data: {")]
+            response = link.getresponse()
+            if response.status == 429:
+                raise Refused
+            chunks = [(time.perf_counter(), line) for line in response if line.startswith(b"data: {")]
         last_chunk = json.loads(chunks[-1][1].removeprefix(b"data: ")) if chunks else {}
         if (last_chunk.get("usage") or {}).get("completion_tokens") != output_len:
             raise ValueError(f"asked for {output_len} tokens, and the stream ended with {last_chunk}")

@@ -72,7 +72,7 @@ def repeated_prefix(server: Server) -> None:
 def reported_ttft(server: Server) -> None:
     with ThreadPoolExecutor(CROWD) as pool:
         replies = list(pool.map(lambda _: server.complete(random_prompt(SHORT_PROMPT), 32), range(CROWD)))
-    errors = [abs(reply.ttft * 1000 - reply.last_chunk["timings"]["ttft_ms"]) for reply in replies]
+    errors = [abs(reply.ttft * 1000 - reply.timings["ttft_ms"]) for reply in replies]
     show(f"server's TTFT against the client's, {CROWD} requests, {SLOTS} slots", f"within {max(errors):.1f} ms")
 
 

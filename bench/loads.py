@@ -35,4 +35,4 @@ def output_rate(load: Load, replies: list[Reply]) -> float:
 
 
 def decode_rate(load: Load, replies: list[Reply]) -> float:
-    return (load.output_len - 1) / statistics.mean(reply.chunk_times[-1] - reply.chunk_times[0] for reply in replies)
+    return statistics.mean(reply.tokens_per_second for reply in replies)

@@ -27,7 +27,8 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
         time(runner, (1, most_tokens.min(filled - position), position))?;
     }
     // The most telling first, since time may run out.
-    let probes = [(1, 1, 0), (1, 32, 0), (8, 1, 0), (1, 32, DEEPEST), (4, 1, DEEPEST), (1, 128, 0), (32, 1, 0)];
+    let probes =
+        [(1, 1, 0), (4, 1, 0), (1, 32, 0), (4, 1, DEEPEST), (1, 32, DEEPEST), (16, 1, 0), (1, 128, 0), (32, 1, 0)];
     let larger = [(1, 512, 0), (128, 1, 0), (32, 1, DEEPEST), (1, 512, DEEPEST), (1, 2048, 0)];
     for (rows, tokens, position) in [&[(1, 1, 0)][..], &probes, &larger].concat().repeat(2) {
         let probe =

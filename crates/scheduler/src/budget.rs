@@ -1,15 +1,19 @@
 //! How a step's tokens are shared among the running sequences.
 
+use std::time::Duration;
+
 use paceline_core::{Row, SequenceId};
 
-use crate::pace::{Pacer, Reading};
+use crate::pace::{Leeway, Pacer, Reading};
 use crate::queue::Class;
 use crate::{Scheduler, Work};
 
 /// The longest-waiting prompt gets at least one part in this many of what decoding leaves.
 const OLDEST_PROMPT_SHARE: usize = 4;
-/// A stream that is more gaps than this behind its rate will not catch up, so it does not slow the prompts.
-const HOPELESS_GAPS: f64 = 10.0;
+/// A stream with less leeway than this will miss its rate anyway, so it does not slow the prompts.
+const HOPELESS_GAPS: f64 = -3.0;
+/// A request that has used this share of its time for the first token is urgent.
+const URGENT_SHARE: f64 = 0.5;
 
 /// Prompts are read in this order. Shortest first, so that a short one never waits for a long one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +26,7 @@ pub(crate) struct Turn {
 
 impl Scheduler {
     /// One token for each decoding sequence, and the rest for prompts.
-    pub(crate) fn share_budget(&mut self) -> Vec<Row> {
+    pub(crate) fn share_budget(&mut self, now: Duration) -> Vec<Row> {
         let (mut rows, mut turns) = (Vec::new(), Vec::new());
         let mut for_drafts = (self.config.step_tokens - self.running.len()) / 2;
         for rank in &self.running {
@@ -44,7 +48,7 @@ impl Scheduler {
         let reading = |turn: &Turn| Reading { position: self.sequences[&turn.id].planned, remaining: turn.remaining };
         let (prompts, pacer) = (turns.iter().map(reading).collect::<Vec<_>>(), self.pacer());
         let budget =
-            pacer.prompt_budget(rows.iter().map(Work::of_row).sum(), self.lag(&pacer, &rows), &prompts, oldest);
+            pacer.prompt_budget(rows.iter().map(Work::of_row).sum(), self.leeway(&pacer, &rows, now), &prompts, oldest);
         share_out(budget, turns.len(), oldest, |index, allowed| {
             let sequence = self.sequences.get_mut(&turns[index].id).expect("a running sequence");
             let row = sequence.next_row(allowed, &mut self.pool);
@@ -53,14 +57,21 @@ impl Scheduler {
         rows
     }
 
-    /// The seconds by which the slowest of these streams is behind its rate.
-    fn lag(&self, pacer: &Pacer, rows: &[Row]) -> f64 {
-        let Some(gap) = pacer.gap else { return 0.0 };
-        let lag = |row: &Row| {
+    fn leeway(&self, pacer: &Pacer, streams: &[Row], now: Duration) -> Leeway {
+        let Some(gap) = pacer.gap else { return Leeway::AMPLE };
+        let of_stream = |row: &Row| {
             let times = &self.requests[&row.sequence.request].timeline.choices[row.sequence.choice];
-            Some(times.last()?.at.saturating_sub(times[0].at).as_secs_f64() - (times.len() - 1) as f64 * gap)
+            let lag = times.last()?.at.saturating_sub(times[0].at).as_secs_f64() / gap - (times.len() - 1) as f64;
+            Some(Leeway::of_stream(lag, self.lengths.remaining(&self.sequences[&row.sequence])))
         };
-        rows.iter().filter_map(lag).filter(|&lag| lag < HOPELESS_GAPS * gap).fold(0.0, f64::max)
+        Leeway {
+            gaps: streams
+                .iter()
+                .filter_map(of_stream)
+                .filter(|&gaps| gaps > HOPELESS_GAPS)
+                .fold(f64::INFINITY, f64::min),
+            urgent: self.promised.first().is_some_and(|&oldest| self.deadline(oldest, URGENT_SHARE) < now),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use paceline_core::{RequestId, SequenceId};
 
 use crate::budget::{Turn, share_out};
-use crate::pace::{Pacer, Reading};
+use crate::pace::{Leeway, Pacer, Reading};
 use crate::queue::Class;
 use crate::{Scheduler, Work};
 
@@ -156,7 +156,7 @@ impl Future<'_> {
         if let Some(oldest) = (0..readers.len()).min_by_key(|&index| readers[index].id) {
             let prompts: Vec<Reading> = readers.iter().map(|flow| flow.prompt).collect();
             share_out(
-                self.pacer.prompt_budget(work, 0.0, &prompts, oldest),
+                self.pacer.prompt_budget(work, Leeway::AMPLE, &prompts, oldest),
                 prompts.len(),
                 oldest,
                 |index, allowed| {

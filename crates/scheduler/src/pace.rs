@@ -11,7 +11,8 @@ const STEP_SHARE: f64 = 0.9;
 const DECODE_SHARE: f64 = 0.85;
 /// A prompt that takes more gaps than this on its own is long.
 const LONG_PROMPT_GAPS: f64 = 20.0;
-/// Streams give way, by up to this factor, before a long prompt takes `MAX_SLOWDOWN` times its time alone.
+/// Streams give way, by up to this factor, to a first token that is about to be late, and before a long prompt
+/// takes `MAX_SLOWDOWN` times its time alone.
 const MAX_STRETCH: f64 = 1.2;
 const MAX_SLOWDOWN: f64 = 3.2;
 /// Where even one user cannot get the target, gaps are held to this many times that user's.
@@ -54,6 +55,24 @@ impl Reading {
     }
 }
 
+/// How the requests that run stand against their targets.
+#[derive(Clone, Copy)]
+pub(crate) struct Leeway {
+    /// The gaps that the next step may take if every stream is still to end at its rate.
+    pub gaps: f64,
+    /// A first token is about to be late.
+    pub urgent: bool,
+}
+
+impl Leeway {
+    pub const AMPLE: Self = Self { gaps: f64::INFINITY, urgent: false };
+
+    /// Of a stream that is `lag` gaps behind its rate. It counts on half of what later steps will make up.
+    pub fn of_stream(lag: f64, remaining_tokens: usize) -> f64 {
+        1.0 - lag + remaining_tokens.saturating_sub(1) as f64 * (1.0 - STEP_SHARE) / 2.0
+    }
+}
+
 /// The targets as limits on a step. Real steps and forecasts both go through it. Times are in seconds.
 #[derive(Clone, Copy)]
 pub(crate) struct Pacer<'a> {
@@ -81,9 +100,9 @@ impl<'a> Pacer<'a> {
         self.costs.seconds(decoding + Work::new(newcomer.position + newcomer.remaining, 1, 1)) <= share * gap
     }
 
-    /// The prompt tokens to add to `decoding`: at least one if any fit the token budget. `lag` is how far the
-    /// slowest stream has fallen behind its rate. `prompts` and `oldest` are as for [`share_out`].
-    pub fn prompt_budget(&self, decoding: Work, lag: f64, prompts: &[Reading], oldest: usize) -> usize {
+    /// The prompt tokens to add to `decoding`: at least one if any fit the token budget. `prompts` and
+    /// `oldest` are as for [`share_out`].
+    pub fn prompt_budget(&self, decoding: Work, leeway: Leeway, prompts: &[Reading], oldest: usize) -> usize {
         let most = self.step_tokens - decoding.tokens;
         let step_time = |budget: usize| {
             let mut work = decoding;
@@ -98,7 +117,8 @@ impl<'a> Pacer<'a> {
         let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else {
             return if self.longest_step.is_finite() { within(self.longest_step) } else { most };
         };
-        let usual = within((STEP_SHARE * gap - lag.clamp(0.0, gap / 2.0)).min(self.longest_step));
+        let aim = if leeway.urgent { MAX_STRETCH } else { STEP_SHARE };
+        let usual = within((aim.min(leeway.gaps - (1.0 - STEP_SHARE)) * gap).min(self.longest_step));
         if !self.is_long(prompts[oldest], gap) {
             return usual;
         }

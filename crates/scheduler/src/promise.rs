@@ -78,7 +78,7 @@ impl Scheduler {
         Err(Refusal::Overloaded)
     }
 
-    fn deadline(&self, request: RequestId, share: f64) -> Duration {
+    pub(crate) fn deadline(&self, request: RequestId, share: f64) -> Duration {
         self.requests[&request].timeline.arrived + self.config.pace.ttft.unwrap_or_default().mul_f64(share)
     }
 

@@ -150,7 +150,7 @@ impl Scheduler {
         if !self.grow_tables(now) || !self.admit(now) {
             return None;
         }
-        let rows = self.share_budget();
+        let rows = self.share_budget(now);
         if rows.is_empty() {
             return None;
         }

@@ -5,7 +5,7 @@ use paceline_scheduler::{Config, Pace, Refusal, Request};
 
 use crate::world::{STEP_TIME, World};
 
-const CONFIG: Config = Config {
+pub const CONFIG: Config = Config {
     max_running: 16,
     step_tokens: 128,
     max_queue: 1000,
@@ -13,16 +13,16 @@ const CONFIG: Config = Config {
     pace: Pace { ttft: None, tokens_per_second: None, reject: false },
 };
 
-fn worlds(config: Config, pool_tokens: usize) -> [World; 2] {
+pub fn worlds(config: Config, pool_tokens: usize) -> [World; 2] {
     [false, true].map(|overlap| World::new(config, CacheShape { blocks: pool_tokens / 16, block_size: 16 }, overlap))
 }
 
 /// Prompts with different `kind`s share nothing.
-fn request(kind: u32, prompt_len: usize, max_tokens: usize) -> Request {
+pub fn request(kind: u32, prompt_len: usize, max_tokens: usize) -> Request {
     Request::greedy(&vec![TokenId(100 + kind); prompt_len], max_tokens)
 }
 
-fn add(world: &mut World, request: &Request) -> RequestId {
+pub fn add(world: &mut World, request: &Request) -> RequestId {
     world.add(request, usize::MAX).unwrap()
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use paceline_core::{CacheShape, EndReason, RequestId, SequenceId, Step, TokenId};
-use paceline_scheduler::{Config, CostModel, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline};
+use paceline_scheduler::{Config, CostModel, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline, Work};
 
 use crate::device::{Device, Solo};
 
@@ -16,6 +16,8 @@ pub struct World {
     pub choices: BTreeMap<SequenceId, Choice>,
     pub ended: BTreeMap<RequestId, Timeline>,
     pub events: Vec<Event>,
+    /// How long a step takes on this device.
+    pub step_time: Box<dyn FnMut(Work) -> Duration>,
     config: Config,
     overlap: bool,
     device: Device,
@@ -33,13 +35,33 @@ pub struct Choice {
 
 impl World {
     pub fn new(config: Config, cache: CacheShape, overlap: bool) -> Self {
+        Self::with_costs(config, cache, overlap, CostModel::default())
+    }
+
+    pub fn with_costs(config: Config, cache: CacheShape, overlap: bool, costs: CostModel) -> Self {
         let (now, choices, ended, events, in_flight) = Default::default();
-        let (scheduler, device) = (Scheduler::new(config, cache, CostModel::default()), Device::new(cache));
-        Self { scheduler, now, choices, ended, events, config, overlap, device, in_flight }
+        let (scheduler, device) = (Scheduler::new(config, cache, costs), Device::new(cache));
+        Self {
+            scheduler,
+            now,
+            choices,
+            ended,
+            events,
+            step_time: Box::new(|_| STEP_TIME),
+            config,
+            overlap,
+            device,
+            in_flight,
+        }
     }
 
     pub fn add(&mut self, request: &Request, stop_after: usize) -> Result<RequestId, Refusal> {
-        let id = self.scheduler.add(request, self.now)?;
+        self.add_at(request, stop_after, self.now)
+    }
+
+    /// For a request that arrived during the last step.
+    pub fn add_at(&mut self, request: &Request, stop_after: usize, arrived: Duration) -> Result<RequestId, Refusal> {
+        let id = self.scheduler.add(request, arrived)?;
         let pairs = request.prompts.iter().flat_map(|prompt| request.seeds.iter().map(move |&seed| (prompt, seed)));
         for (choice, (prompt, seed)) in pairs.enumerate() {
             let solo = Solo::new(&request.cache_salt, &prompt.tokens, seed, prompt.max_tokens);
@@ -102,7 +124,7 @@ impl World {
                 end: (choice.received.len() == choice.stop_after).then_some(EndReason::Stop),
             });
         }
-        self.now += STEP_TIME;
+        self.now += (self.step_time)(step.rows.iter().map(Work::of_row).sum());
         for (row, end) in step.rows.iter().zip(self.scheduler.commit(&results, self.now)) {
             let earlier = end.and_then(|end| self.choices.get_mut(&row.sequence).unwrap().end.replace(end));
             assert_eq!(earlier, None, "{:?} ended twice", row.sequence);
