@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_core::{Row, SequenceId};
+use paceline_core::{RequestId, Row, SequenceId};
 
 use crate::pace::{Leeway, Pacer, Reading};
 use crate::queue::Class;
@@ -15,11 +15,12 @@ const HOPELESS_GAPS: f64 = -3.0;
 /// A request that has used this share of its time for the first token is urgent.
 const URGENT_SHARE: f64 = 0.5;
 
-/// Prompts are read in this order. Shortest first, so that a short one never waits for a long one.
+/// Prompts are read in this order. Shortest first, so that a short one never waits for a long one that has time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn {
     pub class: Class,
     pub late: bool,
+    /// 0 for one that is urgent.
     pub remaining: usize,
     pub id: SequenceId,
 }
@@ -42,10 +43,16 @@ impl Scheduler {
                 remaining => turns.push(Turn { class: rank.class, late: sequence.late, remaining, id: rank.id }),
             }
         }
+        for turn in turns.iter_mut().filter(|turn| self.urgent_from(turn.id.request) < now) {
+            turn.remaining = 0;
+        }
         turns.sort_unstable();
         let Some(oldest) = (0..turns.len()).min_by_key(|&index| turns[index].id) else { return rows };
 
-        let reading = |turn: &Turn| Reading { position: self.sequences[&turn.id].planned, remaining: turn.remaining };
+        let reading = |turn: &Turn| {
+            let sequence = &self.sequences[&turn.id];
+            Reading { position: sequence.planned, remaining: sequence.remaining() }
+        };
         let (prompts, pacer) = (turns.iter().map(reading).collect::<Vec<_>>(), self.pacer());
         let budget =
             pacer.prompt_budget(rows.iter().map(Work::of_row).sum(), self.leeway(&pacer, &rows, now), &prompts, oldest);
@@ -57,12 +64,16 @@ impl Scheduler {
         rows
     }
 
+    pub(crate) fn urgent_from(&self, request: RequestId) -> Duration {
+        if self.promised.contains(&request) { self.deadline(request, URGENT_SHARE) } else { Duration::MAX }
+    }
+
     fn leeway(&self, pacer: &Pacer, streams: &[Row], now: Duration) -> Leeway {
         let Some(gap) = pacer.gap else { return Leeway::AMPLE };
         let of_stream = |row: &Row| {
             let times = &self.requests[&row.sequence.request].timeline.choices[row.sequence.choice];
-            let lag = times.last()?.at.saturating_sub(times[0].at).as_secs_f64() / gap - (times.len() - 1) as f64;
-            Some(Leeway::of_stream(lag, self.lengths.remaining(&self.sequences[&row.sequence])))
+            let taken = times.last()?.at.saturating_sub(times[0].at).as_secs_f64() / gap;
+            Some(Leeway::of_stream(times.len() - 1, taken, self.lengths.remaining(&self.sequences[&row.sequence])))
         };
         Leeway {
             gaps: streams
@@ -70,7 +81,7 @@ impl Scheduler {
                 .filter_map(of_stream)
                 .filter(|&gaps| gaps > HOPELESS_GAPS)
                 .fold(f64::INFINITY, f64::min),
-            urgent: self.promised.first().is_some_and(|&oldest| self.deadline(oldest, URGENT_SHARE) < now),
+            urgent: self.promised.first().is_some_and(|&oldest| self.urgent_from(oldest) < now),
         }
     }
 }

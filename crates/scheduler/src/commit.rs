@@ -134,9 +134,6 @@ impl Scheduler {
         }
 
         self.queue.tenants.charge(&sequence.account, result.tokens.len());
-        if prompt_read {
-            self.promised.remove(&row.sequence.request);
-        }
 
         // Each token after the first confirms one draft.
         let computed = row.end + result.tokens.len().saturating_sub(1);
@@ -151,6 +148,9 @@ impl Scheduler {
         }
 
         let full = prompt_read && sequence.output.len() >= sequence.max_tokens;
+        if prompt_read {
+            self.settle_promise(row.sequence.request, time.at);
+        }
         let reason = result.end.or(full.then_some(EndReason::Length))?;
         self.end(row.sequence, reason, time.at);
         Some(reason)

@@ -37,6 +37,7 @@ struct Flow {
     id: SequenceId,
     class: Class,
     late: bool,
+    urgent_from: Duration,
     /// Nothing remains of it once the sequence decodes.
     prompt: Reading,
     /// The tokens that it will still generate.
@@ -60,9 +61,11 @@ struct Future<'a> {
 }
 
 impl Scheduler {
-    /// Looks ahead until `horizon`, or until all that are promised a first token have it.
-    pub(crate) fn forecast(&self, now: Duration, horizon: Duration) -> Forecast {
+    /// Looks ahead until `horizon`, or until all that are promised a first token have it. Every step takes
+    /// `slowdown` times its predicted time.
+    pub(crate) fn forecast(&self, now: Duration, horizon: Duration, slowdown: f64) -> Forecast {
         let mut future = self.future(self.busy_until().max(now), self.pool.available());
+        future.pacer.slowdown = slowdown;
         for rank in &self.running {
             let mut flow = self.flow(rank.id);
             if flow.prompt.remaining == 0 {
@@ -93,6 +96,7 @@ impl Scheduler {
             id,
             class: sequence.rank.class,
             late: sequence.late,
+            urgent_from: self.urgent_from(id.request),
             prompt: sequence.reading(),
             outputs: self.lengths.remaining(sequence).saturating_sub(sequence.draws_in_flight),
             streams: sequence.streams(),
@@ -144,8 +148,11 @@ impl Future<'_> {
 
     /// Repeats the next step until a prompt is read or a reply ends.
     fn stride(&mut self) {
-        let turn =
-            |flow: &Flow| Turn { class: flow.class, late: flow.late, remaining: flow.prompt.remaining, id: flow.id };
+        let now = self.forecast.reached;
+        let turn = |flow: &Flow| {
+            let remaining = if flow.urgent_from < now { 0 } else { flow.prompt.remaining };
+            Turn { class: flow.class, late: flow.late, remaining, id: flow.id }
+        };
         self.running.sort_unstable_by_key(|flow| (flow.prompt.remaining == 0, turn(flow)));
         let readers = self.running.partition_point(|flow| flow.prompt.remaining > 0);
         let (readers, decoders) = self.running.split_at_mut(readers);
@@ -167,7 +174,7 @@ impl Future<'_> {
                 },
             );
         }
-        let time = Duration::try_from_secs_f64(self.pacer.costs.seconds(work) * steps as f64);
+        let time = Duration::try_from_secs_f64(self.pacer.seconds(work) * steps as f64);
         self.forecast.reached = self.forecast.reached.saturating_add(time.unwrap_or(Duration::MAX));
         for flow in decoders {
             (flow.prompt.position, flow.outputs) = (flow.prompt.position + steps, flow.outputs - steps);

@@ -7,6 +7,8 @@ use crate::{CostModel, Timeline, Work};
 
 /// Steps aim at this share of the target's gap, which leaves room for errors of prediction.
 const STEP_SHARE: f64 = 0.9;
+/// A stream's mean gap is kept within this share, so that it is on target by its client's clock too.
+const STREAM_SHARE: f64 = 0.97;
 /// Decoding alone may take this share, so that some is left for prompts.
 const DECODE_SHARE: f64 = 0.85;
 /// A prompt that takes more gaps than this on its own is long.
@@ -67,16 +69,20 @@ pub(crate) struct Leeway {
 impl Leeway {
     pub const AMPLE: Self = Self { gaps: f64::INFINITY, urgent: false };
 
-    /// Of a stream that is `lag` gaps behind its rate. It counts on half of what later steps will make up.
-    pub fn of_stream(lag: f64, remaining_tokens: usize) -> f64 {
-        1.0 - lag + remaining_tokens.saturating_sub(1) as f64 * (1.0 - STEP_SHARE) / 2.0
+    /// Of a stream whose gaps so far took the time of `taken` gaps of the target. It counts on half of what later
+    /// steps will make up.
+    pub fn of_stream(gaps_so_far: usize, taken: f64, remaining_tokens: usize) -> f64 {
+        let made_up = remaining_tokens.saturating_sub(1) as f64 * (STREAM_SHARE - STEP_SHARE) / 2.0;
+        (gaps_so_far + 1) as f64 * STREAM_SHARE - taken + made_up
     }
 }
 
 /// The targets as limits on a step. Real steps and forecasts both go through it. Times are in seconds.
 #[derive(Clone, Copy)]
 pub(crate) struct Pacer<'a> {
-    pub costs: &'a CostModel,
+    costs: &'a CostModel,
+    /// Multiplies every predicted time.
+    pub slowdown: f64,
     pub gap: Option<f64>,
     /// A request that arrives waits for the step that is running, so that must leave it time.
     longest_step: f64,
@@ -89,7 +95,11 @@ impl<'a> Pacer<'a> {
         let gap =
             pace.tokens_per_second.map(f64::recip).map(|gap| if alone < gap { gap } else { OUT_OF_REACH_GAP * alone });
         let longest_step = pace.ttft.map_or(f64::INFINITY, |ttft| (ttft.as_secs_f64() / 2.0).max(4.0 * alone));
-        Self { costs, gap, longest_step, step_tokens }
+        Self { costs, slowdown: 1.0, gap, longest_step, step_tokens }
+    }
+
+    pub fn seconds(&self, work: Work) -> f64 {
+        self.slowdown * self.costs.seconds(work)
     }
 
     /// Whether the streams, whose step is `decoding`, keep their rate once `newcomer` decodes too.
@@ -97,7 +107,7 @@ impl<'a> Pacer<'a> {
         let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else { return true };
         // Before a long prompt decodes, some of today's streams will have ended.
         let share = if self.is_long(newcomer, gap) { 1.0 } else { DECODE_SHARE };
-        self.costs.seconds(decoding + Work::new(newcomer.position + newcomer.remaining, 1, 1)) <= share * gap
+        self.seconds(decoding + Work::new(newcomer.position + newcomer.remaining, 1, 1)) <= share * gap
     }
 
     /// The prompt tokens to add to `decoding`: at least one if any fit the token budget. `prompts` and
@@ -111,20 +121,20 @@ impl<'a> Pacer<'a> {
                 work = work + prompts[index].work(tokens);
                 tokens
             });
-            self.costs.seconds(work)
+            self.seconds(work)
         };
         let within = |limit: f64| largest(most, |budget| step_time(budget) <= limit);
         let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else {
             return if self.longest_step.is_finite() { within(self.longest_step) } else { most };
         };
         let aim = if leeway.urgent { MAX_STRETCH } else { STEP_SHARE };
-        let usual = within((aim.min(leeway.gaps - (1.0 - STEP_SHARE)) * gap).min(self.longest_step));
+        let usual = within((aim.min(leeway.gaps - (STREAM_SHARE - STEP_SHARE)) * gap).min(self.longest_step));
         if !self.is_long(prompts[oldest], gap) {
             return usual;
         }
         let token_alone = self.token_time_alone(prompts[oldest].position);
         let needed = 1 + largest(most, |budget| step_time(budget) > MAX_SLOWDOWN * budget as f64 * token_alone);
-        usual.max(needed.min(within(MAX_STRETCH * gap.max(self.costs.seconds(decoding)))))
+        usual.max(needed.min(within(MAX_STRETCH * gap.max(self.seconds(decoding)))))
     }
 
     fn is_long(&self, prompt: Reading, gap: f64) -> bool {
@@ -134,7 +144,7 @@ impl<'a> Pacer<'a> {
     }
 
     fn token_time_alone(&self, position: usize) -> f64 {
-        self.costs.seconds(Work::new(position, self.step_tokens, 0)) / self.step_tokens as f64
+        self.seconds(Work::new(position, self.step_tokens, 0)) / self.step_tokens as f64
     }
 }
 

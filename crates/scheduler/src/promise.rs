@@ -8,9 +8,22 @@ use crate::forecast::Forecast;
 use crate::{Refusal, Scheduler};
 
 /// Where requests may be refused, one is accepted if it is predicted within this share of the target.
-const SAFE_SHARE: f64 = 0.85;
+const SAFE_SHARE: f64 = 0.9;
 /// Giving up on one request may save the next, so the forecast is made again, this often at most for one arrival.
 const MAX_DEMOTIONS: usize = 4;
+
+/// A promise must hold even if steps are this many times slower than predicted. Near a full batch, prompts get
+/// only the small rest of each step, so a little slowness there delays them a lot; on a quiet server it hardly does.
+pub(crate) struct Caution(f64);
+
+impl Caution {
+    pub const USUAL: Self = Self(1.1);
+
+    /// Settles where about one promise in 80 is broken.
+    pub fn learn(&mut self, kept: bool) {
+        self.0 = (self.0 + if kept { -0.0005 } else { 0.04 }).clamp(1.05, 1.4);
+    }
+}
 
 impl Scheduler {
     /// Call before `request` is queued; `queue` does that. After a refusal it is still there.
@@ -20,66 +33,70 @@ impl Scheduler {
         now: Duration,
         queue: impl FnOnce(&mut Self),
     ) -> Result<(), Refusal> {
-        let (pace, horizon) = (self.config.pace, now.saturating_add(self.config.pace.ttft.unwrap_or_default()));
-        let before = (pace.reject && !self.promised.is_empty()).then(|| self.forecast(now, horizon));
+        let (pace, was_idle) = (self.config.pace, self.sequences.is_empty());
+        let horizon = now.saturating_add(pace.ttft.unwrap_or_default());
+        let before = (pace.reject && !self.promised.is_empty()).then(|| self.forecast(now, horizon, self.caution.0));
         queue(self);
         if pace.ttft.is_none() {
             // With no time to wait, a request is accepted only if it can join the streams now.
-            let refused = pace.reject && !self.forecast(now, now).start_at_once.contains(&request);
+            let refused = pace.reject && !self.forecast(now, now, 1.0).start_at_once.contains(&request);
             return if refused { Err(Refusal::Overloaded) } else { Ok(()) };
         }
         self.promised.insert(request);
-        let mut forecast = self.forecast(now, horizon);
+        let forecast = self.forecast(now, horizon, 1.0);
         let timeline = &mut self.requests.get_mut(&request).expect("a new request").timeline;
         timeline.predicted_ttft = forecast.first_token(request).map(|at| at.saturating_sub(timeline.arrived));
-        if pace.reject {
-            return self.accept_or_refuse(request, before.as_ref(), &forecast, now, horizon);
+
+        if !pace.reject {
+            self.demote_those_that_will_miss(forecast, now, horizon);
+        } else if self.at_risk(&self.forecast_alone(request, now, horizon), request) {
+            // No other server would do better, so trying elsewhere would not help its client.
+            self.demote(request);
+        } else if !was_idle && self.breaks_a_promise(request, before, &self.forecast(now, horizon, self.caution.0)) {
+            return Err(Refusal::Overloaded);
         }
+        Ok(())
+    }
+
+    /// Where others may be refused, a request that was accepted keeps its place even so.
+    pub(crate) fn note_broken_promises(&mut self, now: Duration) {
+        while let Some(&oldest) = self.promised.first().filter(|&&oldest| self.deadline(oldest, 1.0) < now) {
+            self.caution.learn(false);
+            if self.config.pace.reject { _ = self.promised.remove(&oldest) } else { self.demote(oldest) }
+        }
+    }
+
+    /// For a request whose prompt has been read.
+    pub(crate) fn settle_promise(&mut self, request: RequestId, now: Duration) {
+        if self.promised.remove(&request) {
+            self.caution.learn(now <= self.deadline(request, 1.0));
+        }
+    }
+
+    pub(crate) fn deadline(&self, request: RequestId, share: f64) -> Duration {
+        self.requests[&request].timeline.arrived + self.config.pace.ttft.unwrap_or_default().mul_f64(share)
+    }
+
+    fn demote_those_that_will_miss(&mut self, mut forecast: Forecast, now: Duration, horizon: Duration) {
         for _ in 0..MAX_DEMOTIONS {
             let Some(&miss) = self.promised.iter().find(|&&id| forecast.misses(id, self.deadline(id, 1.0))) else {
                 break;
             };
             self.demote(miss);
-            forecast = self.forecast(now, horizon);
-        }
-        Ok(())
-    }
-
-    /// An accepted request keeps its place where others may be refused, so this is only for a queue.
-    pub(crate) fn demote_missed(&mut self, now: Duration) {
-        while let Some(&oldest) = self.promised.first().filter(|&&oldest| self.deadline(oldest, 1.0) < now) {
-            if self.config.pace.reject { _ = self.promised.remove(&oldest) } else { self.demote(oldest) }
+            forecast = self.forecast(now, horizon, 1.0);
         }
     }
 
-    fn accept_or_refuse(
-        &mut self,
-        request: RequestId,
-        before: Option<&Forecast>,
-        after: &Forecast,
-        now: Duration,
-        horizon: Duration,
-    ) -> Result<(), Refusal> {
-        let at_risk = |forecast: &Forecast, id| forecast.misses(id, self.deadline(id, SAFE_SHARE));
+    /// Its own, or one that held without it to a request that is as important.
+    fn breaks_a_promise(&self, request: RequestId, before: Option<Forecast>, after: &Forecast) -> bool {
         let class = |id| self.sequences_of(id).next().map(|id| self.sequences[&id].rank.class);
-        let harmed = |&other: &RequestId| {
-            at_risk(after, other)
-                && before.is_some_and(|before| !at_risk(before, other))
-                && class(other) <= class(request)
-        };
-        if !at_risk(after, request) && !self.promised.iter().any(harmed) {
-            return Ok(());
-        }
-        // No other server would do better, so trying elsewhere would not help its client.
-        if at_risk(&self.forecast_alone(request, now, horizon), request) {
-            self.demote(request);
-            return Ok(());
-        }
-        Err(Refusal::Overloaded)
+        let was_safe = |other| before.as_ref().is_some_and(|before| !self.at_risk(before, other));
+        let counts = |other| other == request || (was_safe(other) && class(other) <= class(request));
+        self.promised.iter().any(|&other| self.at_risk(after, other) && counts(other))
     }
 
-    pub(crate) fn deadline(&self, request: RequestId, share: f64) -> Duration {
-        self.requests[&request].timeline.arrived + self.config.pace.ttft.unwrap_or_default().mul_f64(share)
+    fn at_risk(&self, forecast: &Forecast, request: RequestId) -> bool {
+        forecast.misses(request, self.deadline(request, SAFE_SHARE))
     }
 
     fn demote(&mut self, request: RequestId) {

@@ -9,6 +9,7 @@ use crate::blocks::{BlockPool, Key};
 use crate::commit::InFlight;
 use crate::lengths::Lengths;
 use crate::pace::Pacer;
+use crate::promise::Caution;
 use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
 use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Timeline};
@@ -47,6 +48,7 @@ pub struct Scheduler {
     pub(crate) held_back: Option<HeldBack>,
     /// The requests that are expected to get their first token in time, and do not have it yet.
     pub(crate) promised: BTreeSet<RequestId>,
+    pub(crate) caution: Caution,
     pub(crate) costs: CostModel,
     pub(crate) lengths: Lengths,
     pub(crate) in_flight: VecDeque<InFlight>,
@@ -72,6 +74,7 @@ impl Scheduler {
             running: BTreeSet::new(),
             held_back: None,
             promised: BTreeSet::new(),
+            caution: Caution::USUAL,
             costs,
             lengths: Lengths::default(),
             in_flight: VecDeque::new(),
@@ -146,7 +149,7 @@ impl Scheduler {
     /// The next step; `None` if there is no work, or none until the step in flight is committed.
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
-        self.demote_missed(now);
+        self.note_broken_promises(now);
         if !self.grow_tables(now) || !self.admit(now) {
             return None;
         }
