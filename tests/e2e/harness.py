@@ -26,8 +26,8 @@ COUNTING = "one, two, three, four,"
 
 
 class Server:
-    def __init__(self, url):
-        self.url = url
+    def __init__(self, url, start_log):
+        self.url, self.start_log = url, start_log
         self.client = OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
 
     def request(self, path, body=None, method=None):
@@ -78,7 +78,7 @@ def serving(model, *flags, binary=BINARY, **environment):
             while not (ready := re.search(r"serving on (\S+)\n", Path(log.name).read_text())):
                 assert process.poll() is None, log.read()
                 time.sleep(0.01)
-            yield Server(ready[1])
+            yield Server(ready[1], ready.string)
         finally:
             process.kill()
             process.wait()

@@ -28,6 +28,14 @@ def test_a_vllm_command_line_works():
         ("--block-size 0", "--block-size"),
         ("--threads 0", "--threads"),
         ("--overload-status 500", "429 or 503"),
+        ("--ttft-target 500", "such as 500ms"),
+        ("--ttft-target 0s", "--ttft-target"),
+        ("--ttft-target nans", "--ttft-target"),
+        ("--tps-target 0", "--tps-target"),
+        ("--tps-target inf", "--tps-target"),
+        ("--hourly-cost cheap", "--hourly-cost"),
+        ("--profile fast", "reasoning"),
+        ("--on-overload reject", "needs a target"),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_stops_the_start(flags, named):

@@ -16,7 +16,7 @@ const LONG_PROMPT_GAPS: f64 = 20.0;
 /// Streams give way, by up to this factor, to a first token that is about to be late, and before a long prompt
 /// takes `MAX_SLOWDOWN` times its time alone.
 const MAX_STRETCH: f64 = 1.2;
-const MAX_SLOWDOWN: f64 = 3.2;
+const MAX_SLOWDOWN: f64 = 3.0;
 /// Where even one user cannot get the target, gaps are held to this many times that user's.
 const OUT_OF_REACH_GAP: f64 = 1.5;
 

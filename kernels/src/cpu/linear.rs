@@ -47,7 +47,7 @@ impl<W: Element> Job<'_, W> {
         let (panels, out) = (std::array::from_fn(|panel| Packed::tile_start(0, panel)), Disjoint::new(out));
         cpu.pool.run(shape.strips(), |index| {
             let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
-            self.weights.read_strip(isa, index, groups.len(), |part, values, prefetch| {
+            self.weights.read_strip(isa, index, (rows, groups.len()), |part, values, prefetch| {
                 for (pass, group) in groups.iter().enumerate() {
                     let (depths, prefetch) = (&depths[..part.len()], prefetch.part(pass, groups.len()));
                     let strip = Strip { values, panels, depths, prefetch, resumes: part.start > 0 };

@@ -70,13 +70,13 @@ pub struct Weights<'a, W> {
 }
 
 impl<W: Element> Weights<'_, W> {
-    /// Calls `work` with a strip's tiles for each range of depths in turn, and with what to prefetch while it makes
-    /// that many passes over them. For several passes there is one range.
+    /// Calls `work` with a strip's tiles for each range of depths in turn, and with what to prefetch while `rows`
+    /// are multiplied by them in that many `passes`. For several passes there is one range.
     pub fn read_strip(
         &self,
         isa: Isa,
         index: usize,
-        passes: usize,
+        (rows, passes): (usize, usize),
         mut work: impl FnMut(Range<usize>, &[W], Prefetch),
     ) {
         let (len, depth) = (self.shape.stored_strip_len(self.keys.is_some()), self.shape.depth());
@@ -84,12 +84,18 @@ impl<W: Element> Weights<'_, W> {
             (&self.values[index * len..][..len], if passes == 1 { PREFETCH_BYTES / size_of::<W>() } else { len });
         let Some(keys) = self.keys else { return work(0..depth, stored, Prefetch::of(stored, ahead..ahead + len)) };
         keys.get(index + 1).into_iter().for_each(Key::prefetch);
+        let restoring_thirds = match (passes, rows) {
+            (1, ..=5) => 2,
+            (1, 6..=8) => 1,
+            _ => 0,
+        };
         RESTORED.with_borrow_mut(|scratch| {
             for depths in pieces(depth, if passes == 1 { RESTORED_DEPTHS } else { depth }) {
                 let [start, end] = [depths.start, depths.end].map(|depth| Packed::tile_start(depth, 0));
-                // Memory has to stay busy while tiles are restored and while they are multiplied.
+                // Memory has to stay busy while tiles are restored and while they are multiplied, so each
+                // prefetches by its share of the time.
                 let (from, to) = (ahead + squeezed_len(start), ahead + squeezed_len(end));
-                let middle = if passes == 1 { to - (to - from) / 3 } else { from };
+                let middle = from + (to - from) * restoring_thirds / 3;
                 let tiles: &mut [u16] = bytemuck::cast_slice_mut(scratch.take((end - start) / 2));
                 isa.vectorize(
                     #[inline(always)]
@@ -109,7 +115,7 @@ impl<W: Element> Weights<'_, W> {
     }
 
     pub fn unpack_row(&self, isa: Isa, out: &mut [f32], row: usize) {
-        self.read_strip(isa, row / STRIP_WIDTH, 1, |depths, tiles, _| {
+        self.read_strip(isa, row / STRIP_WIDTH, (1, 1), |depths, tiles, _| {
             for (input, out) in out[depths.start * LANES..].iter_mut().take(depths.len() * LANES).enumerate() {
                 let tile = Packed::tile_start(input / LANES, row % STRIP_WIDTH / LANES);
                 *out = tiles[tile + W::place(input % LANES, row % LANES)].widen();

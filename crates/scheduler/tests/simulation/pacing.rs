@@ -82,7 +82,6 @@ fn at_twice_capacity_nearly_all_that_are_accepted_are_on_target_and_goodput_hold
         assert!(accepted.values().all(|timeline| timeline.on_target == Some(meets_targets(timeline))));
         let share = rejecting.goodput * 60.0 / accepted.len() as f64;
         let figures = (share, best, rejecting.goodput, queueing.goodput, unpaced.goodput);
-        eprintln!("{figures:?}");
         assert!(share >= 0.95 && rejecting.refused > 0 && rejecting.goodput >= 0.8 * best, "{figures:?}");
         assert!(queueing.refused == 0 && queueing.goodput >= 0.5 * best && unpaced.goodput < 0.1 * best, "{figures:?}");
 

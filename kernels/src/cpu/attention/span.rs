@@ -80,7 +80,17 @@ impl<'a, W: Element> SpanWork<'a, W> {
     #[inline(always)]
     fn score(&mut self, starts: &[usize]) {
         let rows = self.group.queries.len();
+        // Pages lie apart, so the hardware cannot guess the next. A sequence's later groups find them in the cache.
+        let mut upcoming = starts.iter().filter(|_| self.group.queries.start == 0);
+        let (cache, page_len) = (self.job.cache, self.job.paging.page_len());
+        let mut prefetch = || {
+            for &start in upcoming.by_ref().take(STRIP) {
+                Prefetch::of(cache, start..start + page_len).over(1).advance();
+            }
+        };
+        prefetch();
         for (pages, scores) in starts.chunks(STRIP).zip(self.scores.chunks_exact_mut(STRIP * rows)) {
+            prefetch();
             // A short strip repeats its last page, whose second scores nothing reads.
             let panels = std::array::from_fn(|panel| pages[panel.min(pages.len() - 1)]);
             let keys = Strip {
