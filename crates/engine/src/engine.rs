@@ -12,8 +12,10 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::metrics::Metrics;
+use crate::observer::Observer;
 use crate::state::{Choice, Client, Shared, State};
-use crate::{Failure, Identity, Update, step_loop};
+use crate::stats::{Live, Setup, Snapshot};
+use crate::{Failure, Identity, RequestDetail, Stats, Update, step_loop};
 
 #[derive(Clone)]
 pub struct Options {
@@ -34,7 +36,7 @@ pub struct Options {
 pub struct Engine {
     shared: Arc<Shared>,
     hung_after: Duration,
-    hourly_cost: Option<f64>,
+    setup: Setup,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -50,16 +52,20 @@ impl Engine {
     pub fn start(mut runner: Box<dyn Runner>, options: &Options) -> std::io::Result<Self> {
         let cache = runner.cache_shape();
         let scheduler = Scheduler::new(options.scheduler, cache, options.costs.clone());
+        let (identity, pace) = (options.identity.clone(), options.scheduler.pace);
+        let setup = Setup { identity, pace, cache, hourly_cost: options.hourly_cost };
+        let metrics = Arc::new(Metrics::new(&setup, options.vllm_metrics, options.gpu_sensors.clone()));
+        let observer = Observer::new(options, Arc::clone(&metrics))?;
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { scheduler, clients: HashMap::new(), stopped: None, busy_since: None }),
+            state: Mutex::new(State { scheduler, observer, clients: HashMap::new(), stopped: None, busy_since: None }),
             work: Condvar::new(),
-            metrics: Metrics::new(&options.identity, cache, options.vllm_metrics, options.gpu_sensors.clone()),
+            metrics,
             epoch: Instant::now(),
         });
         let for_thread = Arc::clone(&shared);
         let thread =
             thread::Builder::new().name("engine".into()).spawn(move || step_loop::run(&for_thread, &mut *runner))?;
-        Ok(Self { shared, hung_after: options.hung_after, hourly_cost: options.hourly_cost, thread: Some(thread) })
+        Ok(Self { shared, hung_after: options.hung_after, setup, thread: Some(thread) })
     }
 
     /// Queues a request that reached the server at `arrived`. `output` makes each choice's [`Output`].
@@ -77,8 +83,10 @@ impl Engine {
         if let Some(failure) = &state.stopped {
             return Err(failure.clone().into());
         }
-        let id = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch))?;
+        let added = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch));
+        let id = added.inspect_err(|refusal| state.observer.record_refusal(refusal, self.shared.now()))?;
         state.clients.insert(id, client);
+        state.note_load(self.shared.now());
         self.shared.work.notify_one();
         Ok(Updates { receiver, request: id, shared: Arc::clone(&self.shared) })
     }
@@ -90,7 +98,7 @@ impl Engine {
 
     /// In dollars.
     pub fn hourly_cost(&self) -> Option<f64> {
-        self.hourly_cost
+        self.setup.hourly_cost
     }
 
     pub fn load(&self) -> Load {
@@ -99,7 +107,30 @@ impl Engine {
 
     /// In Prometheus' text format.
     pub fn metrics(&self) -> String {
-        self.shared.metrics.render(|| self.load())
+        self.shared.metrics.render(|| (self.load(), self.shared.now()))
+    }
+
+    /// The last `window`, which is at most [`LONGEST_WINDOW`](crate::LONGEST_WINDOW).
+    pub fn stats(&self, window: Duration) -> Stats {
+        let mut state = self.shared.state.lock();
+        let now = self.shared.now();
+        let load = state.scheduler.load(now);
+        state.observer.history.note_load(load, now);
+        let snapshot = Snapshot {
+            window: state.observer.history.window(window, now),
+            load,
+            live: Live::new(state.live_requests(), &self.setup.pace, window, now),
+            step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
+            recent: state.observer.recent.newest_first().cloned().collect(),
+        };
+        drop(state);
+        Stats::new(&snapshot, &self.setup)
+    }
+
+    /// One of the requests that ended last, by the id of its reply.
+    pub fn recent_request(&self, id: &str) -> Option<RequestDetail> {
+        let record = self.shared.state.lock().observer.recent.newest_first().find(|record| record.id() == id).cloned();
+        record.map(|record| record.detail())
     }
 
     /// `Err` says why the engine cannot serve.

@@ -1,10 +1,15 @@
 //! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the
-//! scheduler's events into metrics and into each client's updates.
+//! scheduler's events into metrics, statistics, the request log and each client's updates.
 
 mod engine;
 mod metrics;
+mod observer;
+mod record;
+mod request_log;
 mod state;
+mod stats;
 mod step_loop;
+mod units;
 mod update;
 mod warm_up;
 
@@ -13,5 +18,7 @@ pub use metrics::Identity;
 pub use paceline_scheduler::{
     Config, CostModel, Load, Pace, Prompt, Refusal, Request, Tier, Timeline, TokenTime, Work,
 };
+pub use record::RequestDetail;
+pub use stats::{LONGEST_WINDOW, Stats};
 pub use update::{Failure, Update};
 pub use warm_up::warm_up;

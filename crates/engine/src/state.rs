@@ -2,31 +2,38 @@
 //! so that arrivals, cancellations and scrapes take effect at once.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_core::{EndReason, Output, RequestId, RowOutput, Scores, SequenceId, StepOutput, TokenMask};
-use paceline_scheduler::{Event, RowResult, Scheduler, Timeline};
+use paceline_scheduler::{Event, RowResult, Scheduler, Timeline, TokenTime};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::metrics::Metrics;
+use crate::observer::Observer;
 use crate::{Failure, Update};
+
+/// Reading the load walks the queue, so with more requests than this it is noted only now and then.
+const MANY_REQUESTS: usize = 256;
+const LOAD_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Shared {
     pub state: Mutex<State>,
     /// Wakes the engine's thread for a new request, or to stop.
     pub work: Condvar,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
     /// The scheduler's time zero.
     pub epoch: Instant,
 }
 
 pub struct State {
     pub scheduler: Scheduler,
+    pub observer: Observer,
     pub clients: HashMap<RequestId, Client>,
     /// Why the engine takes no more requests.
     pub stopped: Option<Failure>,
-    /// When the engine's thread last came for work; `None` while it sleeps.
+    /// When the engine's thread last came for work or ended a step; `None` while it sleeps.
     pub busy_since: Option<Duration>,
 }
 
@@ -51,7 +58,7 @@ impl Shared {
         let mut state = self.state.lock();
         if state.clients.remove(&request).is_some() {
             state.scheduler.abort(request, EndReason::Cancelled, self.now());
-            state.record_events(&self.metrics);
+            state.record_events(self.now());
         }
     }
 
@@ -60,7 +67,7 @@ impl Shared {
         let mut state = self.state.lock();
         let failure = state.stopped.get_or_insert(Failure::EngineStopped(cause)).clone();
         state.scheduler.fail(self.now());
-        state.record_events(&self.metrics);
+        state.record_events(self.now());
         for (_, client) in state.clients.drain() {
             client.send(Err(failure.clone()));
         }
@@ -74,7 +81,8 @@ impl State {
 
     /// Commits a step that ended at `now`. Metrics are recorded first, so that a client that has its
     /// reply finds it counted.
-    pub fn complete(&mut self, rows: &[SequenceId], outputs: StepOutput, now: Duration, metrics: &Metrics) {
+    pub fn complete(&mut self, rows: &[SequenceId], outputs: StepOutput, now: Duration) {
+        self.busy_since = Some(now);
         let mut updates: Vec<Update> =
             rows.iter().zip(outputs).map(|(&id, output)| self.read_row(id, output)).collect();
         let results: Vec<RowResult> = updates
@@ -87,7 +95,7 @@ impl State {
         for (update, end) in updates.iter_mut().zip(self.scheduler.commit(&results, now)) {
             update.end = end;
         }
-        for (request, timeline) in self.record_events(metrics) {
+        for (request, timeline) in self.record_events(now) {
             let last =
                 rows.iter().zip(&mut updates).rfind(|(id, update)| id.request == request && update.end.is_some());
             last.expect("a row that ended the request").1.timeline = Some(timeline);
@@ -100,15 +108,32 @@ impl State {
     }
 
     /// Returns the requests that have ended.
-    pub fn record_events(&mut self, metrics: &Metrics) -> Vec<(RequestId, Timeline)> {
-        let mut ended = Vec::new();
-        for event in self.scheduler.take_events() {
-            metrics.record(&event);
-            if let Event::Ended { request, timeline } = event {
-                ended.push((request, timeline));
-            }
+    pub fn record_events(&mut self, now: Duration) -> Vec<(RequestId, Timeline)> {
+        let events = self.scheduler.take_events();
+        self.observer.record(&events, now);
+        self.note_load(now);
+        let ended = |event| match event {
+            Event::Ended { request, timeline } => Some((request, timeline)),
+            _ => None,
+        };
+        events.into_iter().filter_map(ended).collect()
+    }
+
+    pub fn note_load(&mut self, now: Duration) {
+        let (_, noted_at) = self.observer.history.noted_load();
+        if self.clients.len() <= MANY_REQUESTS || now >= noted_at + LOAD_INTERVAL {
+            self.observer.history.note_load(self.scheduler.load(now), now);
         }
-        ended
+    }
+
+    /// Each request that has not ended, with the tokens of a choice of it that goes on.
+    pub fn live_requests(&self) -> impl Iterator<Item = (&Timeline, &[TokenTime])> {
+        self.clients.keys().filter_map(|&request| {
+            let timeline = self.scheduler.timeline(request)?;
+            let choice =
+                (0..timeline.choices.len()).find(|&choice| self.scheduler.is_live(SequenceId { request, choice }))?;
+            Some((timeline, timeline.choices[choice].as_slice()))
+        })
     }
 
     /// Feeds a row's tokens to its output, up to the one that ends it.

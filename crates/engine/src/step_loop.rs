@@ -61,7 +61,7 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
         let now = shared.now();
         state.busy_since = Some(now);
         let step = state.scheduler.plan(now);
-        state.record_events(&shared.metrics);
+        state.record_events(now);
         match step {
             Some(step) => return Next::Step(step),
             None if step_in_flight => return Next::AfterStepInFlight,
@@ -74,7 +74,7 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
 
 fn complete(shared: &Shared, runner: &mut dyn Runner, rows: &[SequenceId]) -> Result<(), RunnerError> {
     let outputs = runner.wait()?;
-    shared.state.lock().complete(rows, outputs, shared.now(), &shared.metrics);
+    shared.state.lock().complete(rows, outputs, shared.now());
     shared.metrics.fold_samples_now_and_then();
     Ok(())
 }

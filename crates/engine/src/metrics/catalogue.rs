@@ -5,8 +5,12 @@ use paceline_core::{CacheShape, EndReason};
 
 use super::Identity;
 use super::registry::Registry;
+use crate::stats::Setup;
 
-pub const BUSY_SECONDS: &str = "busy_seconds_total";
+const BUSY_SECONDS: &str = "busy_seconds_total";
+const COST_DOLLARS: &str = "cost_dollars_total";
+/// The library's counters are whole numbers, so these are kept in gauges.
+pub const FRACTIONAL_COUNTERS: [&str; 2] = [BUSY_SECONDS, COST_DOLLARS];
 
 const RUNNING: &str = "Sequences that hold a slot and KV blocks.";
 const WAITING: &str = "Sequences in the queue, from their arrival or preemption.";
@@ -40,6 +44,8 @@ pub struct Own {
     /// In the order of [`EndReason::ALL`].
     pub ended: [Counter; EndReason::ALL.len()],
     pub rejected: Counter,
+    pub on_target: Counter,
+    pub cost_dollars: Gauge,
     pub ttft: Histogram,
     pub queue: Histogram,
     pub prefill: Histogram,
@@ -47,13 +53,14 @@ pub struct Own {
     pub total: Histogram,
     pub user_rate: Histogram,
     pub step_time: Histogram,
+    pub prediction_error: Histogram,
     pub step_sequences: Histogram,
     pub step_tokens: Histogram,
 }
 
 impl Own {
-    pub fn new<'a>(registry: &Registry<'a>, identity: &'a Identity) -> Self {
-        let Identity { model, device, dtype, quantization, version } = identity;
+    pub fn new<'a>(registry: &Registry<'a>, setup: &'a Setup) -> Self {
+        let Identity { model, device, dtype, quantization, version } = &setup.identity;
         let info = [
             ("model", model),
             ("device", device),
@@ -62,6 +69,11 @@ impl Own {
             ("version", version),
         ];
         registry.with(&info.map(|(name, value)| (name, value.as_str()))).gauge("info", "What is being served.").set(1);
+        let (ttft, rate) = (setup.pace.ttft.unwrap_or_default(), setup.pace.tokens_per_second.unwrap_or_default());
+        registry.gauge("ttft_target_seconds", "The time to first token to hold; 0 without a target.").set(ttft);
+        registry
+            .gauge("user_tokens_per_second_target", "The pace to hold for each user; 0 without a target.")
+            .set(rate);
         let outcome = |name| registry.with(&[("outcome", name)]).counter("requests_total", ENDED);
         Self {
             load: LoadGauges {
@@ -77,6 +89,8 @@ impl Own {
             busy_seconds: registry.gauge(BUSY_SECONDS, "Time spent in steps."),
             ended: EndReason::ALL.map(|reason| outcome(reason.name())),
             rejected: outcome("rejected"),
+            on_target: registry.counter("requests_on_target_total", "Requests that ended whole and met every target."),
+            cost_dollars: registry.gauge(COST_DOLLARS, "The server's cost by the wall clock, idle time included."),
             ttft: registry.histogram("ttft_seconds", TTFT),
             queue: registry.histogram("queue_seconds", QUEUE),
             prefill: registry.histogram("prefill_seconds", PREFILL),
@@ -85,6 +99,8 @@ impl Own {
             user_rate: registry
                 .histogram("user_tokens_per_second", "A request's pace from its first token to its last."),
             step_time: registry.histogram("step_seconds", "The time of a step."),
+            prediction_error: registry
+                .histogram("step_prediction_error_ratio", "How far a step's predicted time was off, over its time."),
             step_sequences: registry.histogram("step_sequences", "Sequences in a step."),
             step_tokens: registry.histogram("step_tokens", STEP_TOKENS),
         }

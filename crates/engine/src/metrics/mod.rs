@@ -9,19 +9,22 @@ use std::time::Duration;
 
 use metrics::Histogram;
 use metrics_exporter_prometheus::PrometheusHandle;
-use paceline_core::{CacheShape, GpuSensors};
+use paceline_core::GpuSensors;
 use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
+use serde::Serialize;
 
-use self::catalogue::{BUSY_SECONDS, Own, Vllm};
+use self::catalogue::{FRACTIONAL_COUNTERS, Own, Vllm};
 use self::gpu::GpuGauges;
 use self::registry::Registry;
+use crate::stats::Setup;
+use crate::units::{dollars, prediction_error};
 
 /// The exporter keeps each sample until it is scraped or told to fold them into buckets.
 const STEPS_BETWEEN_FOLDS: usize = 256;
 
 /// The labels of `paceline_info`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Identity {
     pub model: String,
     pub device: String,
@@ -37,16 +40,18 @@ pub struct Metrics {
     /// Locked for a whole scrape, so that two scrapes cannot mix their gauges.
     exporter: Mutex<PrometheusHandle>,
     steps: AtomicUsize,
+    hourly_cost: f64,
 }
 
 impl Metrics {
-    pub fn new(identity: &Identity, cache: CacheShape, vllm_names: bool, sensors: Option<GpuSensors>) -> Self {
+    pub fn new(setup: &Setup, vllm_names: bool, sensors: Option<GpuSensors>) -> Self {
         let recorder = registry::recorder();
         let registry = Registry::new(Some(&recorder), "paceline_", &[]);
-        let (own, gpu) = (Own::new(&registry, identity), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
-        let vllm_labels = [("model_name", identity.model.as_str()), ("engine", "0")];
-        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), cache);
-        Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0) }
+        let (own, gpu) = (Own::new(&registry, setup), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
+        let vllm_labels = [("model_name", setup.identity.model.as_str()), ("engine", "0")];
+        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), setup.cache);
+        let hourly_cost = setup.hourly_cost.unwrap_or(0.0);
+        Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0), hourly_cost }
     }
 
     pub fn record(&self, event: &Event) {
@@ -70,9 +75,12 @@ impl Metrics {
                 vllm.preemptions.increment(1);
             }
             Event::Ended { ref timeline, .. } => self.record_end(timeline),
-            Event::Stepped { time, sequences, input_tokens, output_tokens, .. } => {
+            Event::Stepped { time, sequences, input_tokens, output_tokens, predicted, .. } => {
                 own.busy_seconds.increment(time);
                 own.step_time.record(time);
+                if let Some(error) = prediction_error(predicted, time) {
+                    own.prediction_error.record(error);
+                }
                 own.step_sequences.record(sequences as f64);
                 own.step_tokens.record(input_tokens as f64);
                 vllm.step_tokens.record(input_tokens as f64);
@@ -95,19 +103,22 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, load: impl FnOnce() -> Load) -> String {
+    /// `state` gives the load and the time since the start.
+    pub fn render(&self, state: impl FnOnce() -> (Load, Duration)) -> String {
         let exporter = self.exporter.lock();
         self.gpu.iter().for_each(GpuGauges::read);
-        let load = load();
+        let (load, uptime) = state();
         for gauges in [&self.own.load, &self.vllm.load] {
             gauges.running.set(load.running as f64);
             gauges.waiting.set(load.waiting as f64);
             gauges.kv_usage.set(load.kv_usage);
         }
         self.own.oldest_wait.set(load.oldest_wait);
-        // The library's counters are whole numbers, so seconds are kept in a gauge.
-        let declared = |kind| format!("# TYPE paceline_{BUSY_SECONDS} {kind}\n");
-        exporter.render().replacen(&declared("gauge"), &declared("counter"), 1)
+        self.own.cost_dollars.set(dollars(uptime, self.hourly_cost));
+        FRACTIONAL_COUNTERS.iter().fold(exporter.render(), |text, name| {
+            let declared = |kind| format!("# TYPE paceline_{name} {kind}\n");
+            text.replacen(&declared("gauge"), &declared("counter"), 1)
+        })
     }
 
     fn record_end(&self, timeline: &Timeline) {
@@ -115,6 +126,7 @@ impl Metrics {
         let (Some((_, reason)), Some(total)) = (timeline.ended, timeline.total_time()) else { return };
         own.ended[reason as usize].increment(1);
         vllm.ended[reason as usize].increment(1);
+        own.on_target.increment(u64::from(timeline.on_target == Some(true)));
         if let Some(gap) = timeline.mean_gap() {
             own.user_rate.record(gap.as_secs_f64().recip());
             vllm.mean_gap.record(gap);

@@ -10,7 +10,8 @@ pub fn recorder() -> PrometheusRecorder {
     let builder = PrometheusBuilder::new()
         .set_buckets(&counts)
         .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &bounds(5e-4, 3e3)))
-        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_per_second".into()), &bounds(0.1, 1e4)));
+        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_per_second".into()), &bounds(0.1, 1e4)))
+        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_ratio".into()), &bounds(0.01, 10.0)));
     builder.expect("buckets that are not empty").build_recorder()
 }
 

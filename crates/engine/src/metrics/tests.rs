@@ -1,9 +1,13 @@
-use paceline_core::TokenId;
+use paceline_core::{CacheShape, TokenId};
 use paceline_scheduler::{Config, Request, RowResult, Scheduler};
 
 use super::*;
 
 const CACHE: CacheShape = CacheShape { blocks: 64, block_size: 16 };
+
+fn setup() -> Setup {
+    Setup { identity: Identity::default(), pace: Default::default(), cache: CACHE, hourly_cost: None }
+}
 
 /// Prometheus' `histogram_quantile`.
 fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
@@ -20,7 +24,7 @@ fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
 #[test]
 fn buckets_resolve_a_millisecond_and_reach_minutes() {
     for seconds in [0.001, 0.003, 0.08, 400.0] {
-        let metrics = Metrics::new(&Identity::default(), CACHE, true, None);
+        let metrics = Metrics::new(&setup(), true, None);
         let config =
             Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true, pace: Default::default() };
         let mut scheduler = Scheduler::new(config, CACHE, Default::default());
@@ -31,7 +35,7 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
         scheduler.commit(&vec![RowResult { tokens: vec![TokenId(1)], end: None }; 8], Duration::from_secs_f64(seconds));
         scheduler.take_events().iter().for_each(|event| metrics.record(event));
 
-        let text = metrics.render(Load::default);
+        let text = metrics.render(Default::default);
         for name in ["paceline_ttft_seconds", "paceline_request_seconds", "paceline_step_seconds"] {
             let ratio = quantile(&text, name, 0.99) / seconds;
             assert!((0.5..2.0).contains(&ratio), "{name} reads {ratio} times {seconds} s");
@@ -42,13 +46,20 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
 #[test]
 fn a_model_name_stays_one_label() {
     let identity = Identity { model: "a\\\"} 1\nb\\\\c".into(), ..Identity::default() };
-    let text = Metrics::new(&identity, CACHE, true, None).render(Load::default);
+    let text = Metrics::new(&Setup { identity, ..setup() }, true, None).render(Default::default);
     assert!(text.contains(r#"paceline_info{model="a\\\"} 1\nb\\\\c","#), "{text}");
 }
 
 #[test]
+fn cost_is_a_counter_that_runs_while_the_server_is_idle() {
+    let metrics = Metrics::new(&Setup { hourly_cost: Some(3.0), ..setup() }, true, None);
+    let text = metrics.render(|| (Load::default(), Duration::from_secs(1800)));
+    assert!(text.contains("# TYPE paceline_cost_dollars_total counter\npaceline_cost_dollars_total 1.5\n"), "{text}");
+}
+
+#[test]
 fn vllm_names_can_be_left_out() {
-    let render = |vllm_names| Metrics::new(&Identity::default(), CACHE, vllm_names, None).render(Load::default);
+    let render = |vllm_names| Metrics::new(&setup(), vllm_names, None).render(Default::default);
     assert!(render(true).contains("\nvllm:num_requests_running{model_name=\"\",engine=\"0\"} 0\n"));
     assert!(!render(false).contains("vllm"));
 }

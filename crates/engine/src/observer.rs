@@ -1,0 +1,60 @@
+//! Hands the scheduler's events to all that watch them: metrics, the history, recent requests and the request log.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_scheduler::{Config, Event, HeldBack, Refusal};
+
+use crate::Options;
+use crate::metrics::Metrics;
+use crate::record::Record;
+use crate::request_log::RequestLog;
+use crate::stats::{History, Recent};
+
+pub struct Observer {
+    pub history: History,
+    pub recent: Recent,
+    metrics: Arc<Metrics>,
+    log: Option<RequestLog>,
+    config: Config,
+    hourly_cost: Option<f64>,
+}
+
+impl Observer {
+    pub fn new(options: &Options, metrics: Arc<Metrics>) -> io::Result<Self> {
+        Ok(Self {
+            history: History::new(&options.scheduler.pace),
+            recent: Recent::default(),
+            metrics,
+            log: options.request_log.as_deref().map(RequestLog::open).transpose()?,
+            config: options.scheduler,
+            hourly_cost: options.hourly_cost,
+        })
+    }
+
+    pub fn record(&mut self, events: &[Event], now: Duration) {
+        self.history.record(events, now);
+        for event in events {
+            self.metrics.record(event);
+            if let Event::Ended { timeline, .. } = event {
+                let record = Record::new(timeline, now, self.hourly_cost);
+                self.log.iter().for_each(|log| log.append(&record));
+                self.recent.push(record);
+            }
+        }
+    }
+
+    /// Counts only refusals for overload, since bad input says nothing about the server.
+    pub fn record_refusal(&mut self, refusal: &Refusal, now: Duration) {
+        let (load, _) = self.history.noted_load();
+        let for_pace = match (refusal, load.held_back) {
+            (Refusal::TooLong { .. } | Refusal::Empty, _) => return,
+            (_, Some(reason)) => reason == HeldBack::Pace,
+            // With no first token to be late, a free slot is denied only to keep the streams' rate.
+            (Refusal::Overloaded, None) => self.config.pace.ttft.is_none() && load.running < self.config.max_running,
+            (Refusal::QueueFull { .. }, None) => false,
+        };
+        self.history.count_refusal(for_pace, now);
+    }
+}

@@ -1,0 +1,103 @@
+//! An ended request as `/stats` and the request log show it. It has lengths and times, and no text.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use paceline_scheduler::{Timeline, TokenTime};
+use serde::Serialize;
+
+use crate::units::{dollars, ms};
+
+/// Made under the engine's lock, so it only copies the timeline and leaves all figures to its readers.
+pub struct Record {
+    timeline: Timeline,
+    arrived: SystemTime,
+    hourly_cost: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RequestSummary {
+    id: String,
+    arrived_unix_ms: f64,
+    tenant: String,
+    tier: &'static str,
+    outcome: Option<&'static str>,
+    on_target: Option<bool>,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    output_tokens: usize,
+    queue_ahead: usize,
+    preemptions: usize,
+    queue_ms: Option<f64>,
+    ttft_ms: Option<f64>,
+    expected_ttft_ms: Option<f64>,
+    total_ms: Option<f64>,
+    tokens_per_second: Option<f64>,
+    step_ms: f64,
+    cost_usd: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RequestDetail {
+    #[serde(flatten)]
+    summary: RequestSummary,
+    choices: Vec<ChoiceTokens>,
+}
+
+/// Each token's time since the request's arrival, and the sequences in its step.
+#[derive(Debug, Serialize)]
+struct ChoiceTokens {
+    ms: Vec<f64>,
+    batch: Vec<usize>,
+}
+
+impl Record {
+    /// `now` is on the timeline's clock.
+    pub fn new(timeline: &Timeline, now: Duration, hourly_cost: Option<f64>) -> Arc<Self> {
+        let arrived = SystemTime::now().checked_sub(now.saturating_sub(timeline.arrived)).unwrap_or(UNIX_EPOCH);
+        Arc::new(Self { timeline: timeline.clone(), arrived, hourly_cost })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.timeline.reply_id
+    }
+
+    /// Roughly the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        let Timeline { tenant, reply_id, choices, .. } = &self.timeline;
+        let tokens = size_of_val(choices.as_slice()) + self.timeline.output_tokens() * size_of::<TokenTime>();
+        size_of::<Self>() + tenant.len() + reply_id.len() + tokens
+    }
+
+    pub fn summary(&self) -> RequestSummary {
+        let timeline = &self.timeline;
+        RequestSummary {
+            id: timeline.reply_id.to_string(),
+            arrived_unix_ms: ms(self.arrived.duration_since(UNIX_EPOCH).unwrap_or_default()),
+            tenant: timeline.tenant.to_string(),
+            tier: timeline.tier.name(),
+            outcome: timeline.ended.map(|(_, reason)| reason.name()),
+            on_target: timeline.on_target,
+            prompt_tokens: timeline.prompt_tokens,
+            cached_tokens: timeline.cached_tokens,
+            output_tokens: timeline.output_tokens(),
+            queue_ahead: timeline.queue_ahead,
+            preemptions: timeline.preemptions,
+            queue_ms: timeline.queue_time().map(ms),
+            ttft_ms: timeline.time_to_first_token().map(ms),
+            expected_ttft_ms: timeline.predicted_ttft.map(ms),
+            total_ms: timeline.total_time().map(ms),
+            tokens_per_second: timeline.mean_gap().map(|gap| gap.as_secs_f64().recip()),
+            step_ms: ms(timeline.step_time),
+            cost_usd: self.hourly_cost.map(|hourly| dollars(timeline.step_time, hourly)),
+        }
+    }
+
+    pub fn detail(&self) -> RequestDetail {
+        let choice = |tokens: &Vec<TokenTime>| ChoiceTokens {
+            ms: tokens.iter().map(|token| ms(token.at.saturating_sub(self.timeline.arrived))).collect(),
+            batch: tokens.iter().map(|token| token.batch).collect(),
+        };
+        RequestDetail { summary: self.summary(), choices: self.timeline.choices.iter().map(choice).collect() }
+    }
+}

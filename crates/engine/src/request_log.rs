@@ -1,0 +1,138 @@
+//! One JSON line for each ended request, written by a thread of its own so that a disk never holds up a step.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Once, mpsc};
+use std::thread;
+
+use serde::Serialize;
+
+use crate::record::{Record, RequestDetail};
+
+const FORMAT_VERSION: u32 = 1;
+/// Lines are dropped while this much waits for the disk.
+const BACKLOG_BYTES: usize = 16 << 20;
+
+pub struct RequestLog {
+    sender: mpsc::Sender<Arc<Record>>,
+    backlog_bytes: Arc<AtomicUsize>,
+    overflow_warning: Once,
+}
+
+#[derive(Serialize)]
+struct Line {
+    format_version: u32,
+    #[serde(flatten)]
+    request: RequestDetail,
+}
+
+impl RequestLog {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().append(true).create(true).open(path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot open {} (--request-log): {error}", path.display()))
+        })?;
+        let has_lines = file.metadata()?.len() > 0;
+        Self::start(Lines { file, mid_line: has_lines && last_byte(path).is_ok_and(|byte| byte != b'\n') })
+    }
+
+    /// The thread ends when the log is dropped. Nothing waits for it, since its disk may be stuck.
+    fn start(mut lines: Lines<impl Write + Send + 'static>) -> io::Result<Self> {
+        let (sender, records) = mpsc::channel::<Arc<Record>>();
+        let backlog_bytes = Arc::new(AtomicUsize::new(0));
+        let backlog = Arc::clone(&backlog_bytes);
+        thread::Builder::new().name("request-log".into()).spawn(move || {
+            let warning = Once::new();
+            for record in records {
+                if let Err(error) = lines.append(&Line { format_version: FORMAT_VERSION, request: record.detail() }) {
+                    warning.call_once(|| tracing::warn!("the request log is losing lines (--request-log): {error}"));
+                }
+                backlog.fetch_sub(record.bytes(), Relaxed);
+            }
+        })?;
+        Ok(Self { sender, backlog_bytes, overflow_warning: Once::new() })
+    }
+
+    /// Never waits.
+    pub fn append(&self, record: &Arc<Record>) {
+        if self.backlog_bytes.load(Relaxed) < BACKLOG_BYTES {
+            self.backlog_bytes.fetch_add(record.bytes(), Relaxed);
+            // The thread lives as long as the sender does.
+            let _ = self.sender.send(Arc::clone(record));
+        } else {
+            self.overflow_warning
+                .call_once(|| tracing::warn!("the request log is losing lines (--request-log): its disk is too slow"));
+        }
+    }
+}
+
+fn last_byte(path: &Path) -> io::Result<u8> {
+    let (mut file, mut byte) = (File::open(path)?, [0]);
+    file.seek(SeekFrom::End(-1))?;
+    file.read_exact(&mut byte).map(|()| byte[0])
+}
+
+/// Knows when a crash or a full disk has cut a line short, so that the next line is not lost with it.
+struct Lines<W> {
+    file: W,
+    mid_line: bool,
+}
+
+impl<W: Write> Lines<W> {
+    fn append(&mut self, line: &Line) -> io::Result<()> {
+        let mut text = if self.mid_line { vec![b'\n'] } else { Vec::new() };
+        serde_json::to_writer(&mut text, line)?;
+        text.push(b'\n');
+        self.write_all(&text)
+    }
+}
+
+impl<W: Write> Write for Lines<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.mid_line = bytes[..written].last().map_or(self.mid_line, |&byte| byte != b'\n');
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::time::Duration;
+
+    use paceline_scheduler::{Timeline, TokenTime};
+
+    use super::*;
+
+    fn record(tokens: usize) -> Arc<Record> {
+        let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]];
+        Record::new(&Timeline { choices, ..Timeline::default() }, Duration::ZERO, None)
+    }
+
+    #[test]
+    fn a_stuck_disk_costs_lines_and_neither_time_nor_unbounded_memory() {
+        // One line is more than a pipe holds, so the first write waits for the reader.
+        let ((reader, file), record) = (io::pipe().unwrap(), record(200_000));
+        let log = RequestLog::start(Lines { file, mid_line: false }).unwrap();
+        (0..1000).for_each(|_| log.append(&record));
+        drop(log);
+        assert_eq!(BufReader::new(reader).lines().count(), BACKLOG_BYTES.div_ceil(record.bytes()));
+    }
+
+    #[test]
+    fn a_line_that_a_full_disk_cut_short_does_not_spoil_the_next() {
+        let line = Line { format_version: FORMAT_VERSION, request: record(2).detail() };
+        let (mut nearly_full, mut freed) = ([0; 20], [0; 2000]);
+        let mut lines = Lines { file: &mut nearly_full[..], mid_line: false };
+        assert!(lines.append(&line).is_err() && lines.append(&line).is_err());
+        lines.file = &mut freed;
+        (0..2).for_each(|_| lines.append(&line).unwrap());
+        let whole = serde_json::to_string(&line).unwrap();
+        assert!(freed.starts_with(format!("\n{whole}\n{whole}\n\0").as_bytes()));
+    }
+}

@@ -1,0 +1,89 @@
+//! The few figures that a diagnosis rests on.
+
+use std::time::Duration;
+
+use paceline_scheduler::{Load, Pace};
+
+use crate::stats::tally::Tally;
+use crate::stats::{Setup, Snapshot};
+use crate::units::ratio;
+
+/// However long the window, the diagnosis is about the present.
+const HORIZON: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    pub pace: Pace,
+    pub hourly_cost: Option<f64>,
+    pub kv_tokens: usize,
+    /// As it is now. All below is over the last `span`.
+    pub load: Load,
+    pub span: Duration,
+    pub busy_share: f64,
+
+    /// The share of the time in which requests waited for each reason.
+    pub short_of_slots: f64,
+    pub short_of_blocks: f64,
+    pub short_of_pace: f64,
+    pub refused: usize,
+    pub refused_for_pace: usize,
+    pub preemptions: usize,
+    pub peak_kv_usage: f64,
+
+    pub median_ttft: Option<Duration>,
+    /// The share of first tokens that came late or are late now, and their mean times in the queue and in prefill.
+    pub slow_share: f64,
+    pub slow_queue: Duration,
+    pub slow_prefill: Duration,
+    pub longest_prompt: usize,
+
+    /// The tokens per second that streams got, and how many of them shared a step on average.
+    pub stream_rate: Option<f64>,
+    pub batch: f64,
+    /// What they got in steps that read no prompt.
+    pub decode_rate: Option<f64>,
+    /// What one stream got alone.
+    pub solo_rate: Option<f64>,
+}
+
+impl Evidence {
+    pub fn new(snapshot: &Snapshot, setup: &Setup) -> Self {
+        let Snapshot { window, live, .. } = snapshot;
+        let (tally, span) = window.last(HORIZON);
+        let share = |seconds| ratio(seconds, span.as_secs_f64()).unwrap_or(0.0);
+        let mut slow = tally.slow_starts;
+        slow.merge(live.slow_starts);
+        let mean = |total: Duration, count: usize| total.div_f64(count.max(1) as f64);
+        Self {
+            pace: setup.pace,
+            hourly_cost: setup.hourly_cost,
+            kv_tokens: setup.cache.tokens(),
+            load: snapshot.load,
+            span: window.length.min(HORIZON).min(span),
+            busy_share: snapshot.busy_share(&tally, span),
+            short_of_slots: share(tally.load.short_of_slots),
+            short_of_blocks: share(tally.load.short_of_blocks),
+            short_of_pace: share(tally.load.short_of_pace),
+            refused: tally.refused,
+            refused_for_pace: tally.refused_for_pace,
+            preemptions: tally.preemptions,
+            peak_kv_usage: tally.load.peak_kv_usage,
+            median_ttft: tally.ttft_ms.percentile(50).map(|ms| Duration::from_secs_f64(ms / 1e3)),
+            slow_share: ratio(slow.count as f64, (tally.ttft_ms.count() + live.slow_starts.count) as f64)
+                .unwrap_or(0.0),
+            slow_queue: mean(slow.queue, slow.count),
+            slow_prefill: mean(slow.prefill, slow.started),
+            longest_prompt: tally.longest_prompt.max(live.longest_prompt),
+            stream_rate: tally.stream_rate(),
+            batch: ratio(tally.streams_in_steps as f64, tally.steps_with_streams as f64).unwrap_or(0.0),
+            decode_rate: decode_rate(&tally),
+            solo_rate: tally.decode_steps.get(&1).and_then(|steps| steps.tokens_per_second()),
+        }
+    }
+}
+
+fn decode_rate(tally: &Tally) -> Option<f64> {
+    let tokens: usize = tally.decode_steps.values().map(|steps| steps.tokens).sum();
+    let waited = tally.decode_steps.iter().map(|(&batch, steps)| batch as f64 * steps.time.as_secs_f64()).sum();
+    ratio(tokens as f64, waited)
+}

@@ -1,0 +1,136 @@
+use paceline_scheduler::{Load, Pace};
+
+use super::Cause::*;
+use super::*;
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// Four streams at a good pace, and no target.
+fn fine() -> Evidence {
+    Evidence {
+        kv_tokens: 4096,
+        load: Load { running: 4, ..Load::default() },
+        span: ms(10_000),
+        busy_share: 0.8,
+        median_ttft: Some(ms(120)),
+        stream_rate: Some(40.0),
+        decode_rate: Some(45.0),
+        batch: 4.0,
+        ..Evidence::default()
+    }
+}
+
+fn with_targets(ttft_ms: u64, tokens_per_second: f64) -> Evidence {
+    let pace = Pace { ttft: Some(ms(ttft_ms)), tokens_per_second: Some(tokens_per_second), ..Pace::default() };
+    Evidence { pace, ..fine() }
+}
+
+fn queue(reason: HeldBack, oldest_ms: u64) -> Load {
+    Load { running: 4, waiting: 9, oldest_wait: ms(oldest_ms), held_back: Some(reason), ..Load::default() }
+}
+
+fn late(queue_ms: u64, prefill_ms: u64, longest_prompt: usize) -> Evidence {
+    Evidence { slow_share: 0.5, slow_queue: ms(queue_ms), slow_prefill: ms(prefill_ms), longest_prompt, ..fine() }
+}
+
+/// Each case is its evidence and a part of its advice.
+#[track_caller]
+fn check<const N: usize>(expected: Cause, cases: [(Evidence, &str); N]) {
+    for (evidence, part) in cases {
+        let Diagnosis { cause, advice } = diagnose(&evidence);
+        assert!(cause == expected && advice.contains(part), "wanted {part:?}, got {cause:?}: {advice}");
+        assert!(advice.ends_with('.') && !advice.contains(". "), "not one sentence: {advice}");
+    }
+}
+
+#[test]
+fn small_slips_are_healthy() {
+    check(
+        Healthy,
+        [
+            (fine(), "80% busy with no lasting queue, first tokens take 120 ms, and each user gets 40 tokens/s"),
+            (with_targets(500, 42.0), "nothing needs fixing"),
+            (Evidence { load: queue(HeldBack::Slots, 40), short_of_slots: 0.1, ..fine() }, "no lasting queue"),
+            (Evidence { slow_share: 0.01, ..late(0, 5000, 4000) }, "nothing"),
+            (Evidence { preemptions: 3, peak_kv_usage: 0.4, ..fine() }, "nothing"),
+            (Evidence { busy_share: 0.01, ..fine() }, "1% busy"),
+            (Evidence { load: Load::default(), ..fine() }, "80% busy"),
+        ],
+    );
+}
+
+#[test]
+fn an_idle_device_is_priced() {
+    let quiet = Evidence { load: Load::default(), busy_share: 0.05, ..fine() };
+    check(
+        Idle,
+        [
+            (Evidence::default(), "idle for 100%"),
+            (quiet.clone(), "95% of the last 10 s: send"),
+            (Evidence { hourly_cost: Some(2.0), ..quiet }, "costs $1.90 an hour"),
+        ],
+    );
+}
+
+#[test]
+fn waiting_and_refusals_are_queueing() {
+    check(
+        Queueing,
+        [
+            (
+                Evidence { load: queue(HeldBack::Slots, 2500), ..fine() },
+                "9 requests behind 4 running, the oldest for 2.5 s",
+            ),
+            (Evidence { load: queue(HeldBack::Slots, 60), ..with_targets(50, 30.0) }, "add a replica"),
+            (Evidence { short_of_slots: 0.6, ..fine() }, "during 60% of the last 10 s"),
+            (Evidence { refused: 1, ..fine() }, "turned away 1 request in"),
+            (Evidence { refused: 9, refused_for_pace: 2, ..with_targets(500, 30.0) }, "turned away 9"),
+            (late(3000, 200, 100), "50% of first tokens take over 1 s, after waiting 3 s"),
+            (Evidence { short_of_slots: 0.6, ..late(3000, 4000, 4000) }, "for a slot"),
+        ],
+    );
+}
+
+#[test]
+fn slow_reading_with_no_queue_is_long_prompts() {
+    check(
+        LongPrompts,
+        [
+            (late(5, 4200, 6000), "up to 6000 tokens take 4.2 s to read: shorten"),
+            (late(8000, 4000, 6000), "take 4 s to read"),
+            (Evidence { pace: with_targets(20, 30.0).pace, ..late(1, 35, 12) }, "target of 20 ms: they are short"),
+            (Evidence { stream_rate: Some(12.0), ..with_targets(500, 30.0) }, "from 45 to 12.0 tokens/s"),
+        ],
+    );
+}
+
+#[test]
+fn a_full_cache_explains_the_queue_that_it_makes() {
+    check(
+        KvCacheFull,
+        [
+            (Evidence { load: queue(HeldBack::Blocks, 900), refused: 4, ..late(3000, 10, 100) }, "9 requests waiting"),
+            (Evidence { short_of_blocks: 0.3, ..fine() }, "of 4096 tokens"),
+            (Evidence { preemptions: 2, peak_kv_usage: 1.0, ..fine() }, "2 preemptions"),
+        ],
+    );
+}
+
+#[test]
+fn the_per_user_target_limits_the_batch() {
+    let paced = || with_targets(500, 40.0);
+    check(
+        BatchTooLarge,
+        [
+            (with_targets(500, 60.0), "In batches of 4 each user gets 40.0 tokens/s, against a target of 60"),
+            (Evidence { solo_rate: Some(70.0), ..with_targets(500, 60.0) }, "In batches of 4"),
+            (Evidence { load: queue(HeldBack::Pace, 900), ..paced() }, "larger than 4 would miss the target of 40"),
+            (Evidence { refused: 5, refused_for_pace: 4, ..paced() }, "5 refused"),
+            (Evidence { solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone gets 55.0"),
+            (Evidence { batch: 1.0, ..with_targets(500, 60.0) }, "one user alone gets 40.0"),
+            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "one user alone"),
+        ],
+    );
+}

@@ -1,0 +1,49 @@
+//! The recent past, for `/stats` and the dashboard.
+//!
+//! Under the engine's lock, [`History`] adds the scheduler's events to one tally for each second, and a
+//! [`Snapshot`] only takes references to them. [`Stats`] is worked out from that after the lock is released.
+
+mod diagnosis;
+mod distribution;
+mod gaps;
+mod history;
+mod live;
+mod recent;
+mod report;
+mod series;
+mod spend;
+mod tally;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_core::CacheShape;
+use paceline_scheduler::{Load, Pace};
+
+pub use self::history::{History, LONGEST_WINDOW, Window};
+pub use self::live::Live;
+pub use self::recent::Recent;
+pub use self::report::Stats;
+use crate::Identity;
+use crate::record::Record;
+
+/// What does not change while the engine runs.
+pub struct Setup {
+    pub identity: Identity,
+    pub pace: Pace,
+    pub cache: CacheShape,
+    pub hourly_cost: Option<f64>,
+}
+
+pub struct Snapshot {
+    pub window: Window,
+    pub load: Load,
+    pub live: Live,
+    /// How long the step that is running has taken so far.
+    pub step_so_far: Duration,
+    /// Newest first.
+    pub recent: Vec<Arc<Record>>,
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,52 @@
+//! The requests that ended last, with their whole timelines.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::record::Record;
+
+const MOST_REQUESTS: usize = 50;
+/// Very long replies leave room for fewer. The newest always stays.
+const MOST_BYTES: usize = 8 << 20;
+
+#[derive(Default)]
+pub struct Recent {
+    newest_first: VecDeque<Arc<Record>>,
+    bytes: usize,
+}
+
+impl Recent {
+    pub fn push(&mut self, record: Arc<Record>) {
+        self.bytes += record.bytes();
+        while (self.newest_first.len() >= MOST_REQUESTS || self.bytes > MOST_BYTES)
+            && let Some(oldest) = self.newest_first.pop_back()
+        {
+            self.bytes -= oldest.bytes();
+        }
+        self.newest_first.push_front(record);
+    }
+
+    pub fn newest_first(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.newest_first.iter()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use paceline_scheduler::{Timeline, TokenTime};
+
+    use super::*;
+
+    #[test]
+    fn long_replies_leave_room_for_fewer() {
+        let mut recent = Recent::default();
+        for (tokens, pushed, kept) in [(10, 200, 50), (100_000, 10, 3), (1_000_000, 2, 1), (10, 60, 50)] {
+            let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]];
+            let record = Record::new(&Timeline { choices, ..Timeline::default() }, Duration::ZERO, None);
+            (0..pushed).for_each(|_| recent.push(Arc::clone(&record)));
+            assert_eq!(recent.newest_first().count(), kept, "with {tokens} tokens each");
+        }
+    }
+}

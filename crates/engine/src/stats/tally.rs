@@ -1,0 +1,225 @@
+//! What happened in a stretch of time. Tallies add up, and their size does not depend on the traffic.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use paceline_scheduler::{Event, HeldBack, Load, Pace};
+
+use super::distribution::Distribution;
+use super::gaps::GapCounts;
+use crate::units::{ms, per_second, prediction_error};
+
+/// A first token counts as slow after this long, unless there is a target.
+const SLOW_WITHOUT_TARGET: Duration = Duration::from_secs(1);
+
+pub fn ttft_limit(pace: &Pace) -> Duration {
+    pace.ttft.unwrap_or(SLOW_WITHOUT_TARGET)
+}
+
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub ttft_ms: Distribution,
+    pub slow_starts: SlowStarts,
+    pub gap_ms: Distribution,
+    pub gap_counts: GapCounts,
+    /// The tokens per second of each request that ended.
+    pub user_rate: Distribution,
+    pub prediction_error: Distribution,
+
+    /// Prompt tokens that were computed, and the time that steps spent on them.
+    pub input: Work,
+    pub cached: Work,
+    pub output: Work,
+    /// The prompts that were read to their end: all their tokens, and the most that one had to compute.
+    pub prompt_tokens: usize,
+    pub longest_prompt: usize,
+    /// Steps that read no prompt, by their number of sequences.
+    pub decode_steps: BTreeMap<usize, DecodeSteps>,
+    /// Each step that decodes, and the sum of their decoding sequences.
+    pub steps_with_streams: usize,
+    pub streams_in_steps: usize,
+
+    pub ended: usize,
+    /// Those of `ended` that were held to a target, and those that met it.
+    pub judged: usize,
+    pub on_target: usize,
+    pub preemptions: usize,
+    /// Refusals for overload, and those of them that kept the batch within the per-user target.
+    pub refused: usize,
+    pub refused_for_pace: usize,
+
+    /// Unlike the times in [`Work`], a step's time is cut at the edges of the stretch here.
+    pub busy: Duration,
+    pub load: LoadSeconds,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct DecodeSteps {
+    pub steps: usize,
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+/// Requests whose first token took longer than the limit, and where their time went.
+#[derive(Clone, Copy, Default)]
+pub struct SlowStarts {
+    pub count: usize,
+    pub queue: Duration,
+    /// Those that have begun to be read.
+    pub started: usize,
+    pub prefill: Duration,
+}
+
+/// The load, summed over time.
+#[derive(Clone, Copy, Default)]
+pub struct LoadSeconds {
+    pub running: f64,
+    pub waiting: f64,
+    pub kv_usage: f64,
+    pub peak_kv_usage: f64,
+    pub short_of_slots: f64,
+    pub short_of_blocks: f64,
+    pub short_of_pace: f64,
+}
+
+impl Tally {
+    pub fn record(&mut self, event: &Event, ttft_limit: Duration) {
+        match *event {
+            Event::Started { .. } => {}
+            Event::PromptRead { tokens, cached } => {
+                self.prompt_tokens += tokens;
+                self.cached.tokens += cached;
+                self.longest_prompt = self.longest_prompt.max(tokens.saturating_sub(cached));
+            }
+            Event::FirstToken { ttft, prefill } => {
+                self.ttft_ms.add(ms(ttft));
+                if ttft > ttft_limit {
+                    self.slow_starts.add(ttft.saturating_sub(prefill), Some(prefill));
+                }
+            }
+            Event::Gap(gap) => {
+                self.gap_ms.add(ms(gap));
+                self.gap_counts.add(ms(gap));
+            }
+            Event::Preempted => self.preemptions += 1,
+            Event::Ended { ref timeline, .. } => {
+                self.ended += 1;
+                self.judged += usize::from(timeline.on_target.is_some());
+                self.on_target += usize::from(timeline.on_target == Some(true));
+                if let Some(gap) = timeline.mean_gap() {
+                    self.user_rate.add(gap.as_secs_f64().recip());
+                }
+            }
+            Event::Stepped { time, output_tokens, predicted, decoding, prompt_tokens, spent, .. } => {
+                self.input.merge(Work { tokens: prompt_tokens, time: spent.prompt });
+                self.cached.time += spent.cached;
+                self.output.merge(Work { tokens: output_tokens, time: spent.output });
+                self.steps_with_streams += usize::from(decoding > 0);
+                self.streams_in_steps += decoding;
+                if prompt_tokens == 0 && decoding > 0 {
+                    let step = DecodeSteps { steps: 1, tokens: output_tokens, time };
+                    self.decode_steps.entry(decoding).or_default().merge(step);
+                }
+                if let Some(error) = prediction_error(predicted, time) {
+                    self.prediction_error.add(error);
+                }
+            }
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.ttft_ms.merge(&other.ttft_ms);
+        self.slow_starts.merge(other.slow_starts);
+        self.gap_ms.merge(&other.gap_ms);
+        self.gap_counts.merge(&other.gap_counts);
+        self.user_rate.merge(&other.user_rate);
+        self.prediction_error.merge(&other.prediction_error);
+        self.input.merge(other.input);
+        self.cached.merge(other.cached);
+        self.output.merge(other.output);
+        self.prompt_tokens += other.prompt_tokens;
+        self.longest_prompt = self.longest_prompt.max(other.longest_prompt);
+        for (&batch, &steps) in &other.decode_steps {
+            self.decode_steps.entry(batch).or_default().merge(steps);
+        }
+        self.steps_with_streams += other.steps_with_streams;
+        self.streams_in_steps += other.streams_in_steps;
+        self.ended += other.ended;
+        self.judged += other.judged;
+        self.on_target += other.on_target;
+        self.preemptions += other.preemptions;
+        self.refused += other.refused;
+        self.refused_for_pace += other.refused_for_pace;
+        self.busy += other.busy;
+        self.load.merge(other.load);
+    }
+
+    /// The pace of all streams together: their tokens over the time that they waited for them.
+    pub fn stream_rate(&self) -> Option<f64> {
+        self.gap_ms.mean().filter(|&gap| gap > 0.0).map(|gap| 1e3 / gap)
+    }
+}
+
+impl Work {
+    fn merge(&mut self, other: Self) {
+        self.tokens += other.tokens;
+        self.time += other.time;
+    }
+}
+
+impl DecodeSteps {
+    fn merge(&mut self, other: Self) {
+        self.steps += other.steps;
+        self.tokens += other.tokens;
+        self.time += other.time;
+    }
+
+    pub fn tokens_per_second(&self) -> Option<f64> {
+        per_second(self.tokens, self.time)
+    }
+}
+
+impl SlowStarts {
+    pub fn add(&mut self, queue: Duration, prefill: Option<Duration>) {
+        self.merge(Self { count: 1, queue, started: prefill.iter().len(), prefill: prefill.unwrap_or_default() });
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.count += other.count;
+        self.queue += other.queue;
+        self.started += other.started;
+        self.prefill += other.prefill;
+    }
+}
+
+impl LoadSeconds {
+    pub fn add(&mut self, load: &Load, time: Duration) {
+        let seconds = time.as_secs_f64();
+        let held = |reason| if load.waiting > 0 && load.held_back == Some(reason) { seconds } else { 0.0 };
+        self.merge(Self {
+            running: load.running as f64 * seconds,
+            waiting: load.waiting as f64 * seconds,
+            kv_usage: load.kv_usage * seconds,
+            peak_kv_usage: load.kv_usage,
+            short_of_slots: held(HeldBack::Slots),
+            short_of_blocks: held(HeldBack::Blocks),
+            short_of_pace: held(HeldBack::Pace),
+        });
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.running += other.running;
+        self.waiting += other.waiting;
+        self.kv_usage += other.kv_usage;
+        self.peak_kv_usage = self.peak_kv_usage.max(other.peak_kv_usage);
+        self.short_of_slots += other.short_of_slots;
+        self.short_of_blocks += other.short_of_blocks;
+        self.short_of_pace += other.short_of_pace;
+    }
+}
