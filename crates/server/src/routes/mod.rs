@@ -1,6 +1,8 @@
 mod chat;
 mod completions;
+mod dashboard;
 mod generate;
+mod stats;
 mod status;
 mod tokenize;
 
@@ -29,6 +31,9 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/health", get(status::health))
         .route("/version", get(status::version))
         .route("/metrics", get(status::metrics))
+        .route("/stats", get(stats::stats))
+        .route("/stats/requests/{id}", get(stats::request))
+        .merge(dashboard::routes())
         .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", excerpt(uri.path()))))
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", excerpt(uri.path())))

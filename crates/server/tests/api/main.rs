@@ -4,4 +4,5 @@ mod failures;
 mod harness;
 mod load;
 mod mock;
+mod stats;
 mod streams;

@@ -1,0 +1,50 @@
+//! The recent past as JSON. Neither route waits for a step.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::header;
+use axum::response::IntoResponse;
+use paceline_engine::{LONGEST_WINDOW, RequestDetail};
+use serde::Deserialize;
+
+use super::Shared;
+use crate::error::{ApiError, excerpt};
+
+const DEFAULT_WINDOW: Duration = Duration::from_secs(60);
+const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
+
+#[derive(Deserialize)]
+pub struct Parameters {
+    window: Option<String>,
+}
+
+pub async fn stats(
+    State(service): Shared,
+    parameters: Result<Query<Parameters>, QueryRejection>,
+) -> Result<impl IntoResponse, ApiError> {
+    let Query(parameters) = parameters.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
+    let window = parameters.window.as_deref().map_or(Ok(DEFAULT_WINDOW), window)?;
+    Ok(([(header::CACHE_CONTROL, "no-store")], Json(service.engine.stats(window))))
+}
+
+pub async fn request(
+    State(service): Shared,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<RequestDetail>, ApiError> {
+    let Path(id) = id.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
+    let missing = || ApiError::not_found(format!("`{}` is not among the requests that ended last", excerpt(&id)));
+    service.engine.recent_request(&id).map(Json).ok_or_else(missing)
+}
+
+fn window(text: &str) -> Result<Duration, ApiError> {
+    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("", 1.0)];
+    let seconds = units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));
+    let window = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    window.filter(|window| (SHORTEST_WINDOW..=LONGEST_WINDOW).contains(window)).ok_or_else(|| {
+        let (shortest, longest, text) = (SHORTEST_WINDOW.as_secs(), LONGEST_WINDOW.as_secs() / 60, excerpt(text));
+        ApiError::field("window", format!("must be a time from {shortest}s to {longest}m, such as 10s; it is `{text}`"))
+    })
+}
