@@ -40,7 +40,10 @@ def test_each_ended_request_adds_a_line_with_its_timeline_and_no_text(tmp_path):
     assert line["choices"][0]["ms"] == pytest.approx([token["ms"] for token in timings["tokens"]], abs=0.001)
     assert [len(choice["ms"]) for choice in json.loads(second)["choices"]] == [3, 3]
     assert json.loads(second)["tenant"].startswith("key-")
-    assert "private" not in everything and json.dumps(reply["choices"][0]["text"])[1:-1] not in everything
+    assert (
+        "private" not in everything
+        and json.dumps(reply["choices"][0]["text"], ensure_ascii=False)[1:-1] not in everything
+    )
 
 
 def test_a_log_that_cannot_be_opened_stops_the_start(tmp_path):

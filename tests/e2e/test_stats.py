@@ -31,11 +31,11 @@ def holding(server, prompts, max_tokens):
         yield
 
 
-def await_diagnosis(server, cause, advice=""):
+def await_diagnosis(server, cause, advice="", having=lambda stats: True):
     deadline = time.monotonic() + PATIENCE
     while True:
         stats = server.json("/stats?window=1s")
-        if stats["diagnosis"]["cause"] == cause and advice in stats["diagnosis"]["advice"]:
+        if stats["diagnosis"]["cause"] == cause and advice in stats["diagnosis"]["advice"] and having(stats):
             return stats
         assert time.monotonic() < deadline, stats["diagnosis"]
         time.sleep(0.02)
@@ -58,6 +58,17 @@ def test_a_diagnosis_appears_during_its_load_and_clears_afterwards(roomy, cause,
             stats = await_diagnosis(server, cause, advice)
             assert stats["running"] > 0 and stats["requests"]["ended"] == 0
         await_diagnosis(server, "idle")
+
+
+@pytest.mark.parametrize("on_overload", ["queue", "reject"])
+def test_requests_that_the_per_user_target_keeps_out_are_not_blamed_on_the_queue(roomy, on_overload):
+    flags = ["--tps-target", 1_000_000, "--on-overload", on_overload]
+    with serving(roomy, *flags) as server, holding(server, [8] * 60, 100_000):
+        await_diagnosis(
+            server,
+            "batch_too_large",
+            having=lambda stats: stats["oldest_wait_ms"] > 300 or stats["requests"]["refused"],
+        )
 
 
 def test_the_figures_agree_with_the_replies_and_the_metrics():

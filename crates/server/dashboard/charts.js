@@ -26,7 +26,8 @@ export function draw(box, x, y, ...layers) {
     top,
     bottom,
   };
-  const rule = (kind, value) => svg("line", { class: kind, x1: left, x2: right, y1: scale.y(value), y2: scale.y(value) });
+  const rule = (kind, value) =>
+    svg("line", { class: kind, x1: left, x2: right, y1: scale.y(value), y2: scale.y(value) });
   const label = (at, baseline, anchor, text) => svg("text", { x: at, y: baseline, "text-anchor": anchor }, text);
   const anchor = (at) => (at === x.from ? "start" : at === x.to ? "end" : "middle");
   const levels = [0, highest / 2, highest];
@@ -72,7 +73,8 @@ export const columns = (items) => (scale) =>
   items.filter(({ value }) => value > 0).map(({ from, to, value, tone }) => {
     const height = Math.max(3, scale.bottom - scale.y(value));
     const width = Math.max(1, scale.x(to) - scale.x(from) - 2);
-    return svg("rect", { class: `mark ${tone}`, x: scale.x(from) + 1, y: scale.bottom - height, width, height, rx: 1.5 });
+    const corner = { x: scale.x(from) + 1, y: scale.bottom - height };
+    return svg("rect", { class: `mark ${tone}`, ...corner, width, height, rx: 1.5 });
   });
 
 function strip(scale, kind, { from, to }, ...children) {
@@ -84,4 +86,5 @@ function strip(scale, kind, { from, to }, ...children) {
 export const bands = (items) => (scale) => items.map((item) => strip(scale, `area ${item.tone}`, item));
 
 /** Shows the `text` of each of `items` while the pointer is between its `from` and `to`. */
-export const probes = (items) => (scale) => items.map((item) => strip(scale, "probe", item, svg("title", {}, item.text)));
+export const probes = (items) => (scale) =>
+  items.map((item) => strip(scale, "probe", item, svg("title", {}, item.text)));

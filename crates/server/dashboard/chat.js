@@ -27,10 +27,11 @@ async function ask(question, signal) {
   const [text, footer] = [html("p", {}), html("footer", {}, "Waiting for the first token…")];
   log.append(html("p", { class: "message user" }, question), html("div", { class: "message reply" }, text, footer));
   log.scrollTop = log.scrollHeight;
-  const request = { messages: [...earlier, turn], stream: true, max_tokens: MAX_TOKENS, user: "dashboard" };
+  const messages = [...earlier, turn];
+  const body = JSON.stringify({ messages, stream: true, max_tokens: MAX_TOKENS, user: "dashboard" });
   const headers = { "Content-Type": "application/json" };
   try {
-    const response = await call("v1/chat/completions", { method: "POST", headers, body: JSON.stringify(request), signal });
+    const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
     for await (const chunk of chunks(response)) {
       following(() => {
         text.append(chunk.choices[0]?.delta.content ?? "");

@@ -29,7 +29,8 @@ async function poll() {
   // A change of window has started a newer poll meanwhile.
   if (turn !== polls) return;
   timer = setTimeout(poll, POLL_MS);
-  Object.assign(find("#link"), stats ? { textContent: "Live", className: "good" } : { textContent: "Offline", className: "bad" });
+  find("#link").textContent = stats ? "Live" : "Offline";
+  find("#link").className = stats ? "good" : "bad";
   find("main").classList.toggle("stale", !stats);
   latest = stats ?? latest;
   if (stats) show(stats);

@@ -65,16 +65,17 @@ function firstToken(stats) {
   setFigures(
     card,
     [[time(p50), "median"]],
-    fact("Median", time(p50), { mark: "first" }),
+    fact("p50", time(p50), { mark: "first" }),
     fact("p95", time(p95), { mark: "third" }),
     fact("p99", time(p99)),
   );
-  const lines = [["ttft_p95_ms", "third", "p95"], ["ttft_p50_ms", "first", "Median"]];
+  const lines = [["ttft_p95_ms", "third", "p95"], ["ttft_p50_ms", "first", "p50"]];
   history(card, stats, { format: time, goal, least: 10 }, lines, dots);
 }
 
 function userSpeed(stats) {
-  const [card, { p5, p50 }, goal] = [find("#user-speed"), stats.user_tokens_per_second, stats.targets.tokens_per_second];
+  const card = find("#user-speed");
+  const [{ p5, p50 }, goal] = [stats.user_tokens_per_second, stats.targets.tokens_per_second];
   setTarget(card, goal && number(goal), p50 === null ? null : p50 >= goal);
   setFigures(
     card,
@@ -116,7 +117,7 @@ function spend({ spend: cost, time_ratio: shares }) {
   setFigures(card, [cost ? [dollars(cost.per_hour), "an hour"] : ["–", "set --hourly-cost"]]);
   find(".bar", card).replaceChildren(...segments(SPENT_ON.map(([part, , tone]) => [tone, shares[part]])));
   const price = (part) =>
-    cost && part === "idle" ? `${dollars(cost.per_hour * shares.idle)} an hour` : dollars(cost?.per_million_tokens[part]);
+    cost && part === "idle" ? `${dollars(cost.per_hour * shares.idle)}/h` : dollars(cost?.per_million_tokens[part]);
   const rows = SPENT_ON.map(([part, name, tone]) =>
     html("tr", {}, html("td", {}, key(tone), name), html("td", {}, percent(shares[part])), html("td", {}, price(part))),
   );

@@ -19,7 +19,7 @@ function row(request) {
     cell("", time(request.ttft_ms)),
     cell("", number(request.tokens_per_second)),
     cell(`text wide ${verdict}`, request.outcome, { good: ", on target", bad: ", missed" }[verdict] ?? ""),
-    cell("wide", html("div", { class: "bar" }, ...parts)),
+    cell("text wide", html("div", { class: "bar" }, ...parts)),
   );
   element.addEventListener("click", () => openTimeline(request.id));
   return element;

@@ -64,5 +64,6 @@ function show(content, request) {
   const x = { from: 0, to: total, ticks: [[0, "arrival"], [total / 2, time(total / 2)], [total, time(total)]] };
   const valuesOf = (points) => points.map(([, value]) => value);
   draw(gapChart, x, { values: valuesOf(gaps), format: time }, bands(spans), dots("first", gaps, 4));
-  draw(batchChart, x, { values: valuesOf(batches), format: number, least: 2 }, bands(spans), dots("second", batches, 4));
+  const sizes = { values: valuesOf(batches), format: number, least: 2 };
+  draw(batchChart, x, sizes, bands(spans), dots("second", batches, 4));
 }

@@ -168,7 +168,8 @@ fn slow_streams(e: &Evidence) -> Option<String> {
 }
 
 fn out_of_reach(e: &Evidence) -> Option<String> {
-    let target = e.pace.tokens_per_second?;
+    // A few slow steps of one stream prove nothing if larger batches meet the target.
+    let target = e.pace.tokens_per_second.filter(|&target| e.decode_rate.is_none_or(|rate| rate < target))?;
     let alone = e.solo_rate.or(e.stream_rate.filter(|_| e.batch <= 1.0)).filter(|&rate| rate < target)?;
     Some(format!(
         "Even one user alone gets {alone:.1} tokens/s, so no batch is small enough for the target of {target}: use a \
@@ -192,7 +193,8 @@ fn idle(e: &Evidence) -> Option<String> {
 fn healthy(e: &Evidence) -> String {
     let ttft = e.median_ttft.map(|ttft| format!(", first tokens take {}", time(ttft))).unwrap_or_default();
     let rate = e.stream_rate.map(|rate| format!(", and each user gets {rate:.0} tokens/s")).unwrap_or_default();
-    format!("The device is {} busy with no lasting queue{ttft}{rate}: nothing needs fixing.", percent(e.busy_share))
+    let (span, busy) = (time(e.span), percent(e.busy_share));
+    format!("Over the last {span} the device is {busy} busy with no lasting queue{ttft}{rate}: nothing needs fixing.")
 }
 
 impl Evidence {

@@ -130,7 +130,8 @@ fn the_per_user_target_limits_the_batch() {
             (Evidence { refused: 5, refused_for_pace: 4, ..paced() }, "5 refused"),
             (Evidence { solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone gets 55.0"),
             (Evidence { batch: 1.0, ..with_targets(500, 60.0) }, "one user alone gets 40.0"),
-            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "one user alone"),
+            (Evidence { short_of_pace: 0.9, solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone"),
+            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "larger than 4"),
         ],
     );
 }
