@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -10,12 +11,12 @@ from openai import OpenAI
 PROMPT, KEY = "a private question", "sk-a-private-key"
 
 
-def await_lines(path, count):
+def await_match(path, pattern):
     deadline = time.monotonic() + 30
-    while (text := path.read_text()).count("\n") < count:
-        assert time.monotonic() < deadline, text
+    while not (match := re.search(pattern, path.read_text())):
+        assert time.monotonic() < deadline, path.read_text()
         time.sleep(0.01)
-    return text.splitlines()
+    return match
 
 
 def test_each_ended_request_adds_a_line_with_its_timeline_and_no_text(tmp_path):
@@ -27,7 +28,7 @@ def test_each_ended_request_adds_a_line_with_its_timeline_and_no_text(tmp_path):
         answered = time.time() * 1000
         client = OpenAI(base_url=f"{server.url}/v1", api_key=KEY)
         client.completions.create(model="m", prompt=PROMPT, max_tokens=3, n=2, extra_body={"ignore_eos": True})
-        earlier, first, second = await_lines(log, 3)
+        earlier, first, second = await_match(log, r"(.*\n){3}").string.splitlines()
         shown = server.json(f"/stats/requests/{reply['id']}")
         everything = log.read_text() + server.request("/stats")[1]
 
@@ -57,13 +58,11 @@ def test_a_full_disk_costs_no_request_and_is_reported_once(tmp_path):
     command = [BINARY, "serve", TINY, "--port", "0", "--request-log", "/dev/full"]
     with messages.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
         try:
-            count = 1
-            while "serving on" not in (ready := await_lines(messages, count)[-1]):
-                count += 1
-            server = Server(ready.split()[-1])
+            ready = await_match(messages, r"serving on (\S+)\n")
+            server = Server(ready[1], ready.string)
             for _ in range(20):
                 assert server.complete(PROMPT, max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
-            await_lines(messages, count + 1)
+            await_match(messages, "losing lines")
         finally:
             process.kill()
     assert messages.read_text().count("the request log is losing lines") == 1
