@@ -58,7 +58,7 @@ def long_prompt(server: Server, model: Path) -> None:
     kv = (LONG_PROMPT + 2 * SHORT_PROMPT + stream_len) * kv_bytes_per_token(model)
     rest = peak_resident_bytes(server) - weights - kv
     show(
-        "peak resident memory: weights + KV in use + the rest",
+        "peak resident memory: weight files + KV in use + the rest",
         f"{weights / 1e6:.0f} + {kv / 1e6:.0f} + {rest / 1e6:.0f} MB",
     )
 

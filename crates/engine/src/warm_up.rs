@@ -8,7 +8,7 @@ use paceline_scheduler::{Config, CostModel, Work};
 
 /// Without a target, nothing depends on early predictions, so a quick start counts for more.
 const TIME_WITHOUT_TARGET: Duration = Duration::from_millis(150);
-const TIME_WITH_TARGET: Duration = Duration::from_millis(1200);
+const TIME_WITH_TARGET: Duration = Duration::from_millis(800);
 const DEEPEST: usize = 2048;
 
 /// Sequences that each have this many tokens from this position on.

@@ -13,9 +13,10 @@ const STREAM_SHARE: f64 = 0.97;
 const DECODE_SHARE: f64 = 0.85;
 /// A prompt that takes more gaps than this on its own is long.
 const LONG_PROMPT_GAPS: f64 = 20.0;
-/// Streams give way, by up to this factor, to a first token that is about to be late, and before a long prompt
-/// takes `MAX_SLOWDOWN` times its time alone.
-const MAX_STRETCH: f64 = 1.2;
+/// A step may take this many gaps for a first token that is about to be late.
+const URGENT_STRETCH: f64 = 1.2;
+/// And this many, for as long as a long prompt would take over `MAX_SLOWDOWN` times its time alone.
+const LONG_PROMPT_STRETCH: f64 = 1.12;
 const MAX_SLOWDOWN: f64 = 3.0;
 /// Where even one user cannot get the target, gaps are held to this many times that user's.
 const OUT_OF_REACH_GAP: f64 = 1.5;
@@ -127,14 +128,14 @@ impl<'a> Pacer<'a> {
         let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else {
             return if self.longest_step.is_finite() { within(self.longest_step) } else { most };
         };
-        let aim = if leeway.urgent { MAX_STRETCH } else { STEP_SHARE };
+        let aim = if leeway.urgent { URGENT_STRETCH } else { STEP_SHARE };
         let usual = within((aim.min(leeway.gaps - (STREAM_SHARE - STEP_SHARE)) * gap).min(self.longest_step));
         if !self.is_long(prompts[oldest], gap) {
             return usual;
         }
         let token_alone = self.token_time_alone(prompts[oldest].position);
         let needed = 1 + largest(most, |budget| step_time(budget) > MAX_SLOWDOWN * budget as f64 * token_alone);
-        usual.max(needed.min(within(MAX_STRETCH * gap.max(self.seconds(decoding)))))
+        usual.max(needed.min(within(LONG_PROMPT_STRETCH * gap.max(self.seconds(decoding)))))
     }
 
     fn is_long(&self, prompt: Reading, gap: f64) -> bool {
