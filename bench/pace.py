@@ -100,7 +100,7 @@ def light_load(bench: Bench) -> None:
 def long_prompt(bench: Bench) -> None:
     with bench.server("--tps-target", str(bench.rate)) as server, ThreadPoolExecutor(SLOTS) as pool:
         alone = server.complete(random_prompt(LONG_PROMPT), 2).ttft
-        streams = [pool.submit(server.complete, random_prompt(16), int((5 * alone + 1) * bench.rate)) for _ in range(4)]
+        streams = [pool.submit(server.complete, random_prompt(16), int((6 * alone + 1) * bench.rate)) for _ in range(4)]
         time.sleep(0.5)
         long = server.complete(random_prompt(LONG_PROMPT), 2)
         times = [stream.result().chunk_times for stream in streams]

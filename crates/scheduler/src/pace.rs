@@ -15,9 +15,8 @@ const DECODE_SHARE: f64 = 0.85;
 const LONG_PROMPT_GAPS: f64 = 20.0;
 /// A step may take this many gaps for a first token that is about to be late.
 const URGENT_STRETCH: f64 = 1.2;
-/// And this many, for as long as a long prompt would take over `MAX_SLOWDOWN` times its time alone.
-const LONG_PROMPT_STRETCH: f64 = 1.12;
-const MAX_SLOWDOWN: f64 = 3.0;
+/// Pairs of the gaps that a step may take, and the slowdown of a long prompt that it takes them to avoid.
+const LONG_PROMPT_STRETCHES: [(f64, f64); 2] = [(1.1, 3.0), (1.2, 3.6)];
 /// Where even one user cannot get the target, gaps are held to this many times that user's.
 const OUT_OF_REACH_GAP: f64 = 1.5;
 
@@ -134,8 +133,11 @@ impl<'a> Pacer<'a> {
             return usual;
         }
         let token_alone = self.token_time_alone(prompts[oldest].position);
-        let needed = 1 + largest(most, |budget| step_time(budget) > MAX_SLOWDOWN * budget as f64 * token_alone);
-        usual.max(needed.min(within(LONG_PROMPT_STRETCH * gap.max(self.seconds(decoding)))))
+        let stretched = |(stretch, slowdown): (f64, f64)| {
+            let needed = 1 + largest(most, |budget| step_time(budget) > slowdown * budget as f64 * token_alone);
+            needed.min(within(stretch * gap.max(self.seconds(decoding))))
+        };
+        LONG_PROMPT_STRETCHES.into_iter().map(stretched).fold(usual, usize::max)
     }
 
     fn is_long(&self, prompt: Reading, gap: f64) -> bool {
