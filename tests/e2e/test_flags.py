@@ -1,5 +1,7 @@
+import subprocess
+
 import pytest
-from harness import TINY, answer, refusal, serving
+from harness import ROOT, TINY, answer, refusal, serving
 
 
 def test_a_vllm_command_line_works():
@@ -41,6 +43,13 @@ def test_a_vllm_command_line_works():
 def test_a_flag_that_cannot_be_honoured_stops_the_start(flags, named):
     message = refusal(TINY, *flags.split())
     assert named in message and "secret" not in message
+
+
+def test_cargo_run_means_the_server():
+    version = subprocess.run(
+        ["cargo", "run", "--release", "--", "--version"], cwd=ROOT, capture_output=True, check=True
+    )
+    assert version.stdout.startswith(b"paceline ")
 
 
 def test_a_port_that_is_taken_is_named(tiny):
