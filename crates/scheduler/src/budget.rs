@@ -18,17 +18,36 @@ const URGENT_SHARE: f64 = 0.5;
 /// Prompts are read in this order. Shortest first, so that a short one never waits for a long one that has time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Turn {
-    pub class: Class,
-    pub late: bool,
+    class: Class,
+    late: bool,
+    crowd: [bool; 2],
     /// 0 for one that is urgent.
-    pub remaining: usize,
+    remaining: usize,
+    id: SequenceId,
+}
+
+/// What decides a sequence's [`Turn`], beside the length of its prompt.
+#[derive(Clone, Copy)]
+pub(crate) struct Standing {
     pub id: SequenceId,
+    pub class: Class,
+    late: bool,
+    /// Where requests may be refused, a flood must not take all the time that there is to promise.
+    crowd: [bool; 2],
+    urgent_from: Duration,
+}
+
+impl Standing {
+    pub fn turn(self, remaining: usize, now: Duration) -> Turn {
+        let Self { id, class, late, crowd, urgent_from } = self;
+        Turn { class, late, crowd, remaining: if urgent_from < now { 0 } else { remaining }, id }
+    }
 }
 
 impl Scheduler {
     /// One token for each decoding sequence, and the rest for prompts.
     pub(crate) fn share_budget(&mut self, now: Duration) -> Vec<Row> {
-        let (mut rows, mut turns) = (Vec::new(), Vec::new());
+        let (mut rows, mut reading) = (Vec::new(), Vec::new());
         let mut for_drafts = (self.config.step_tokens - self.running.len()) / 2;
         for rank in &self.running {
             let sequence = self.sequences.get_mut(&rank.id).expect("a running sequence");
@@ -40,12 +59,11 @@ impl Scheduler {
                     for_drafts -= row.input.token_count() - 1;
                     rows.push(row);
                 }
-                remaining => turns.push(Turn { class: rank.class, late: sequence.late, remaining, id: rank.id }),
+                remaining => reading.push((rank.id, remaining)),
             }
         }
-        for turn in turns.iter_mut().filter(|turn| self.urgent_from(turn.id.request) < now) {
-            turn.remaining = 0;
-        }
+        let turn = |(id, remaining)| self.standing(id).turn(remaining, now);
+        let mut turns: Vec<Turn> = reading.into_iter().map(turn).collect();
         turns.sort_unstable();
         let Some(oldest) = (0..turns.len()).min_by_key(|&index| turns[index].id) else { return rows };
 
@@ -64,7 +82,19 @@ impl Scheduler {
         rows
     }
 
-    pub(crate) fn urgent_from(&self, request: RequestId) -> Duration {
+    pub(crate) fn standing(&self, id: SequenceId) -> Standing {
+        let sequence = &self.sequences[&id];
+        let crowd = if self.config.pace.reject { self.queue.tenants.is_crowd(&sequence.account) } else { [false; 2] };
+        Standing {
+            id,
+            class: sequence.rank.class,
+            late: sequence.late,
+            crowd,
+            urgent_from: self.urgent_from(id.request),
+        }
+    }
+
+    fn urgent_from(&self, request: RequestId) -> Duration {
         if self.promised.contains(&request) { self.deadline(request, URGENT_SHARE) } else { Duration::MAX }
     }
 

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use paceline_core::{RequestId, SequenceId};
 
-use crate::budget::{Turn, share_out};
+use crate::budget::{Standing, share_out};
 use crate::pace::{Leeway, Pacer, Reading};
-use crate::queue::Class;
 use crate::{Scheduler, Work};
 
 /// Bounds the time that an arrival holds the scheduler. Like steps are taken several at a time.
@@ -34,10 +33,7 @@ impl Forecast {
 
 #[derive(Clone, Copy)]
 struct Flow {
-    id: SequenceId,
-    class: Class,
-    late: bool,
-    urgent_from: Duration,
+    standing: Standing,
     /// Nothing remains of it once the sequence decodes.
     prompt: Reading,
     /// The tokens that it will still generate.
@@ -93,10 +89,7 @@ impl Scheduler {
     fn flow(&self, id: SequenceId) -> Flow {
         let sequence = &self.sequences[&id];
         Flow {
-            id,
-            class: sequence.rank.class,
-            late: sequence.late,
-            urgent_from: self.urgent_from(id.request),
+            standing: self.standing(id),
             prompt: sequence.reading(),
             outputs: self.lengths.remaining(sequence).saturating_sub(sequence.draws_in_flight),
             streams: sequence.streams(),
@@ -117,7 +110,7 @@ impl Future<'_> {
             let ended = self.running.extract_if(.., |flow| flow.outputs == 0 && flow.prompt.remaining == 0);
             self.free_blocks += ended.map(|flow| flow.blocks).sum::<usize>();
             while let Some(flow) = waiting.next_if(|flow| self.make_room(flow)) {
-                self.forecast.start_at_once.extend((stride == 0).then_some(flow.id.request));
+                self.forecast.start_at_once.extend((stride == 0).then_some(flow.standing.id.request));
                 self.free_blocks = self.free_blocks.saturating_sub(flow.blocks);
                 self.running.push(flow);
             }
@@ -135,10 +128,10 @@ impl Future<'_> {
             let fits = self.running.len() < self.slots
                 && newcomer.blocks + self.running.len() <= self.free_blocks
                 && (!newcomer.streams || self.pacer.has_room(streams.sum(), newcomer.prompt));
-            let least =
-                (0..self.running.len()).max_by_key(|&index| (self.running[index].class, self.running[index].id));
+            let least = (0..self.running.len())
+                .max_by_key(|&index| (self.running[index].standing.class, self.running[index].standing.id));
             match least {
-                Some(least) if !fits && self.running[least].class > newcomer.class => {
+                Some(least) if !fits && self.running[least].standing.class > newcomer.standing.class => {
                     self.free_blocks += self.running.swap_remove(least).blocks;
                 }
                 _ => return fits || self.running.is_empty(),
@@ -149,18 +142,15 @@ impl Future<'_> {
     /// Repeats the next step until a prompt is read or a reply ends.
     fn stride(&mut self) {
         let now = self.forecast.reached;
-        let turn = |flow: &Flow| {
-            let remaining = if flow.urgent_from < now { 0 } else { flow.prompt.remaining };
-            Turn { class: flow.class, late: flow.late, remaining, id: flow.id }
-        };
-        self.running.sort_unstable_by_key(|flow| (flow.prompt.remaining == 0, turn(flow)));
+        self.running
+            .sort_unstable_by_key(|flow| (flow.prompt.remaining == 0, flow.standing.turn(flow.prompt.remaining, now)));
         let readers = self.running.partition_point(|flow| flow.prompt.remaining > 0);
         let (readers, decoders) = self.running.split_at_mut(readers);
         let mut work: Work = decoders.iter().map(Flow::decode_work).sum();
         let mut steps = decoders.iter().map(|flow| flow.outputs).min().unwrap_or(usize::MAX);
 
         let mut chunks = vec![0; readers.len()];
-        if let Some(oldest) = (0..readers.len()).min_by_key(|&index| readers[index].id) {
+        if let Some(oldest) = (0..readers.len()).min_by_key(|&index| readers[index].standing.id) {
             let prompts: Vec<Reading> = readers.iter().map(|flow| flow.prompt).collect();
             share_out(
                 self.pacer.prompt_budget(work, Leeway::AMPLE, &prompts, oldest),
@@ -186,7 +176,7 @@ impl Future<'_> {
             };
             if flow.prompt.remaining == 0 {
                 flow.outputs = flow.outputs.saturating_sub(1);
-                self.forecast.first_tokens.entry(flow.id.request).or_insert(self.forecast.reached);
+                self.forecast.first_tokens.entry(flow.standing.id.request).or_insert(self.forecast.reached);
             }
         }
     }

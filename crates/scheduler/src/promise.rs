@@ -5,6 +5,7 @@ use std::time::Duration;
 use paceline_core::RequestId;
 
 use crate::forecast::Forecast;
+use crate::sequence::Sequence;
 use crate::{Refusal, Scheduler};
 
 /// Where requests may be refused, one is accepted if it is predicted within this share of the target.
@@ -87,11 +88,15 @@ impl Scheduler {
         }
     }
 
-    /// Its own, or one that held without it to a request that is as important.
+    /// Its own, or one that held without it to a request that is as important. A flood's promises do not count, or
+    /// it could keep everyone else out.
     fn breaks_a_promise(&self, request: RequestId, before: Option<Forecast>, after: &Forecast) -> bool {
-        let class = |id| self.sequences_of(id).next().map(|id| self.sequences[&id].rank.class);
+        let first = |id| &self.sequences[&self.sequences_of(id).next().expect("a live request's sequence")];
+        let matters = |other: &Sequence, own: &Sequence| {
+            other.rank.class <= own.rank.class && !self.queue.tenants.floods(&other.account, &own.account)
+        };
         let was_safe = |other| before.as_ref().is_some_and(|before| !self.at_risk(before, other));
-        let counts = |other| other == request || (was_safe(other) && class(other) <= class(request));
+        let counts = |other| other == request || (was_safe(other) && matters(first(other), first(request)));
         self.promised.iter().any(|&other| self.at_risk(after, other) && counts(other))
     }
 

@@ -111,11 +111,13 @@ impl Sequence {
 
     /// Looks its prompt up in the index. A later choice will also find what the first has put there.
     pub fn expect_hits(&mut self, pool: &BlockPool, prefix_caching: bool) {
-        let follows = !self.reports_prompt;
-        let shareable = self.shareable(pool, prefix_caching);
-        let count =
-            |found: fn(&BlockPool, Key) -> bool| shareable.iter().filter(|&&key| follows || found(pool, key)).count();
-        (self.expected_hits, self.held_hits) = (count(BlockPool::has) * pool.block_size(), count(BlockPool::is_held));
+        let hits = if self.reports_prompt {
+            let shareable = self.shareable(pool, prefix_caching);
+            [BlockPool::has, BlockPool::is_held].map(|found| shareable.iter().filter(|&&key| found(pool, key)).count())
+        } else {
+            [self.shareable_blocks(pool, prefix_caching); 2]
+        };
+        (self.expected_hits, self.held_hits) = (hits[0] * pool.block_size(), hits[1]);
     }
 
     pub fn give_up_blocks(&mut self, prefix_caching: bool) -> Vec<BlockId> {
@@ -207,11 +209,14 @@ impl Sequence {
         positions.map(|at| self.prompt.get(at).copied().unwrap_or_else(|| self.output[at - self.prompt.len()]))
     }
 
-    /// The keys of the blocks that it need not compute itself. Logits come only from computing, so
-    /// that leaves out its last token, and a prompt that is still to be scored.
     fn shareable(&mut self, pool: &BlockPool, prefix_caching: bool) -> &[Key] {
-        let tokens = if prefix_caching && self.unscored.0.is_empty() { self.len() - 1 } else { 0 };
-        self.keys(tokens / pool.block_size(), pool.block_size())
+        self.keys(self.shareable_blocks(pool, prefix_caching), pool.block_size())
+    }
+
+    /// The blocks that it need not compute itself. Logits come only from computing, so
+    /// that leaves out its last token, and a prompt that is still to be scored.
+    fn shareable_blocks(&self, pool: &BlockPool, prefix_caching: bool) -> usize {
+        if prefix_caching && self.unscored.0.is_empty() { (self.len() - 1) / pool.block_size() } else { 0 }
     }
 
     fn keys(&mut self, blocks: usize, block_size: usize) -> &[Key] {

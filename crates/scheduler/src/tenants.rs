@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use crate::Tier;
 
+/// Well above the chance differences between tenants with like traffic.
+const FLOOD_FACTOR: usize = 4;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Account {
     /// Tenants share within a tier.
@@ -35,6 +38,23 @@ impl Tenants {
     pub fn served(&self, Account { tier, names: [tenant, user] }: &Account) -> [u64; 2] {
         let tenant = &self.0[*tier as usize].balances[tenant];
         [tenant.served, tenant.users.balances[user].served]
+    }
+
+    /// Whether `large` has so many more sequences than `small` that it is a flood beside it.
+    pub fn floods(&self, large: &Account, small: &Account) -> bool {
+        let [large_tenant, small_tenant] =
+            [large, small].map(|account| &self.0[account.tier as usize].balances[&account.names[0]]);
+        let (large, small) = match large.names[0] == small.names[0] {
+            true => (&large_tenant.users.balances[&large.names[1]], &small_tenant.users.balances[&small.names[1]]),
+            false => (large_tenant, small_tenant),
+        };
+        large.sequences >= FLOOD_FACTOR * (small.sequences + 1)
+    }
+
+    /// Whether its tenant, and its user, would be a flood beside a single sequence.
+    pub fn is_crowd(&self, Account { tier, names: [tenant, user] }: &Account) -> [bool; 2] {
+        let tenant = &self.0[*tier as usize].balances[tenant];
+        [tenant, &tenant.users.balances[user]].map(|balance| balance.sequences >= 2 * FLOOD_FACTOR)
     }
 
     /// Once for each new sequence.

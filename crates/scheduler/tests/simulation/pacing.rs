@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paceline_core::CacheShape;
-use paceline_scheduler::{Config, CostModel, Event, OVERDUE_AFTER, Pace, Refusal, Timeline, Work};
+use paceline_scheduler::{Config, CostModel, Event, OVERDUE_AFTER, Pace, Refusal, Request, Timeline, Work};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -90,6 +90,22 @@ fn at_twice_capacity_nearly_all_that_are_accepted_are_on_target_and_goodput_hold
         };
         assert!(percentile(accepted.values().filter_map(error), 50) < 0.2);
     }
+}
+
+#[test]
+fn a_flood_that_is_mostly_refused_does_not_get_another_tenant_refused() {
+    let (mut world, mut accepted) = (world(REJECT, false), 0);
+    for turn in 0..2000 {
+        let _ = world.add(&Request { tenant: "loud".into(), ..request(turn, 100, 40) }, 40);
+        if turn % 100 == 99 {
+            accepted += usize::from(
+                world.add(&Request { tenant: "quiet".into(), ..request(9000 + turn, 100, 40) }, 40).is_ok(),
+            );
+        }
+        world.turn();
+    }
+    world.finish();
+    assert!(accepted >= 18 && world.ended.len() < 700, "{accepted} {}", world.ended.len());
 }
 
 #[test]
