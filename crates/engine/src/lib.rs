@@ -20,5 +20,6 @@ pub use paceline_scheduler::{
 };
 pub use record::RequestDetail;
 pub use stats::{LONGEST_WINDOW, Stats};
+pub use units::dollars;
 pub use update::{Failure, Update};
 pub use warm_up::warm_up;

@@ -7,11 +7,11 @@ use candle_core::cuda_backend::cudarc::cublas::result::gemm_ex;
 use candle_core::cuda_backend::cudarc::cublas::sys::{
     cublasComputeType_t, cublasGemmAlgo_t, cublasOperation_t, cudaDataType,
 };
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::device::{CudaGpu, uninitialised};
 use super::launch::{Address, Kernel, address, arguments};
-use super::row_threads;
+use super::{expect_aligned_rows, row_threads};
 use crate::kernels::pieces;
 use crate::{Gpu, Linear, Matrix, MatrixSource};
 
@@ -60,9 +60,7 @@ impl Matmul {
 
     pub fn load(&self, source: &dyn MatrixSource) -> Result<Matrix> {
         let (outputs, inputs) = source.shape();
-        if !inputs.is_multiple_of(8) {
-            bail!("a layer is {inputs} wide; on a GPU, widths must be multiples of 8");
-        }
+        expect_aligned_rows(inputs)?;
         let data = uninitialised(&self.gpu.device, self.dtype, &[outputs, inputs])?;
         for rows in pieces(outputs, LOAD_VALUES.div_ceil(inputs)) {
             let part = source.read(rows.clone())?.to_device(&self.gpu.device)?.to_dtype(self.dtype)?;

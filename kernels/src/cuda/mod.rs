@@ -87,11 +87,16 @@ impl CudaKernels {
     }
 }
 
-/// For a kernel whose threads move 4 values of a row at a time.
-fn row_threads(width: usize) -> Result<usize> {
+fn expect_aligned_rows(width: usize) -> Result<()> {
     if !width.is_multiple_of(8) {
         bail!("a layer is {width} wide; on a GPU, widths must be multiples of 8");
     }
+    Ok(())
+}
+
+/// For a kernel whose threads move 4 values of a row at a time.
+fn row_threads(width: usize) -> Result<usize> {
+    expect_aligned_rows(width)?;
     Ok((width / 4).min(1024))
 }
 

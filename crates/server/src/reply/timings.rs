@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_engine::Timeline;
+use paceline_engine::{Timeline, dollars};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -61,7 +61,7 @@ impl Timings {
             preemptions: timeline.preemptions,
             on_target: timeline.on_target,
             expected_ttft_ms: timeline.predicted_ttft.map(ms),
-            cost_usd: hourly_cost.map(|dollars| dollars * timeline.step_time.as_secs_f64() / 3600.0),
+            cost_usd: hourly_cost.map(|hourly_cost| dollars(timeline.step_time, hourly_cost)),
             tokens: with_tokens.then(|| tokens(timeline)),
         }
     }
