@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use paceline_core::{BlockId, TokenId};
+use paceline_core::{BlockId, BlockTable, TokenId};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Token {
@@ -14,6 +14,8 @@ pub enum Token {
 pub struct Batch {
     tokens: Vec<Token>,
     segments: Vec<Segment>,
+    /// For each block table, the blocks that it skips and its part of `blocks`.
+    tables: Vec<(usize, Range<usize>)>,
     blocks: Vec<BlockId>,
     picks: Vec<usize>,
 }
@@ -23,8 +25,14 @@ pub struct Batch {
 pub(crate) struct Segment {
     pub rows: Range<usize>,
     pub position: usize,
-    /// Its part of [`Batch::block_tables`].
-    pub blocks: Range<usize>,
+    first_table: usize,
+}
+
+/// A segment's [`BlockTable`] in one group of layers.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    pub skipped: usize,
+    pub blocks: &'a [BlockId],
 }
 
 impl Batch {
@@ -38,20 +46,20 @@ impl Batch {
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.segments.clear();
+        self.tables.clear();
         self.blocks.clear();
         self.picks.clear();
     }
 
-    /// Adds `tokens`, which start at `position` of a sequence whose block table is `blocks`.
-    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, blocks: &[BlockId]) {
+    /// Adds `tokens`, which start at `position` of a sequence that has one of `tables` for each group of layers.
+    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, tables: &[BlockTable]) {
         let first_row = self.tokens.len();
         self.tokens.extend(tokens);
-        self.segments.push(Segment {
-            rows: first_row..self.tokens.len(),
-            position,
-            blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
-        });
-        self.blocks.extend(blocks);
+        self.segments.push(Segment { rows: first_row..self.tokens.len(), position, first_table: self.tables.len() });
+        for table in tables {
+            self.tables.push((table.skipped, self.blocks.len()..self.blocks.len() + table.blocks.len()));
+            self.blocks.extend(&table.blocks);
+        }
     }
 
     /// Marks rows whose logits are wanted, in rising order.
@@ -86,12 +94,16 @@ impl Batch {
         &self.segments
     }
 
-    pub(crate) fn block_tables(&self) -> &[BlockId] {
-        &self.blocks
+    pub(crate) fn table(&self, segment: &Segment, group: usize) -> Table<'_> {
+        let (skipped, blocks) = self.tables[segment.first_table + group].clone();
+        Table { skipped, blocks: &self.blocks[blocks] }
     }
+}
 
-    pub(crate) fn block_table(&self, segment: &Segment) -> &[BlockId] {
-        &self.block_tables()[segment.blocks.clone()]
+impl Table<'_> {
+    /// The sequence's block number `index`.
+    pub fn block(self, index: usize) -> BlockId {
+        self.blocks[index - self.skipped]
     }
 }
 

@@ -1,11 +1,11 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
+use paceline_core::BlockCopy;
 
-use crate::{Batch, Choice, Chosen, Linear, Matrix, MatrixSource};
-
-/// One layer's keys and values for the whole pool, in the device's own layout.
-pub struct KvCache(pub(crate) Tensor);
+use crate::{
+    Activation, Attention, Batch, Choice, Chosen, Experts, HostCache, KvCache, Linear, Matrix, Mixture, Norm, Source,
+};
 
 /// Operations that work in place, on tensors with one row for each token.
 ///
@@ -19,12 +19,26 @@ pub trait Kernels: Send {
     /// A matrix of zeros. On a CPU it takes memory only where it is written.
     fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor>;
 
-    fn load_matrices(&self, sources: &[&dyn MatrixSource]) -> Result<Vec<Matrix>>;
+    fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>>;
+
+    fn mixture(&self, experts: Experts) -> Result<Mixture>;
 
     /// The bytes that one block takes in one layer.
     fn kv_block_bytes(&self) -> usize;
 
     fn kv_cache(&self, blocks: usize) -> Result<KvCache>;
+
+    /// Room for `slots` blocks of each of that many `caches`.
+    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache>;
+
+    /// Copies `saves` to the host, and then `restores` back, after earlier passes and before later ones.
+    fn copy_blocks(
+        &self,
+        caches: &[KvCache],
+        host: &HostCache,
+        saves: &[BlockCopy],
+        restores: &[BlockCopy],
+    ) -> Result<()>;
 
     /// Runs `pass`, the only place for the operations that take `batch`. If a pass was recorded for a batch
     /// of the same form, that one is replayed instead.
@@ -39,32 +53,42 @@ pub trait Kernels: Send {
     /// Blocks until all work has finished.
     fn finish(&self) -> Result<()>;
 
-    /// Copies each token's row of `table` into `residual`. The table can also serve as the output head.
-    fn embed(&self, residual: &Tensor, table: &Matrix, batch: &Batch) -> Result<()>;
+    /// Fills `residual` with each token's row of `table`, times `scale`. The table, which is not INT4, can also
+    /// serve as the output head.
+    fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, batch: &Batch) -> Result<()>;
 
     /// Fills each token's row of `out` with the cosines, then the sines, of its position times `frequencies`.
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()>;
 
-    /// Adds `delta` to `residual`. `out` gets each row of the sum, scaled to a root mean square of 1 and
-    /// then by `weight`.
+    /// Adds `delta` to `residual`, through `delta_norm` if there is one. `out` gets the sum through `norm`.
     fn add_norm(
         &self,
         out: &Tensor,
         residual: &Tensor,
         delta: Option<&Tensor>,
-        weight: &Tensor,
-        epsilon: f32,
+        delta_norm: Option<&Norm>,
+        norm: &Norm,
     ) -> Result<()>;
 
     /// `out = input · matrixᵀ + bias`. Without a bias, `out` may be logits.
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()>;
 
-    /// `out = silu(gate) * up`, where `linear` gives the gate and then up. `gate_up` is room for those.
-    fn gated_linear(&self, out: &Tensor, gate_up: &Tensor, input: &Tensor, linear: &Linear) -> Result<()>;
+    /// `out = activation(gate) * up`, where `linear` gives the gate and then up. `gate_up` is room for those.
+    fn gated_linear(
+        &self,
+        out: &Tensor,
+        gate_up: &Tensor,
+        input: &Tensor,
+        linear: &Linear,
+        activation: Activation,
+    ) -> Result<()>;
 
-    /// Stores the batch's rotated keys and its values in `cache`, then lets each rotated query attend
-    /// to its sequence's cached positions up to its own. It uses `qkv` up.
-    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, cache: &KvCache, batch: &Batch) -> Result<()>;
+    /// Sends each row of `input` through its experts.
+    fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()>;
+
+    /// Stores the batch's rotated keys and its values in the cache, then lets each rotated query attend
+    /// to the cached positions of its sequence that it sees. It uses `qkv` up.
+    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()>;
 
     /// Copies the rows of `input` that the batch picks into `out`.
     fn gather_picks(&self, out: &Tensor, input: &Tensor, batch: &Batch) -> Result<()>;

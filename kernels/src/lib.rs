@@ -10,15 +10,22 @@ mod choice;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod e4m3;
 mod kernels;
+mod layer;
 mod matrix;
 mod processor;
+mod quantiser;
 mod setup;
+mod source;
 
 pub use batch::{Batch, Token};
 pub use choice::{Choice, Chosen};
 pub use cpu::Isa;
-pub use kernels::{Kernels, KvCache};
-pub use matrix::{Linear, Matrix, MatrixSource};
+pub use kernels::Kernels;
+pub use layer::{Activation, Attention, Experts, HeadNorms, HostCache, KvCache, Mixture, Norm};
+pub use matrix::{Linear, Matrix};
 pub use processor::{Gpu, GpuMemory, Processor, open_gpu};
+pub use quantiser::Quantiser;
 pub use setup::{Heads, Setup};
+pub use source::{Codes, Format, MatrixSource, QuantisedSource, Source};

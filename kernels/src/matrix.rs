@@ -1,48 +1,48 @@
-use std::ops::Range;
+use std::any::Any;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
-
-use crate::cpu::Key;
+use candle_core::{Error, Result, Tensor};
 
 /// A weight matrix in its stored width, in the layout of the device's matmul.
 #[derive(Clone)]
 pub struct Matrix {
-    pub(crate) data: Tensor,
-    /// On a CPU, one for each strip if `data` is squeezed.
-    pub(crate) keys: Option<Arc<[Key]>>,
+    pub(crate) stored: Opaque,
     pub(crate) outputs: usize,
     pub(crate) inputs: usize,
+    pub(crate) bytes: usize,
 }
 
 impl Matrix {
+    /// With its scales and padding.
     pub fn bytes(&self) -> usize {
-        self.data.elem_count() * self.data.dtype().size_in_bytes()
+        self.bytes
     }
 }
 
+/// Matrices on top of each other that take the same input. Usually there is one, but layers that differ in format or
+/// in the order of their inputs cannot share a matrix.
 pub struct Linear {
-    pub matrix: Matrix,
+    pub parts: Vec<Matrix>,
+    /// For all parts.
     pub bias: Option<Tensor>,
 }
 
-/// A `[outputs, inputs]` matrix that can be read a few rows at a time, so that loading never holds
-/// a second copy of it.
-pub trait MatrixSource: Sync {
-    /// `(outputs, inputs)`.
-    fn shape(&self) -> (usize, usize);
-
-    /// Some rows, as a CPU tensor of any floating-point type.
-    fn read(&self, rows: Range<usize>) -> Result<Tensor>;
+impl Linear {
+    pub fn outputs(&self) -> usize {
+        self.parts.iter().map(|part| part.outputs).sum()
+    }
 }
 
-impl MatrixSource for Tensor {
-    fn shape(&self) -> (usize, usize) {
-        (self.dims()[0], self.dims()[1])
+/// What only the kernels that made it can read.
+#[derive(Clone)]
+pub(crate) struct Opaque(Arc<dyn Any + Send + Sync>);
+
+impl Opaque {
+    pub fn new(value: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(value))
     }
 
-    fn read(&self, rows: Range<usize>) -> Result<Tensor> {
-        // A view would take all of this tensor along to a GPU.
-        self.narrow(0, rows.start, rows.len())?.force_contiguous()
+    pub fn get<T: Any>(&self) -> Result<&T> {
+        self.0.downcast_ref().ok_or_else(|| Error::msg("a kernel was given what another device has loaded"))
     }
 }

@@ -1,17 +1,29 @@
 use candle_core::DType;
+use paceline_core::LayerGroups;
 
 /// What kernels are made for. A GPU sets memory aside for these limits, so that a step allocates none.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// Of the weights and the KV cache.
+    /// Of the weights and the KV cache, where they are not quantised.
     pub dtype: DType,
+    /// Keys and values are stored as E4M3, unscaled and held to its range.
+    pub fp8_cache: bool,
+    pub groups: LayerGroups,
     pub heads: Heads,
     /// Tokens in a KV block.
     pub block_size: usize,
     /// The most rows of a batch, and the most choices of a step.
     pub max_rows: usize,
-    /// The most entries of a batch's block tables together.
+    /// The most entries of a batch's block tables together, in one group of layers.
     pub max_table_entries: usize,
+}
+
+impl Setup {
+    /// Without windows or FP8, and with room for the batches of a test.
+    pub fn new(dtype: DType, heads: Heads, block_size: usize) -> Self {
+        let (max_rows, max_table_entries) = (2048, 4096);
+        Self { dtype, fp8_cache: false, groups: LayerGroups::ONE, heads, block_size, max_rows, max_table_entries }
+    }
 }
 
 /// The attention heads of a layer. A row of `qkv` holds all queries, then all keys, then all values.

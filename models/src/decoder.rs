@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
-use paceline_kernels::{Batch, Kernels, KvCache};
+use paceline_core::BlockCopy;
+use paceline_kernels::{Activation, Attention, Batch, HostCache, Kernels, KvCache};
 
 use crate::ModelConfig;
 use crate::weights::{Layer, Weights};
@@ -24,8 +25,9 @@ pub struct Decoder {
     capacity: Capacity,
     weights: Weights,
     caches: Vec<KvCache>,
+    host_cache: Option<HostCache>,
     frequencies: Tensor,
-    norm_epsilon: f32,
+    score_scale: f32,
     buffers: Buffers,
     /// The head's input for each pick of the step.
     picked: Tensor,
@@ -58,7 +60,8 @@ impl Decoder {
             weights,
             caches: (0..config.layers).map(|_| kernels.kv_cache(1)).collect::<Result<_>>()?,
             frequencies: Tensor::new(config.rope.frequencies(heads.size), kernels.device())?,
-            norm_epsilon: config.norm_epsilon,
+            host_cache: None,
+            score_scale: (heads.size as f32).sqrt().recip(),
             buffers: Buffers {
                 residual: exact(hidden_size)?,
                 delta: activations(hidden_size)?,
@@ -86,8 +89,14 @@ impl Decoder {
     }
 
     /// Empties the pool. It must come before any [`Decoder::record`].
-    pub fn resize_pool(&mut self, blocks: usize) -> Result<()> {
+    pub fn resize_pool(&mut self, blocks: usize, host_slots: usize) -> Result<()> {
+        self.host_cache =
+            (host_slots > 0).then(|| self.kernels.host_cache(self.caches.len(), host_slots)).transpose()?;
         self.caches.iter_mut().try_for_each(|cache| self.kernels.kv_cache(blocks).map(|new| *cache = new))
+    }
+
+    pub fn copy_blocks(&self, saves: &[BlockCopy], restores: &[BlockCopy]) -> Result<()> {
+        self.host_cache.iter().try_for_each(|host| self.kernels.copy_blocks(&self.caches, host, saves, restores))
     }
 
     /// Makes whole steps of this form quicker to start.
@@ -113,13 +122,14 @@ impl Decoder {
         let (residual, delta, normed) = (rows(&buffers.residual)?, rows(&buffers.delta)?, rows(&buffers.normed)?);
         let (rotations, qkv, attended) = (rows(&buffers.rotations)?, rows(&buffers.qkv)?, rows(&buffers.attended)?);
 
-        kernels.embed(&residual, &self.weights.embedding, batch)?;
+        kernels.embed(&residual, &self.weights.embedding, 1.0, batch)?;
         kernels.rotations(&rotations, &self.frequencies, batch)?;
         for (index, (layer, cache)) in self.weights.layers.iter().zip(&self.caches).enumerate() {
             let earlier = (index > 0).then_some(&delta);
-            kernels.add_norm(&normed, &residual, earlier, &layer.attention_norm, self.norm_epsilon)?;
+            kernels.add_norm(&normed, &residual, earlier, None, &layer.attention_norm)?;
             kernels.linear(&qkv, &normed, &layer.qkv)?;
-            kernels.attention(&attended, &qkv, &rotations, cache, batch)?;
+            let attention = Attention { cache, group: 0, scale: self.score_scale, head_norms: None };
+            kernels.attention(&attended, &qkv, &rotations, attention, batch)?;
             if index + 1 < self.caches.len() {
                 self.finish_layer(layer, &residual, &attended)?;
             } else if !batch.picks().is_empty() {
@@ -128,7 +138,7 @@ impl Decoder {
                 let attended = self.picks_of(&attended, &buffers.picked_attended, batch)?;
                 let delta = self.finish_layer(layer, &residual, &attended)?;
                 let picked = self.picked.narrow(0, first_pick, batch.picks().len())?;
-                kernels.add_norm(&picked, &residual, Some(&delta), &self.weights.final_norm, self.norm_epsilon)?;
+                kernels.add_norm(&picked, &residual, Some(&delta), None, &self.weights.final_norm)?;
             }
         }
         Ok(())
@@ -149,8 +159,8 @@ impl Decoder {
         let rows = |buffer: &Tensor| buffer.narrow(0, 0, residual.dim(0)?);
         let (delta, normed, activated) = (rows(&buffers.delta)?, rows(&buffers.normed)?, rows(&buffers.activated)?);
         kernels.linear(&delta, attended, &layer.attention_out)?;
-        kernels.add_norm(&normed, residual, Some(&delta), &layer.mlp_norm, self.norm_epsilon)?;
-        kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, &layer.gate_up)?;
+        kernels.add_norm(&normed, residual, Some(&delta), None, &layer.mlp_norm)?;
+        kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, &layer.gate_up, Activation::Silu)?;
         kernels.linear(&delta, &activated, &layer.down)?;
         Ok(delta)
     }

@@ -16,7 +16,7 @@ mod weights;
 pub use candle_core::DType;
 pub use config::ModelConfig;
 pub use hub::{Files, find_model};
-pub use load::LoadOptions;
+pub use load::{LoadOptions, Precision};
 pub use machine::default_threads;
 pub use paceline_kernels::{Isa, Processor, check, open_gpu};
 pub use runner::ModelRunner;

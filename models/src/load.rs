@@ -24,13 +24,14 @@ const MAX_GRAPH_ROWS: usize = 512;
 #[derive(Clone)]
 pub struct LoadOptions {
     pub processor: Processor,
-    /// Of the weights and the KV cache; `None` keeps the checkpoint's, if the processor can.
-    pub dtype: Option<DType>,
+    pub precision: Precision,
     /// In place of the weight files, which need not exist.
     pub random_weights: bool,
     pub block_size: usize,
     /// `None` sizes the pool from the memory that is available.
     pub kv_cache_tokens: Option<usize>,
+    /// Host memory for blocks that the pool evicts.
+    pub offload_bytes: u64,
     /// On a CPU, let the pool take half of the free memory, however much that is.
     pub large_pool: bool,
     /// The share of a GPU's memory that the model and its pool take.
@@ -42,6 +43,12 @@ pub struct LoadOptions {
     pub max_sequences: usize,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Precision {
+    /// Of the weights and the KV cache; `None` keeps the checkpoint's, if the processor can.
+    pub dtype: Option<DType>,
+}
+
 impl ModelRunner {
     pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
         let (processor, on_gpu) = (&options.processor, options.processor.gpu().is_some());
@@ -49,14 +56,14 @@ impl ModelRunner {
             true => Box::new(RandomWeights::new(config)?),
             false => Box::new(Checkpoint::open(folder)?),
         };
-        let dtype = match (options.dtype, source.dtype(config)?) {
+        let dtype = match (options.precision.dtype, source.dtype(config)?) {
             (None, DType::F32) if on_gpu => DType::BF16,
             (chosen, stored) => chosen.unwrap_or(stored),
         };
         let sequences = options.max_sequences.min(options.max_step_tokens);
         let max_rows = options.max_step_tokens.min(sequences.saturating_mul(options.context_len));
         let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(options.block_size));
-        let setup = Setup { dtype, heads: config.heads, block_size: options.block_size, max_rows, max_table_entries };
+        let setup = Setup { max_rows, max_table_entries, ..Setup::new(dtype, config.heads, options.block_size) };
 
         let memory = Memory::before_weights(options, source.parameters(config) * dtype.size_in_bytes() as f64)?;
         let buckets = if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
@@ -74,14 +81,15 @@ impl ModelRunner {
         };
         let mut decoder = prepare().map_err(|error| memory.explain(error))?;
 
-        let blocks = memory.pool_blocks((config.layers * decoder.kernels().kv_block_bytes()) as u64)?;
+        let block_bytes = (config.layers * decoder.kernels().kv_block_bytes()) as u64;
+        let (blocks, host_slots) = (memory.pool_blocks(block_bytes)?, (options.offload_bytes / block_bytes) as usize);
         let mut finish = || {
-            decoder.resize_pool(blocks)?;
+            decoder.resize_pool(blocks, host_slots)?;
             buckets.iter().try_for_each(|&rows| decoder.record(&Batch::blank(rows)))?;
             Ok(decoder.kernels().finish()?)
         };
         finish().map_err(|error| memory.explain(error))?;
-        Ok(Self::new(decoder, dtype, CacheShape { blocks, block_size: options.block_size }, buckets))
+        Ok(Self::new(decoder, dtype, CacheShape { host_slots, ..CacheShape::new(blocks, options.block_size) }, buckets))
     }
 }
 

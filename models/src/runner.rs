@@ -49,7 +49,12 @@ impl ModelRunner {
         }
     }
 
+    pub fn quantization_name(&self) -> &'static str {
+        "none"
+    }
+
     fn forward(&mut self, step: Step) -> Result<()> {
+        self.decoder.copy_blocks(&step.saves, &step.restores)?;
         let (batch, pass_rows, mut picks_done) = (&mut self.batch, self.decoder.capacity().pass, 0);
         batch.clear();
         for row in &step.rows {
@@ -66,7 +71,7 @@ impl ModelRunner {
                 }
                 let first_row = batch.rows();
                 let part = start..input.len().min(start + pass_rows - first_row);
-                batch.push(input[part.clone()].iter().copied(), row.position + start, &row.blocks);
+                batch.push(input[part.clone()].iter().copied(), row.position + start, &row.tables);
                 batch.pick(
                     crate::row::picks(row).filter(|pick| part.contains(pick)).map(|pick| first_row + pick - start),
                 );

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use paceline_kernels::{Kernels, Linear, Matrix, MatrixSource};
+use paceline_kernels::{Kernels, Linear, Matrix, MatrixSource, Norm, Source};
 
 use crate::ModelConfig;
 
@@ -14,15 +14,15 @@ const HEAD: &str = "lm_head";
 pub struct Weights {
     pub embedding: Matrix,
     pub layers: Vec<Layer>,
-    pub final_norm: Tensor,
+    pub final_norm: Norm,
     pub head: Linear,
 }
 
 pub struct Layer {
-    pub attention_norm: Tensor,
+    pub attention_norm: Norm,
     pub qkv: Linear,
     pub attention_out: Linear,
-    pub mlp_norm: Tensor,
+    pub mlp_norm: Norm,
     pub gate_up: Linear,
     pub down: Linear,
 }
@@ -74,23 +74,25 @@ impl Weights {
             stacks.push(loader.stack(&[(name.to_owned(), config.vocab_size)], hidden, false)?);
         }
 
-        let matrices = kernels.load_matrices(&stacks.iter().map(|stack| stack as _).collect::<Vec<_>>())?;
-        let mut linears = matrices.into_iter().zip(stacks).map(|(matrix, stack)| Linear { matrix, bias: stack.bias });
+        let matrices = kernels.load_matrices(&stacks.iter().map(|stack| Source::Floats(stack)).collect::<Vec<_>>())?;
+        let mut linears =
+            matrices.into_iter().zip(stacks).map(|(matrix, stack)| Linear { parts: vec![matrix], bias: stack.bias });
         let mut next = || linears.next().context("a matrix for each stack");
+        let norm = |name: &str| anyhow::Ok(Norm { weight: loader.vector(name, hidden)?, epsilon: config.norm_epsilon });
         let mut layers = Vec::new();
         for layer in 0..config.layers {
             layers.push(Layer {
-                attention_norm: loader.vector(&format!("model.layers.{layer}.input_layernorm.weight"), hidden)?,
+                attention_norm: norm(&format!("model.layers.{layer}.input_layernorm.weight"))?,
                 qkv: next()?,
                 attention_out: next()?,
-                mlp_norm: loader.vector(&format!("model.layers.{layer}.post_attention_layernorm.weight"), hidden)?,
+                mlp_norm: norm(&format!("model.layers.{layer}.post_attention_layernorm.weight"))?,
                 gate_up: next()?,
                 down: next()?,
             });
         }
         let head = next()?;
-        let embedding = if config.tied_embeddings { head.matrix.clone() } else { next()?.matrix };
-        Ok(Self { embedding, layers, final_norm: loader.vector("model.norm.weight", hidden)?, head })
+        let embedding = if config.tied_embeddings { head.parts[0].clone() } else { next()?.parts.remove(0) };
+        Ok(Self { embedding, layers, final_norm: norm("model.norm.weight")?, head })
     }
 }
 

@@ -2,11 +2,12 @@
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
-use paceline_models::DType;
 use paceline_server::Overload;
 
 use crate::device::DeviceFlags;
 use crate::pace::PaceFlags;
+use crate::precision::PrecisionFlags;
+use crate::text_flags::TextFlags;
 use crate::vllm_flags::VllmFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -49,9 +50,8 @@ pub struct Serve {
     /// dummy serves random weights, and needs only config.json
     #[arg(long, default_value = "auto", ignore_case = true)]
     pub load_format: LoadFormat,
-    /// The type of the weights and the KV cache; auto keeps the checkpoint's
-    #[arg(long, default_value = "auto", ignore_case = true)]
-    pub dtype: Precision,
+    #[command(flatten)]
+    pub precision: PrecisionFlags,
 
     /// The most tokens of a prompt and its reply; 4k is 4000, 4K is 4096 [default: the model's]
     #[arg(long, value_parser = optional_tokens, default_value = "auto", allow_negative_numbers = true, hide_default_value = true)]
@@ -81,12 +81,8 @@ pub struct Serve {
     #[arg(long, default_value = "429", value_parser = overload)]
     pub overload_status: Overload,
 
-    /// A Jinja template or its file, in place of the model's own
-    #[arg(long)]
-    pub chat_template: Option<String>,
-    /// Let text such as <|im_end|> in user and tool messages become control tokens
-    #[arg(long)]
-    pub allow_control_tokens: bool,
+    #[command(flatten)]
+    pub text: TextFlags,
     /// Fixes the seeds of requests that bring none
     #[arg(long)]
     pub seed: Option<u64>,
@@ -98,33 +94,11 @@ pub struct Serve {
     pub vllm: VllmFlags,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
-    Auto,
-    #[value(alias = "bf16")]
-    Bfloat16,
-    #[value(aliases = ["f16", "fp16", "half"])]
-    Float16,
-    #[value(aliases = ["f32", "fp32", "float"])]
-    Float32,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum LoadFormat {
     #[value(alias = "safetensors")]
     Auto,
     Dummy,
-}
-
-impl Precision {
-    pub fn dtype(self) -> Option<DType> {
-        match self {
-            Self::Auto => None,
-            Self::Bfloat16 => Some(DType::BF16),
-            Self::Float16 => Some(DType::F16),
-            Self::Float32 => Some(DType::F32),
-        }
-    }
 }
 
 impl Serve {

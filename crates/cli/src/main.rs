@@ -4,7 +4,9 @@ mod check;
 mod device;
 mod flags;
 mod pace;
+mod precision;
 mod serve;
+mod text_flags;
 mod vllm_flags;
 
 use std::ffi::OsString;

@@ -9,7 +9,7 @@ use paceline_core::Runner;
 use paceline_engine::{Config, Engine, Identity, Options, warm_up};
 use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
 use paceline_server::{ServedModel, Service};
-use paceline_text::{ModelText, TextOptions};
+use paceline_text::ModelText;
 use tokio::net::TcpSocket;
 
 use crate::flags::{LoadFormat, Serve};
@@ -59,11 +59,7 @@ fn load(flags: &Serve) -> Result<Service> {
     let folder = find_model(model, flags.revision.as_deref(), files)?;
     let config = ModelConfig::read(&folder)?;
     let options = load_options(flags, &config, &processor)?;
-    let text_options = TextOptions {
-        chat_template: flags.chat_template.clone(),
-        allow_control_tokens: flags.allow_control_tokens,
-        tokenizer_optional: random_weights,
-    };
+    let text_options = flags.text.options(random_weights);
     let (runner, text) = thread::scope(|scope| {
         let text = scope.spawn(|| ModelText::load(&folder, &text_options));
         (ModelRunner::load(&folder, &config, &options), text.join())
@@ -82,7 +78,7 @@ fn load(flags: &Serve) -> Result<Service> {
         model: names[0].clone(),
         device: processor.label(),
         dtype: dtype.into(),
-        quantization: "none".into(),
+        quantization: runner.quantization_name().into(),
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let scheduler = Config {
@@ -128,7 +124,8 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
     let max_sequences = flags.max_num_seqs.unwrap_or(usual_sequences * profile.batch_scale);
     Ok(LoadOptions {
         processor: processor.clone(),
-        dtype: flags.dtype.dtype(),
+        precision: flags.precision.precision(),
+        offload_bytes: 0,
         random_weights: flags.load_format == LoadFormat::Dummy,
         block_size: flags.block_size,
         kv_cache_tokens: flags.kv_cache_tokens,

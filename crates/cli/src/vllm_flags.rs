@@ -19,22 +19,16 @@ const SWITCHES_WITHOUT_EFFECT: [&str; 11] = [
 ];
 
 /// Flags with a value, and the values that describe what this server does anyway.
-const OPTIONS: [(&str, &[&str]); 15] = [
+const OPTIONS: [(&str, &[&str]); 9] = [
     ("api-key", &[]),
     ("cpu-offload-gb", &["0"]),
     ("data-parallel-size", &["1"]),
     ("generation-config", &["auto"]),
-    ("kv-cache-dtype", &["auto"]),
-    ("kv-offload-gb", &["0"]),
     ("max-logprobs", &["20"]),
     ("pipeline-parallel-size", &["1"]),
-    ("quantization", &["none"]),
-    ("reasoning-parser", &[]),
     ("scheduling-policy", &["fcfs", "priority"]),
-    ("speculative-config", &[]),
     ("tensor-parallel-size", &["1"]),
     ("tokenizer-mode", &["auto"]),
-    ("tool-call-parser", &[]),
 ];
 
 #[derive(Default)]

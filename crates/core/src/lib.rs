@@ -1,5 +1,6 @@
 //! The few records and traits that Paceline's crates share.
 
+mod cache;
 mod ids;
 mod output;
 mod runner;
@@ -8,9 +9,10 @@ mod sensors;
 mod step;
 mod text_file;
 
+pub use cache::{BlockCopy, BlockTable, CacheShape, LayerGroups};
 pub use ids::{BlockId, RequestId, SequenceId, TokenId};
-pub use output::{EndReason, Output};
-pub use runner::{CacheShape, Runner, RunnerError};
+pub use output::{Delta, EndReason, Output};
+pub use runner::{Runner, RunnerError};
 pub use sampling::{Sampling, TokenMask};
 pub use sensors::{GpuReadings, GpuSensors};
 pub use step::{Draw, History, Input, Row, RowOutput, Sampled, Scores, Scoring, Step, StepOutput};

@@ -25,15 +25,28 @@ impl EndReason {
     }
 }
 
+/// What some tokens add to a reply.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Delta {
+    /// Empty while text is held back.
+    pub text: String,
+}
+
+impl Delta {
+    pub fn extend(&mut self, later: Self) {
+        self.text.push_str(&later.text);
+    }
+}
+
 /// Turns one sequence's tokens into what its client sees. It runs before the scheduler commits a
 /// step, so the timeline has the client's token counts and end reasons.
 pub trait Output: Send {
-    /// Takes the next token and appends to `text` what can no longer change.
+    /// Takes the next token and appends to `delta` what can no longer change.
     /// Returns a reason if the token ends the sequence.
-    fn push(&mut self, token: TokenId, text: &mut String) -> Option<EndReason>;
+    fn push(&mut self, token: TokenId, delta: &mut Delta) -> Option<EndReason>;
 
     /// Appends whatever is still held back, once the sequence has ended.
-    fn flush(&mut self, text: &mut String);
+    fn flush(&mut self, delta: &mut Delta);
 
     /// The tokens that may come next, or `None` for all.
     fn mask(&self) -> Option<TokenMask>;

@@ -1,18 +1,4 @@
-use crate::{Step, StepOutput, TokenMask};
-
-/// The size of the KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheShape {
-    pub blocks: usize,
-    /// Tokens in one block.
-    pub block_size: usize,
-}
-
-impl CacheShape {
-    pub fn tokens(self) -> usize {
-        self.blocks * self.block_size
-    }
-}
+use crate::{CacheShape, Step, StepOutput, TokenMask};
 
 /// A failure after which the runner's KV cache cannot be trusted.
 #[derive(Debug, thiserror::Error)]

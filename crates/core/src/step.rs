@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{BlockId, Sampling, SequenceId, TokenId};
+use crate::{BlockCopy, BlockTable, Sampling, SequenceId, TokenId};
 
 /// One forward pass over a flat batch of tokens: all that a runner sees.
 ///
@@ -8,6 +8,10 @@ use crate::{BlockId, Sampling, SequenceId, TokenId};
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub rows: Vec<Row>,
+    /// Copied to host memory first.
+    pub saves: Vec<BlockCopy>,
+    /// Copied back from there next, before the rows run.
+    pub restores: Vec<BlockCopy>,
 }
 
 impl Step {
@@ -23,8 +27,8 @@ pub struct Row {
     /// The position of the first input. Everything before it is in the KV cache.
     pub position: usize,
     pub input: Input,
-    /// The sequence's block table, up to its last input.
-    pub blocks: Vec<BlockId>,
+    /// One for each group of layers, from what its first input sees up to its last input.
+    pub tables: Vec<BlockTable>,
     pub scoring: Option<Scoring>,
     pub draw: Option<Draw>,
 }

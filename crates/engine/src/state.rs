@@ -90,6 +90,7 @@ impl State {
             .map(|update| RowResult {
                 tokens: update.tokens.iter().map(|sampled| sampled.token).collect(),
                 end: update.end,
+                ..RowResult::default()
             })
             .collect();
         for (update, end) in updates.iter_mut().zip(self.scheduler.commit(&results, now)) {
@@ -147,7 +148,7 @@ impl State {
         update.end = row.failed.then_some(EndReason::Error);
         for sampled in row.tokens {
             if update.end.is_none() {
-                update.end = choice.output.push(sampled.token, &mut update.text);
+                update.end = choice.output.push(sampled.token, &mut update.delta);
                 update.tokens.push(sampled);
             }
         }
@@ -159,7 +160,7 @@ impl State {
         let choice = &mut client.choices[update.choice];
         update.prompt_scores = std::mem::take(&mut choice.prompt_scores);
         if update.end.is_some() {
-            choice.output.flush(&mut update.text);
+            choice.output.flush(&mut update.delta);
         }
         let timeline = update.timeline.as_ref().or(self.scheduler.timeline(request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);

@@ -1,4 +1,4 @@
-use paceline_core::{EndReason, Sampled, Scores};
+use paceline_core::{Delta, EndReason, Sampled, Scores};
 use paceline_scheduler::Timeline;
 
 /// What one step added to one choice. A choice's first update comes with its first token.
@@ -8,8 +8,7 @@ pub struct Update {
     /// On a choice's first update, if asked for: the scores of its prompt from the second token on.
     pub prompt_scores: Vec<Scores>,
     pub tokens: Vec<Sampled>,
-    /// Empty while text is held back.
-    pub text: String,
+    pub delta: Delta,
     pub end: Option<EndReason>,
     /// The request's prompt tokens that have come from the prefix cache so far.
     pub cached_tokens: usize,
@@ -22,7 +21,7 @@ impl Update {
     pub fn extend(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
         self.tokens.extend(later.tokens);
-        self.text.push_str(&later.text);
+        self.delta.extend(later.delta);
         (self.choice, self.end) = (later.choice, later.end);
         (self.cached_tokens, self.timeline) = (later.cached_tokens, later.timeline);
     }

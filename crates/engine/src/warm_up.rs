@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use paceline_core::{BlockId, Draw, Input, RequestId, Row, Runner, RunnerError, Sampling, SequenceId, Step, TokenId};
+use paceline_core::{
+    BlockId, BlockTable, Draw, Input, RequestId, Row, Runner, RunnerError, Sampling, SequenceId, Step, TokenId,
+};
 use paceline_scheduler::{Config, CostModel, Work};
 
 /// Without a target, nothing depends on early predictions, so a quick start counts for more.
@@ -44,15 +46,16 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
 fn time(runner: &mut dyn Runner, (rows, tokens, position): Probe) -> Result<Duration, RunnerError> {
     let (blocks, sampling) =
         ((position + tokens).div_ceil(runner.cache_shape().block_size), Arc::new(Sampling::greedy()));
+    let groups = runner.cache_shape().groups.count();
     let row = |choice| Row {
         sequence: SequenceId { request: RequestId(u64::MAX), choice },
         position,
         input: Input::Tokens(vec![TokenId(0); tokens]),
-        blocks: vec![BlockId(0); blocks],
+        tables: vec![BlockTable::whole(vec![BlockId(0); blocks]); groups],
         scoring: None,
         draw: Some(Draw { sampling: Arc::clone(&sampling), seed: 0, drafts: 0, history: None }),
     };
-    let (step, start) = (Step { rows: (0..rows).map(row).collect() }, Instant::now());
+    let (step, start) = (Step { rows: (0..rows).map(row).collect(), ..Step::default() }, Instant::now());
     runner.submit(step)?;
     runner.sample(&vec![None; rows])?;
     runner.wait()?;

@@ -11,6 +11,8 @@ use crate::{Event, Scheduler, Spent, Timeline, TokenTime, Work};
 pub struct RowResult {
     /// The tokens that its client gets: those that were drawn, up to the one that ends the sequence.
     pub tokens: Vec<TokenId>,
+    /// How many of them are thinking, which comes before the answer.
+    pub reasoning_tokens: usize,
     pub end: Option<EndReason>,
 }
 
@@ -131,6 +133,10 @@ impl Scheduler {
         for &token in &result.tokens {
             sequence.output.push(token);
             self.events.extend(record_token(timeline, row.sequence.choice, time));
+        }
+        timeline.reasoning_tokens += result.reasoning_tokens;
+        if result.reasoning_tokens < result.tokens.len() {
+            timeline.first_visible_token.get_or_insert(time.at);
         }
 
         self.queue.tenants.charge(&sequence.account, result.tokens.len());

@@ -26,6 +26,12 @@ pub struct Config {
     pub pace: Pace,
 }
 
+impl Default for Config {
+    fn default() -> Self {
+        Self { max_running: 64, step_tokens: 256, max_queue: 16384, prefix_caching: true, pace: Pace::default() }
+    }
+}
+
 /// The state of the queue. Each choice of a request counts, since each takes a slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Load {
@@ -160,7 +166,7 @@ impl Scheduler {
         self.mark_started(&rows, now);
         let step = self.track(&rows, now);
         self.in_flight.push_back(step);
-        Some(Step { rows })
+        Some(Step { rows, ..Step::default() })
     }
 
     pub fn load(&self, now: Duration) -> Load {

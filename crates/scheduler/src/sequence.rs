@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_core::{BlockId, Draw, History, Input, Row, Sampling, Scoring, SequenceId, TokenId};
+use paceline_core::{BlockId, BlockTable, Draw, History, Input, Row, Sampling, Scoring, SequenceId, TokenId};
 
 use crate::Request;
 use crate::blocks::{BlockPool, Key};
@@ -183,7 +183,7 @@ impl Sequence {
         Row {
             sequence: self.rank.id,
             position: start,
-            blocks: self.table[..self.planned.div_ceil(pool.block_size())].to_vec(),
+            tables: vec![BlockTable::whole(self.table[..self.planned.div_ceil(pool.block_size())].to_vec())],
             scoring: self.take_scoring(start..end),
             draw: draws.then(|| self.draw(start, drafts.len())),
             input: if start < self.len() {

@@ -19,6 +19,10 @@ pub struct Timeline {
     /// When the first step that worked for it began.
     pub started: Option<Duration>,
     pub first_token: Option<Duration>,
+    /// The first that is not thinking.
+    pub first_visible_token: Option<Duration>,
+    /// Those of its generated tokens that are thinking.
+    pub reasoning_tokens: usize,
     /// Each prompt counts once, however many choices it has.
     pub prompt_tokens: usize,
     /// Those of `prompt_tokens` that came from the prefix cache.
@@ -64,6 +68,10 @@ impl Timeline {
 
     pub fn time_to_first_token(&self) -> Option<Duration> {
         Some(self.first_token?.saturating_sub(self.arrived))
+    }
+
+    pub fn time_to_first_visible_token(&self) -> Option<Duration> {
+        Some(self.first_visible_token?.saturating_sub(self.arrived))
     }
 
     /// From the first token to the last.

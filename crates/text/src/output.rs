@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_core::{EndReason, Output, TokenId, TokenMask};
+use paceline_core::{Delta, EndReason, Output, TokenId, TokenMask};
 
 use crate::stops::StopScanner;
 use crate::{Tokenizer, Utf8Stream};
@@ -56,7 +56,7 @@ impl TextOutput {
 }
 
 impl Output for TextOutput {
-    fn push(&mut self, token: TokenId, text: &mut String) -> Option<EndReason> {
+    fn push(&mut self, token: TokenId, Delta { text }: &mut Delta) -> Option<EndReason> {
         let may_stop = self.mask_before_minimum().is_none();
         self.tokens += 1;
         let rules = &*self.rules;
@@ -74,7 +74,7 @@ impl Output for TextOutput {
         rules.stop_tokens.contains(&token).then_some(EndReason::Stop)
     }
 
-    fn flush(&mut self, text: &mut String) {
+    fn flush(&mut self, Delta { text }: &mut Delta) {
         self.scanner.flush(text);
         self.characters.flush(text);
     }

@@ -1,11 +1,11 @@
 //! Rotary embeddings, the cache write and attention together, over ragged batches with interleaved block tables.
 
 use candle_core::{DType, Device, Result, Tensor};
-use paceline_core::{BlockId, TokenId};
+use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::cases::frequencies;
 use super::{Pair, Rows, download, poisoned, random, upload};
-use crate::{Batch, Heads, Kernels, Setup, Token};
+use crate::{Attention, Batch, Heads, Kernels, Setup, Token};
 
 /// Each sequence's tokens in a first batch, and in a second.
 type Traffic = &'static [(usize, usize)];
@@ -58,6 +58,7 @@ fn attend(
 ) -> Result<Rows> {
     let longest = traffic.iter().map(|(first, second)| (first + second).div_ceil(block_size)).max().unwrap_or(0);
     let (cache, frequencies) = (kernels.kv_cache(longest * traffic.len())?, frequencies(kernels, heads.size)?);
+    let layer = Attention { cache: &cache, group: 0, scale: (heads.size as f32).sqrt().recip(), head_norms: None };
     let mut results = Vec::new();
     for is_second in [false, true] {
         let mut batch = Batch::default();
@@ -66,7 +67,7 @@ fn attend(
             let table: Vec<_> =
                 (0..longest).rev().map(|block| BlockId((block * traffic.len() + sequence) as u32)).collect();
             if tokens > 0 {
-                batch.push(vec![Token::Known(TokenId(0)); tokens], position, &table);
+                batch.push(vec![Token::Known(TokenId(0)); tokens], position, &[BlockTable::whole(table)]);
             }
         }
         let real_rows = batch.rows();
@@ -80,7 +81,7 @@ fn attend(
         let out = poisoned(kernels, dtype, rows, heads.query_width())?;
         let pass = |batch: &Batch| {
             kernels.rotations(&rotations, &frequencies, batch)?;
-            kernels.attention(&out, &qkv, &rotations, &cache, batch)
+            kernels.attention(&out, &qkv, &rotations, layer, batch)
         };
         if replayed {
             let blank = Batch::blank(rows);

@@ -1,10 +1,10 @@
 //! Matmuls, and the kernels that treat each row alone. Inputs are exact, so only outputs are rounded.
 
 use candle_core::{DType, Device, Result, Tensor};
-use paceline_core::{BlockId, TokenId};
+use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::{Pair, download, poisoned, random, upload};
-use crate::{Batch, Choice, Kernels, Linear, Token};
+use crate::{Activation, Batch, Choice, Kernels, Linear, Norm, Source, Token};
 
 pub fn compare_all(pair: &mut Pair) -> Result<()> {
     for rows in [1, 7, 8, 9, 16, 17, 50] {
@@ -28,9 +28,9 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
     let (input, case, rounding) = (random(rows, inputs, 1)?, (rows, outputs, inputs), pair.one_rounding());
     // `extra` is how many more outputs the matrix has.
     let operands = |kernels: &dyn Kernels, extra: usize, with_bias: bool| {
-        let matrix = kernels.load_matrices(&[&random(outputs + extra, inputs, 2)?])?.remove(0);
+        let parts = kernels.load_matrices(&[Source::Floats(&random(outputs + extra, inputs, 2)?)])?;
         let bias = upload(kernels, &random(1, outputs + extra, 3)?.flatten_all()?, DType::F32)?;
-        let linear = Linear { matrix, bias: with_bias.then_some(bias) };
+        let linear = Linear { parts, bias: with_bias.then_some(bias) };
         Ok::<_, candle_core::Error>((upload(kernels, &input, kernels.activation_dtype())?, linear))
     };
     // A vocabulary can have any size.
@@ -51,7 +51,13 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
         pair.compare("gated matmul", case, 6.0 * rounding, |kernels| {
             let (input, linear) = operands(kernels, outputs, with_bias)?;
             let out = poisoned(kernels, input.dtype(), rows, outputs)?;
-            kernels.gated_linear(&out, &poisoned(kernels, input.dtype(), rows, 2 * outputs)?, &input, &linear)?;
+            kernels.gated_linear(
+                &out,
+                &poisoned(kernels, input.dtype(), rows, 2 * outputs)?,
+                &input,
+                &linear,
+                Activation::Silu,
+            )?;
             download(&out)
         })?;
     }
@@ -65,21 +71,23 @@ fn rowwise(pair: &mut Pair, rows: usize, width: usize) -> Result<()> {
             let delta = upload(kernels, &random(rows, width, 2)?, kernels.activation_dtype())?;
             let weight = upload(kernels, &random(1, width, 3)?.flatten_all()?, DType::F32)?;
             let out = poisoned(kernels, delta.dtype(), rows, width)?;
-            kernels.add_norm(&out, &residual, with_delta.then_some(&delta), &weight, 0.01)?;
+            kernels.add_norm(&out, &residual, with_delta.then_some(&delta), None, &Norm { weight, epsilon: 0.01 })?;
             Ok([download(&out)?, download(&residual)?].concat())
         })?;
     }
     pair.compare("embed and gather", (rows, width), 0.0, |kernels| {
-        let table = kernels.load_matrices(&[&random(5, width, 1)?])?.remove(0);
+        let table = kernels.load_matrices(&[Source::Floats(&random(5, width, 1)?)])?.remove(0);
         let given = [1, 3].map(|token| Choice::Given { token: TokenId(token), top: 0 });
         kernels.choose(&given, 2, &|_| kernels.buffer(DType::F32, 2, 5))?;
         let mut batch = Batch::default();
-        batch.push([Token::Chosen(1)], 0, &[BlockId(0)]);
-        (0..rows).for_each(|row| batch.push([Token::Known(TokenId(4 - row as u32))], 0, &[BlockId(0)]));
+        batch.push([Token::Chosen(1)], 0, &[BlockTable::whole(vec![BlockId(0)])]);
+        (0..rows).for_each(|row| {
+            batch.push([Token::Known(TokenId(4 - row as u32))], 0, &[BlockTable::whole(vec![BlockId(0)])])
+        });
         batch.pick([0, rows]);
         let (all, picked) = (poisoned(kernels, DType::F32, rows + 1, width)?, poisoned(kernels, DType::F32, 2, width)?);
         kernels.run(&batch, &|| {
-            kernels.embed(&all, &table, &batch)?;
+            kernels.embed(&all, &table, 1.0, &batch)?;
             kernels.gather_picks(&picked, &all, &batch)
         })?;
         Ok([download(&all)?, download(&picked)?].concat())
@@ -90,7 +98,11 @@ fn rotations(pair: &mut Pair) -> Result<()> {
     let (size, position) = (pair.setup.heads.size, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
     pair.compare("rotations", (size, position), 1e-5, |kernels| {
         let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);
-        batch.push([Token::Known(TokenId(0)); 3], position, &[BlockId(0); super::MAX_TABLE_ENTRIES]);
+        batch.push(
+            [Token::Known(TokenId(0)); 3],
+            position,
+            &[BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES])],
+        );
         let frequencies = frequencies(kernels, size)?;
         kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, &batch))?;
         download(&out)

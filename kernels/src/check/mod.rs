@@ -70,7 +70,8 @@ type Rows = Vec<Vec<f32>>;
 
 impl Pair {
     fn new(processor: &Processor, dtype: DType, heads: Heads, block_size: usize) -> Result<Self> {
-        let setup = Setup { dtype, heads, block_size, max_rows: MAX_ROWS, max_table_entries: MAX_TABLE_ENTRIES };
+        let setup =
+            Setup { max_rows: MAX_ROWS, max_table_entries: MAX_TABLE_ENTRIES, ..Setup::new(dtype, heads, block_size) };
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
         let reference = Processor::Cpu { isa: Isa::Portable, threads }.kernels(Setup { dtype: DType::F32, ..setup })?;
         Ok(Self { subject: processor.kernels(setup)?, reference, setup, comparisons: Vec::new() })

@@ -4,11 +4,14 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Result, Tensor, bail};
-use paceline_core::{BlockId, Sampling, TokenId};
+use paceline_core::{BlockId, BlockTable, Sampling, TokenId};
 
 use super::cases::frequencies;
 use super::random;
-use crate::{Batch, Choice, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Processor, Setup, Token};
+use crate::{
+    Activation, Attention, Batch, Choice, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm, Processor, Setup,
+    Source, Token,
+};
 
 const BLOCK_SIZE: usize = 16;
 const DTYPE: DType = DType::BF16;
@@ -74,7 +77,7 @@ pub fn time(processor: &Processor) -> Result<Speed> {
     let Some(gpu) = processor.gpu() else { bail!("only a GPU's kernels are timed") };
     let sizes = if processor.is_simulated() { TOY } else { LLAMA_8B };
     let (heads, max_rows) = (sizes.heads, 2 * sizes.prompt);
-    let setup = Setup { dtype: DTYPE, heads, block_size: BLOCK_SIZE, max_rows, max_table_entries: 4 * sizes.prompt };
+    let setup = Setup { max_rows, max_table_entries: 4 * sizes.prompt, ..Setup::new(DTYPE, heads, BLOCK_SIZE) };
     let noise = random(1, sizes.inner * sizes.hidden / 8, 1)?.flatten_all()?.affine(0.02, 0.0)?.to_dtype(DTYPE)?;
     let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new() };
     let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed };
@@ -112,11 +115,16 @@ impl MatrixSource for Repeated<'_> {
 impl Bench<'_> {
     fn matrix(&self, rows: usize, width: usize) -> Result<Matrix> {
         let repeats = (rows * width).min(8 << 20).div_ceil(self.noise.elem_count());
-        Ok(self.kernels.load_matrices(&[&Repeated(&self.noise.repeat(repeats)?, (rows, width))])?.remove(0))
+        Ok(self
+            .kernels
+            .load_matrices(&[Source::Floats(&Repeated(&self.noise.repeat(repeats)?, (rows, width)))])?
+            .remove(0))
     }
 
     fn values(&self, rows: usize, width: usize) -> Result<Tensor> {
-        Ok(self.matrix(rows, width)?.data)
+        let noise =
+            self.noise.to_device(self.kernels.device())?.repeat((rows * width).div_ceil(self.noise.elem_count()))?;
+        noise.narrow(0, 0, rows * width)?.reshape((rows, width))
     }
 
     /// The median time of one of `count` calls, which a graph replays so that launching them costs nothing.
@@ -153,7 +161,7 @@ impl Bench<'_> {
         let (from, to) = (self.values(bytes / 2 / side, side)?, self.kernels.buffer(DTYPE, bytes / 2 / side, side)?);
         self.speed.bytes_per_second = 2.0 * bytes as f64 / self.median_seconds(&|| self.gpu.copy(&to, &from))?;
         let (input, out) = (self.values(side, side)?, self.kernels.buffer(DTYPE, side, side)?);
-        let linear = Linear { matrix: self.matrix(side, side)?, bias: None };
+        let linear = Linear { parts: vec![self.matrix(side, side)?], bias: None };
         let seconds = self.median_seconds(&|| self.kernels.linear(&out, &input, &linear))?;
         self.speed.flops_per_second = 2.0 * side.pow(3) as f64 / seconds;
         Ok(())
@@ -169,13 +177,13 @@ impl Bench<'_> {
             ("logits", vocab, hidden, DType::F32),
         ] {
             let (bytes, gated) = (2 * outputs * inputs, name == "gate and up");
-            let linear = |_| Ok(Linear { matrix: self.matrix(outputs, inputs)?, bias: None });
+            let linear = |_| Ok(Linear { parts: vec![self.matrix(outputs, inputs)?], bias: None });
             let linears = (0..working_bytes.div_ceil(bytes)).map(linear).collect::<Result<Vec<_>>>()?;
             for rows in [1, 16, 64, if out_dtype == DTYPE { prompt } else { 256 }] {
                 let (input, out) = (self.values(rows, inputs)?, kernels.buffer(out_dtype, rows, outputs)?);
                 let activated = kernels.buffer(DTYPE, rows, inner)?;
                 let seconds = self.seconds(&Batch::blank(1), linears.len(), &|index| match gated {
-                    true => kernels.gated_linear(&activated, &out, &input, &linears[index]),
+                    true => kernels.gated_linear(&activated, &out, &input, &linears[index], Activation::Silu),
                     false => kernels.linear(&out, &input, &linears[index]),
                 })?;
                 self.report(format!("matmul, {name}, {rows} tokens"), seconds, bytes, bytes * rows);
@@ -190,7 +198,7 @@ impl Bench<'_> {
         let mut batch = Batch::default();
         for sequence in 0..sequences {
             let table: Vec<_> = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
-            batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &table);
+            batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
         }
         let (rows, bytes) = (batch.rows(), sequences * blocks * kernels.kv_block_bytes());
         let filled = |_| {
@@ -203,7 +211,15 @@ impl Bench<'_> {
         let (rotations, frequencies) =
             (kernels.buffer(DType::F32, rows, heads.size)?, frequencies(kernels, heads.size)?);
         kernels.run(&batch, &|| kernels.rotations(&rotations, &frequencies, &batch))?;
-        let attend = |index: usize| kernels.attention(&out, &qkv, &rotations, &caches[index], &batch);
+        let attend = |index: usize| {
+            kernels.attention(
+                &out,
+                &qkv,
+                &rotations,
+                Attention { cache: &caches[index], group: 0, scale: 0.1, head_norms: None },
+                &batch,
+            )
+        };
         let seconds = self.seconds(&batch, caches.len(), &attend)?;
         let flops = 4 * rows * (context - tokens / 2) * heads.query_width();
         self.report(format!("attention, {sequences} x {tokens} tokens at {context}"), seconds, bytes, flops);
@@ -214,18 +230,29 @@ impl Bench<'_> {
         let (Sizes { hidden, heads, prompt, .. }, kernels) = (self.sizes, self.kernels);
         for rows in [1, 2 * prompt] {
             let (mut batch, count, table) = (Batch::default(), rows * hidden, self.matrix(rows, hidden)?);
-            batch.push((0..rows as u32).map(|token| Token::Known(TokenId(token))), 0, &vec![BlockId(0); rows]);
+            batch.push(
+                (0..rows as u32).map(|token| Token::Known(TokenId(token))),
+                0,
+                &[BlockTable::whole(vec![BlockId(0); rows])],
+            );
             batch.pick(0..rows);
-            let (residual, out) = (table.data.to_dtype(DType::F32)?, kernels.buffer(DTYPE, rows, hidden)?);
+            let values = self.values(rows, hidden)?;
+            let (residual, out) = (values.to_dtype(DType::F32)?, kernels.buffer(DTYPE, rows, hidden)?);
             let (weight, frequencies) = (residual.get(0)?.copy()?, frequencies(kernels, heads.size)?);
             let rotations = kernels.buffer(DType::F32, rows, heads.size)?;
             let calls: [(_, _, &dyn Fn(usize) -> Result<()>); 4] = [
-                ("embed", 6 * count, &|_| kernels.embed(&residual, &table, &batch)),
+                ("embed", 6 * count, &|_| kernels.embed(&residual, &table, 1.0, &batch)),
                 ("rotations", 4 * rows * heads.size, &|_| kernels.rotations(&rotations, &frequencies, &batch)),
                 ("residual and norm", 12 * count, &|_| {
-                    kernels.add_norm(&out, &residual, Some(&table.data), &weight, 1e-5)
+                    kernels.add_norm(
+                        &out,
+                        &residual,
+                        Some(&values),
+                        None,
+                        &Norm { weight: weight.clone(), epsilon: 1e-5 },
+                    )
                 }),
-                ("gather", 4 * count, &|_| kernels.gather_picks(&out, &table.data, &batch)),
+                ("gather", 4 * count, &|_| kernels.gather_picks(&out, &values, &batch)),
             ];
             for (name, bytes, call) in calls {
                 let seconds = self.seconds(&batch, self.sizes.samples, call)?;

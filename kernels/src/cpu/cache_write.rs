@@ -7,7 +7,7 @@ use super::rotary::Projections;
 use super::tile::{Element, LANES, TILE};
 use crate::Batch;
 
-pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projections, batch: &Batch) {
+pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projections, batch: &Batch, group: usize) {
     let (isa, cache) = (cpu.isa, Disjoint::new(cache));
     // One task for each head, since two segments may fill one shared page in turn.
     cpu.pool.run(paging.heads.kv, |head| {
@@ -15,7 +15,7 @@ pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projec
         for segment in batch.segments() {
             for (row, position) in segment.rows_and_positions() {
                 let (page, slot) = paging.locate(position);
-                let start = paging.page_start(batch.block_table(segment), head, page);
+                let start = paging.page_start(batch.table(segment, group), head, page);
                 // SAFETY: a page belongs to one head, and so to one task.
                 let page = unsafe { cache.slice(start..start + paging.page_len()) };
                 let (keys, values) = page.split_at_mut(paging.values_offset());

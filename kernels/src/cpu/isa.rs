@@ -46,7 +46,7 @@ impl Isa {
     /// Runs `body` compiled for this instruction set, so that its loops vectorise. The closure and all
     /// that it calls must be `#[inline(always)]`. Results are the same on every instruction set.
     #[inline(always)]
-    pub(super) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+    pub(crate) fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
         {
             #[target_feature(enable = "avx2,fma,f16c")]

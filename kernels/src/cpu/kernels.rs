@@ -3,29 +3,54 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use candle_core::{DType, Device, Error, Result, Tensor};
-use paceline_core::TokenId;
+use paceline_core::{BlockCopy, TokenId};
 
-use super::memory::{self, Pages, read, write};
+use super::memory::{self, Pages, Values, read, write};
 use super::paging::Paging;
 use super::rotary::{self, Projections};
-use super::tile::with_element;
-use super::weights::{self, Packed, Weights};
-use super::{Cpu, Isa, attention, cache_write, linear, rowwise, sample};
+use super::rowwise::Scaling;
+use super::tile::with_cache_element;
+use super::{Cpu, Isa, attention, cache_write, experts, linear, offload, rowwise, sample};
 use crate::kernels::pieces;
-use crate::{Batch, Choice, Chosen, Kernels, KvCache, Linear, Matrix, MatrixSource, Setup, Token};
+use crate::matrix::Opaque;
+use crate::{
+    Activation, Attention, Batch, Choice, Chosen, Experts, HeadNorms, HostCache, Kernels, KvCache, Linear, Matrix,
+    Mixture, Norm, Setup, Source, Token,
+};
 
 pub struct CpuKernels {
     cpu: Cpu,
-    dtype: DType,
+    setup: Setup,
     paging: Paging,
     chosen: RefCell<Vec<Chosen>>,
+}
+
+struct ReadNorm<'a>(Values<'a, f32>, f32);
+
+impl<'a> ReadNorm<'a> {
+    fn new(norm: &'a Norm, width: usize) -> Result<Self> {
+        Ok(Self(read(&norm.weight, &[width])?, norm.epsilon))
+    }
+
+    fn scaling(&self) -> Scaling<'_> {
+        Scaling { weight: &self.0, epsilon: self.1 }
+    }
 }
 
 impl CpuKernels {
     pub fn new(isa: Isa, threads: usize, setup: Setup) -> Result<Self> {
         let paging = Paging::new(setup.heads, setup.block_size);
-        Ok(Self { cpu: Cpu::new(isa, threads)?, dtype: setup.dtype, paging, chosen: RefCell::default() })
+        Ok(Self { cpu: Cpu::new(isa, threads)?, setup, paging, chosen: RefCell::default() })
+    }
+
+    fn cache_dtype(&self) -> DType {
+        if self.setup.fp8_cache { DType::F8E4M3 } else { self.setup.dtype }
+    }
+
+    fn blocks(&self, count: usize) -> Result<Tensor> {
+        memory::zeroed::<u8>(self.kv_block_bytes().saturating_mul(count), Pages::Small)
     }
 
     fn resolve(&self, token: Token, vocab_size: usize) -> Result<TokenId> {
@@ -49,37 +74,38 @@ impl Kernels for CpuKernels {
     }
 
     fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor> {
-        memory::zeroed(dtype, rows * width, Pages::Small)?.reshape((rows, width))
+        memory::buffer(dtype, rows * width)?.reshape((rows, width))
     }
 
-    /// The matrices share one allocation, so that huge pages can cover them all.
-    fn load_matrices(&self, sources: &[&dyn MatrixSource]) -> Result<Vec<Matrix>> {
-        let measure = |&source: &&dyn MatrixSource| {
-            let (shape, squeezed) =
-                (Packed::new(source.shape()), weights::can_squeeze(self.cpu.isa, self.dtype, source)?);
-            Ok((shape.strips() * shape.stored_strip_len(squeezed), squeezed))
-        };
-        let forms = sources.iter().map(measure).collect::<Result<Vec<_>>>()?;
-        let all = memory::zeroed(self.dtype, forms.iter().map(|(len, _)| len).sum(), Pages::Huge)?;
-        let mut start = 0;
-        let load = |(&source, (len, squeezed)): (&&dyn MatrixSource, (usize, bool))| {
-            let (data, (outputs, inputs)) = (all.narrow(0, start, len)?, source.shape());
-            start += len;
-            let keys = with_element!(self.dtype, W => {
-                write(&data, &[len], |out| weights::pack::<W>(&self.cpu, out, source, squeezed))?
-            })?;
-            Ok(Matrix { data, keys, outputs, inputs })
-        };
-        sources.iter().zip(forms).map(load).collect()
+    fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
+        linear::load(&self.cpu, self.setup.dtype, sources)
+    }
+
+    fn mixture(&self, experts: Experts) -> Result<Mixture> {
+        Ok(Mixture(Opaque::new(experts)))
     }
 
     fn kv_block_bytes(&self) -> usize {
-        self.paging.block_len() * self.dtype.size_in_bytes()
+        self.paging.block_len() * self.cache_dtype().size_in_bytes()
     }
 
     /// A block takes memory from when it is first written.
     fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
-        memory::zeroed(self.dtype, self.paging.block_len().saturating_mul(blocks), Pages::Small).map(KvCache)
+        self.blocks(blocks).map(KvCache)
+    }
+
+    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache> {
+        Ok(HostCache(Opaque::new(self.blocks(caches.saturating_mul(slots))?)))
+    }
+
+    fn copy_blocks(
+        &self,
+        caches: &[KvCache],
+        host: &HostCache,
+        saves: &[BlockCopy],
+        restores: &[BlockCopy],
+    ) -> Result<()> {
+        offload::copy_blocks(caches, host.0.get()?, self.kv_block_bytes(), saves, restores)
     }
 
     fn run(&self, _batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -94,18 +120,14 @@ impl Kernels for CpuKernels {
         Ok(())
     }
 
-    fn embed(&self, residual: &Tensor, table: &Matrix, batch: &Batch) -> Result<()> {
-        let shape = Packed::new((table.outputs, table.inputs));
-        with_element!(self.dtype, W => {
-            let values = read::<W>(&table.data, table.data.dims())?;
-            let table = Weights { values: &values, keys: table.keys.as_deref(), shape };
-            write(residual, &[batch.rows(), shape.inputs], |out| {
-                out.chunks_exact_mut(shape.inputs).zip(batch.tokens()).try_for_each(|(row, &token)| {
-                    table.unpack_row(self.cpu.isa, row, self.resolve(token, shape.outputs)?.index());
-                    Ok(())
-                })
-            })?
-        })
+    fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, batch: &Batch) -> Result<()> {
+        write(residual, &[batch.rows(), table.inputs], |out| {
+            out.chunks_exact_mut(table.inputs).zip(batch.tokens()).try_for_each(|(row, &token)| {
+                linear::unpack_row(self.cpu.isa, row, table, self.resolve(token, table.outputs)?.index())?;
+                row.iter_mut().for_each(|value| *value *= scale);
+                Ok(())
+            })
+        })?
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()> {
@@ -119,44 +141,63 @@ impl Kernels for CpuKernels {
         out: &Tensor,
         residual: &Tensor,
         delta: Option<&Tensor>,
-        weight: &Tensor,
-        epsilon: f32,
+        delta_norm: Option<&Norm>,
+        norm: &Norm,
     ) -> Result<()> {
-        let shape = residual.dims();
-        let (delta, weight) = (delta.map(|delta| read(delta, shape)).transpose()?, read(weight, &[residual.dim(1)?])?);
+        let (shape, width) = (residual.dims(), residual.dim(1)?);
+        let (delta, norm) = (delta.map(|delta| read(delta, shape)).transpose()?, ReadNorm::new(norm, width)?);
+        let delta_norm = delta_norm.map(|norm| ReadNorm::new(norm, width)).transpose()?;
+        let delta_norm = delta_norm.as_ref().map(ReadNorm::scaling);
         write(out, shape, |out| {
             write(residual, shape, |residual| {
-                rowwise::add_norm(&self.cpu, out, residual, delta.as_deref(), &weight, epsilon);
+                rowwise::add_norm(&self.cpu, out, residual, delta.as_deref(), delta_norm, norm.scaling());
             })
         })?
     }
 
-    fn linear(&self, out: &Tensor, input: &Tensor, Linear { matrix, bias }: &Linear) -> Result<()> {
-        let (rows, shape) = (input.dim(0)?, Packed::new((matrix.outputs, matrix.inputs)));
-        let input = read(input, &[rows, shape.inputs])?;
-        let bias = bias.as_ref().map(|bias| read(bias, &[shape.outputs])).transpose()?;
-        with_element!(self.dtype, W => {
-            let values = read::<W>(&matrix.data, matrix.data.dims())?;
-            let weights = Weights { values: &values, keys: matrix.keys.as_deref(), shape };
-            let job = linear::Job { input: &input, weights, bias: bias.as_deref() };
-            write(out, &[rows, shape.outputs], |out| job.run(&self.cpu, out))
-        })
+    fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
+        let (rows, outputs) = (input.dim(0)?, linear.outputs());
+        let input = read(input, &[rows, linear.parts[0].inputs])?;
+        let bias = linear.bias.as_ref().map(|bias| read(bias, &[outputs])).transpose()?;
+        write(out, &[rows, outputs], |out| linear::multiply(&self.cpu, out, &input, &linear.parts, bias.as_deref()))?
     }
 
-    fn gated_linear(&self, out: &Tensor, gate_up: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
+    fn gated_linear(
+        &self,
+        out: &Tensor,
+        gate_up: &Tensor,
+        input: &Tensor,
+        linear: &Linear,
+        activation: Activation,
+    ) -> Result<()> {
         self.linear(gate_up, input, linear)?;
         let (rows, width) = out.dims2()?;
         let gate_up = read(gate_up, &[rows, 2 * width])?;
-        write(out, &[rows, width], |out| rowwise::gated_silu(&self.cpu, out, &gate_up, width))
+        write(out, &[rows, width], |out| rowwise::gate(&self.cpu, out, &gate_up, width, activation))
     }
 
-    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, cache: &KvCache, batch: &Batch) -> Result<()> {
+    fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()> {
+        let experts: &Experts = mixture.0.get()?;
+        let shape = [input.dim(0)?, experts.router.inputs];
+        let input = read(input, &shape)?;
+        write(out, &shape, |out| experts::mix(&self.cpu, out, &input, experts))?
+    }
+
+    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()> {
+        let Attention { cache: KvCache(cache), group, scale, head_norms } = layer;
         let (rows, paging, heads) = (batch.rows(), self.paging, self.paging.heads);
+        if let Some(HeadNorms { query, key }) = head_norms {
+            let (query, key) = (ReadNorm::new(query, heads.size)?, ReadNorm::new(key, heads.size)?);
+            write(qkv, &[rows, heads.qkv_width()], |qkv| {
+                rotary::norm_heads(&self.cpu, qkv, heads, query.scaling(), key.scaling())
+            })?;
+        }
         let (qkv, rotations) = (read(qkv, &[rows, heads.qkv_width()])?, read(rotations, &[rows, heads.size])?);
-        let input = Projections { qkv: &qkv, rotations: &rotations, heads };
-        with_element!(self.dtype, W => write(&cache.0, cache.0.dims(), |cache| {
-            cache_write::run::<W>(&self.cpu, cache, paging, input, batch);
-            let job = attention::Job { input, cache, paging, batch };
+        let (input, layer_groups) = (Projections { qkv: &qkv, rotations: &rotations, heads }, self.setup.groups);
+        with_cache_element!(self.cache_dtype(), W => write(cache, cache.dims(), |cache: &mut [u8]| {
+            let cache: &mut [W] = cast_slice_mut(cache);
+            cache_write::run(&self.cpu, cache, paging, input, batch, group);
+            let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group: group, scale };
             write(out, &[rows, heads.query_width()], |out| job.run(&self.cpu, out))
         })?)
     }

@@ -1,12 +1,13 @@
 //! Aligned allocations inside candle tensors, and their contents as slices.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
-use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor, bail};
+use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
+use half::{bf16, f16};
 
-use super::tile::{Element, with_element};
+use super::tile::with_element;
 use crate::kernels::expect_form;
 
 const CACHE_LINE: usize = 64;
@@ -19,18 +20,37 @@ pub enum Pages {
     Huge,
 }
 
+/// What a CPU tensor can hold.
+pub trait Plain: WithDType + bytemuck::Pod {
+    fn values_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;
+}
+
+macro_rules! plain {
+    ($($type:ty: $variant:ident),+) => {
+        $(impl Plain for $type {
+            fn values_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {
+                if let CpuStorage::$variant(values) = storage { Some(values) } else { None }
+            }
+        })+
+    };
+}
+
+plain!(u8: U8, bf16: BF16, f16: F16, f32: F32);
+
+pub fn buffer(dtype: DType, len: usize) -> Result<Tensor> {
+    with_element!(dtype, W => zeroed::<W>(len, Pages::Small))
+}
+
 /// A flat, page-aligned tensor of zeros that the operating system backs only where it is touched.
-pub fn zeroed(dtype: DType, len: usize, pages: Pages) -> Result<Tensor> {
+pub fn zeroed<W: Plain>(len: usize, pages: Pages) -> Result<Tensor> {
     let alignment = if pages == Pages::Huge { 2 << 20 } else { 4096 };
-    with_element!(dtype, W => {
-        let padded_len = len.saturating_add(alignment / size_of::<W>());
-        let Ok(mut values) = bytemuck::try_zeroed_vec::<W>(padded_len) else {
-            bail!("cannot allocate {:.1} GB of memory", len as f64 * size_of::<W>() as f64 / 1e9);
-        };
-        let start = values.as_ptr().align_offset(alignment);
-        advise(bytemuck::cast_slice_mut(&mut values[start..start + len]), pages);
-        Tensor::from_vec(values, padded_len, &Device::Cpu)?.narrow(0, start, len)
-    })
+    let padded_len = len.saturating_add(alignment / size_of::<W>());
+    let Ok(mut values) = bytemuck::try_zeroed_vec::<W>(padded_len) else {
+        bail!("cannot allocate {:.1} GB of memory", len as f64 * size_of::<W>() as f64 / 1e9);
+    };
+    let start = values.as_ptr().align_offset(alignment);
+    advise(bytemuck::cast_slice_mut(&mut values[start..start + len]), pages);
+    Tensor::from_vec(values, padded_len, &Device::Cpu)?.narrow(0, start, len)
 }
 
 #[cfg(target_os = "linux")]
@@ -50,13 +70,13 @@ pub struct Values<'a, W> {
     element: PhantomData<W>,
 }
 
-pub fn read<'a, W: Element>(tensor: &'a Tensor, shape: &[usize]) -> Result<Values<'a, W>> {
+pub fn read<'a, W: Plain>(tensor: &'a Tensor, shape: &[usize]) -> Result<Values<'a, W>> {
     expect_on_cpu::<W>(tensor, shape)?;
     let (storage, layout) = tensor.storage_and_layout();
     Ok(Values { storage: Box::new(storage), extent: extent(layout), element: PhantomData })
 }
 
-impl<W: Element> Deref for Values<'_, W> {
+impl<W: Plain> Deref for Values<'_, W> {
     type Target = [W];
 
     fn deref(&self) -> &[W] {
@@ -66,7 +86,7 @@ impl<W: Element> Deref for Values<'_, W> {
 }
 
 /// Runs `body` on a tensor's values, as an in-place candle op.
-pub fn write<W: Element, R>(tensor: &Tensor, shape: &[usize], body: impl FnOnce(&mut [W]) -> R) -> Result<R> {
+pub fn write<W: Plain, R>(tensor: &Tensor, shape: &[usize], body: impl FnOnce(&mut [W]) -> R) -> Result<R> {
     expect_on_cpu::<W>(tensor, shape)?;
     let (body, result) = (Cell::new(Some(body)), Cell::new(None));
     tensor.inplace_op1(&InPlace(&|storage, layout| {
@@ -89,7 +109,7 @@ impl InplaceOp1 for InPlace<'_> {
     }
 }
 
-fn expect_on_cpu<W: Element>(tensor: &Tensor, shape: &[usize]) -> Result<()> {
+fn expect_on_cpu<W: Plain>(tensor: &Tensor, shape: &[usize]) -> Result<()> {
     if !tensor.device().is_cpu() {
         bail!("a CPU kernel cannot use {tensor:?}");
     }
@@ -98,6 +118,11 @@ fn expect_on_cpu<W: Element>(tensor: &Tensor, shape: &[usize]) -> Result<()> {
 
 fn extent(layout: &Layout) -> Range<usize> {
     layout.start_offset()..layout.start_offset() + layout.shape().elem_count()
+}
+
+thread_local! {
+    /// Working memory of one task.
+    pub static THREAD_SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 /// Working memory that grows to the largest size asked of it.

@@ -2,11 +2,13 @@
 
 mod attention;
 mod cache_write;
+mod experts;
 mod isa;
 mod kernels;
 mod linear;
-mod math;
+pub(crate) mod math;
 mod memory;
+mod offload;
 mod paging;
 mod pool;
 mod prefetch;
@@ -14,9 +16,7 @@ mod product;
 mod rotary;
 mod rowwise;
 mod sample;
-mod squeeze;
 mod tile;
-mod weights;
 
 use std::cell::RefCell;
 
@@ -24,7 +24,6 @@ use candle_core::{Result, bail};
 
 pub use isa::Isa;
 pub use kernels::CpuKernels;
-pub use squeeze::Key;
 
 pub struct Cpu {
     isa: Isa,

@@ -4,11 +4,10 @@
 //! positions, then the values, as one tile from the positions to each 16 dimensions. Attention can thus
 //! multiply by both where they lie. A block size that 16 does not divide leaves its last page part empty.
 
-use paceline_core::BlockId;
-
 use super::product::STRIP_WIDTH;
 use super::tile::LANES;
 use crate::Heads;
+use crate::batch::Table;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Paging {
@@ -53,9 +52,9 @@ impl Paging {
         start..(start + LANES).min(block_start + self.block_size)
     }
 
-    /// Where in the cache a page of the sequence with the table `blocks` starts.
-    pub fn page_start(self, blocks: &[BlockId], kv_head: usize, page: usize) -> usize {
-        let head = blocks[page / self.pages_per_block].index() * self.heads.kv + kv_head;
+    /// Where in the cache a page of the sequence with this `table` starts.
+    pub fn page_start(self, table: Table, kv_head: usize, page: usize) -> usize {
+        let head = table.block(page / self.pages_per_block).index() * self.heads.kv + kv_head;
         (head * self.pages_per_block + page % self.pages_per_block) * self.page_len()
     }
 }

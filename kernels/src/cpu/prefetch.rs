@@ -19,6 +19,12 @@ impl Prefetch {
         Self { start: self.start + self.bytes * index / count, bytes: self.bytes / count }
     }
 
+    /// The first `some` of `count` equal parts, and the rest.
+    pub fn split(self, some: usize, count: usize) -> (Self, Self) {
+        let bytes = self.bytes * some / count;
+        (Self { bytes, ..self }, Self { start: self.start + bytes, bytes: self.bytes - bytes })
+    }
+
     /// Spreads the prefetches evenly over a kernel's run, so that memory and arithmetic overlap.
     #[inline(always)]
     pub fn over(self, turns: usize) -> Prefetcher {

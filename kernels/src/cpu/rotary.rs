@@ -1,5 +1,7 @@
 //! Rotary position embeddings, with a head's first half paired with its second, as in transformers.
 
+use super::Cpu;
+use super::rowwise::Scaling;
 use crate::{Batch, Heads};
 
 pub fn fill_rotations(out: &mut [f32], frequencies: &[f32], batch: &Batch) {
@@ -10,6 +12,24 @@ pub fn fill_rotations(out: &mut [f32], frequencies: &[f32], batch: &Batch) {
             (*sine, *cosine) = (position as f32 * frequency).sin_cos();
         }
     }
+}
+
+/// Norms each query and each key of `qkv` on its own.
+pub fn norm_heads(cpu: &Cpu, qkv: &mut [f32], heads: Heads, query: Scaling, key: Scaling) {
+    let isa = cpu.isa;
+    cpu.pool.for_rows(qkv, heads.qkv_width(), |_, row| {
+        let mut normed = vec![0.0; heads.size];
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for (head, values) in row.chunks_exact_mut(heads.size).take(heads.query + heads.kv).enumerate() {
+                    let norm = if head < heads.query { query } else { key };
+                    norm.apply(&mut normed, values, |out, value| *out = value);
+                    values.copy_from_slice(&normed);
+                }
+            },
+        );
+    });
 }
 
 /// A batch's queries, keys and values, with each row's rotation.

@@ -1,6 +1,6 @@
 use candle_core::{DType, Device, Tensor};
-use paceline_core::{BlockId, TokenId};
-use paceline_kernels::{Batch, Heads, Isa, Token};
+use paceline_core::{BlockId, BlockTable, TokenId};
+use paceline_kernels::{Attention, Batch, Heads, Isa, Token};
 
 use crate::{assert_close, kernels_for, random, rows_of, variants};
 
@@ -23,7 +23,8 @@ fn paged(
     let blocks = TOKENS.div_ceil(block_size);
     let kernels = kernels_for(isa, threads, dtype, heads, block_size);
     let cache = kernels.kv_cache(blocks).unwrap();
-    let table: Vec<BlockId> = (0..blocks as u32).rev().map(BlockId).collect();
+    let table = [BlockTable::whole((0..blocks as u32).rev().map(BlockId).collect())];
+    let layer = Attention { cache: &cache, group: 0, scale: (heads.size as f32).sqrt().recip(), head_norms: None };
     let frequencies = Tensor::new(frequencies(heads), &Device::Cpu).unwrap();
     let attend = |qkv: &Tensor, start: usize| {
         let (mut batch, rows) = (Batch::default(), qkv.dims()[0]);
@@ -31,7 +32,7 @@ fn paged(
         let [rotations, out] =
             [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
         kernels.rotations(&rotations, &frequencies, &batch).unwrap();
-        kernels.attention(&out, qkv, &rotations, &cache, &batch).unwrap();
+        kernels.attention(&out, qkv, &rotations, layer, &batch).unwrap();
         rows_of(&out)
     };
     attend(&(qkv * f64::NAN).unwrap(), 0);

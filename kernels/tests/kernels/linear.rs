@@ -37,7 +37,7 @@ fn squeezed_weights_keep_every_bit() {
     for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 208)]) {
         let kernels = kernels(isa, 2, DType::BF16);
         let (linear, out) = (linear(&*kernels, &weights, None), kernels.buffer(DType::F32, rows, 70).unwrap());
-        assert_eq!(linear.matrix.bytes() < 96 * 208 * 2, isa != Isa::Portable);
+        assert_eq!(linear.parts[0].bytes() < 96 * 208 * 2, isa != Isa::Portable);
         for first in (0..208).step_by(rows) {
             kernels.linear(&out, &identity.narrow(0, first, rows).unwrap(), &linear).unwrap();
             assert_eq!(rows_of(&out), rows_of(&weights.t().unwrap().narrow(0, first, rows).unwrap()), "{isa} {first}");
@@ -67,11 +67,12 @@ fn embeddings_come_back_from_the_packed_table() {
     let table = random(50, 37, 1);
     for (isa, dtype) in variants() {
         let kernels = kernels(isa, 2, dtype);
-        let (matrix, out) = (linear(&*kernels, &table, None).matrix, kernels.buffer(DType::F32, 3, 37).unwrap());
+        let (matrix, out) =
+            (linear(&*kernels, &table, None).parts.remove(0), kernels.buffer(DType::F32, 3, 37).unwrap());
         let embed = |tokens: [u32; 3]| {
             let mut batch = Batch::default();
             batch.push(tokens.map(|token| Token::Known(TokenId(token))), 0, &[]);
-            kernels.embed(&out, &matrix, &batch)
+            kernels.embed(&out, &matrix, 1.0, &batch)
         };
         embed([49, 0, 17]).unwrap();
         assert_eq!(rows_of(&out), [49, 0, 17].map(|row| rows_of(&table)[row].clone()));

@@ -6,7 +6,7 @@ mod rowwise;
 mod sampling;
 
 use candle_core::{DType, Device, Tensor};
-use paceline_kernels::{Heads, Isa, Kernels, Linear, Processor, Setup, check};
+use paceline_kernels::{Heads, Isa, Kernels, Linear, Processor, Setup, Source, check};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -20,12 +20,12 @@ fn kernels(isa: Isa, threads: usize, dtype: DType) -> Box<dyn Kernels> {
 }
 
 fn kernels_for(isa: Isa, threads: usize, dtype: DType, heads: Heads, block_size: usize) -> Box<dyn Kernels> {
-    let setup = Setup { dtype, heads, block_size, max_rows: 1024, max_table_entries: 1024 };
+    let setup = Setup::new(dtype, heads, block_size);
     Processor::Cpu { isa, threads }.kernels(setup).unwrap()
 }
 
 fn linear(kernels: &dyn Kernels, weights: &Tensor, bias: Option<Tensor>) -> Linear {
-    Linear { matrix: kernels.load_matrices(&[weights]).unwrap().remove(0), bias }
+    Linear { parts: kernels.load_matrices(&[Source::Floats(weights)]).unwrap(), bias }
 }
 
 /// Multiples of 1/64 from -1 to 1, which every element type holds exactly.

@@ -5,9 +5,9 @@ mod pipelining;
 
 use std::path::Path;
 
-use paceline_core::{EndReason, Output, TokenId, TokenMask};
+use paceline_core::{Delta, EndReason, Output, TokenId, TokenMask};
 use paceline_engine::{Config, Engine, Identity, Options, Request, Update, Updates};
-use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner, Processor};
+use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner, Precision, Processor};
 
 fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner {
     let config = ModelConfig::read(folder).unwrap();
@@ -18,7 +18,8 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
         graphs: true,
         large_pool: false,
         max_sequences: 8,
-        dtype,
+        precision: Precision { dtype, ..Precision::default() },
+        offload_bytes: 0,
         block_size: 16,
         kv_cache_tokens: Some(pool_tokens),
         context_len: config.context_len,
@@ -28,7 +29,7 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
 }
 
 fn scheduling(step_tokens: usize) -> Config {
-    Config { max_running: 8, step_tokens, max_queue: 100, prefix_caching: true, pace: Default::default() }
+    Config { max_running: 8, step_tokens, ..Config::default() }
 }
 
 fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> Engine {
@@ -53,12 +54,12 @@ struct NoText {
 }
 
 impl Output for NoText {
-    fn push(&mut self, token: TokenId, _text: &mut String) -> Option<EndReason> {
+    fn push(&mut self, token: TokenId, _delta: &mut Delta) -> Option<EndReason> {
         self.last = Some(token);
         None
     }
 
-    fn flush(&mut self, _text: &mut String) {}
+    fn flush(&mut self, _delta: &mut Delta) {}
 
     fn mask(&self) -> Option<TokenMask> {
         self.last.filter(|_| self.no_repeats).map(|last| TokenMask::all_except(&[last], 288))

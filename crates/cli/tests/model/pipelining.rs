@@ -72,7 +72,7 @@ fn drafts_save_steps_and_leave_the_reply_as_it_was() {
         runner.sample(&[None]).unwrap();
         let drawn = runner.wait().unwrap().remove(0).tokens;
         scheduler.commit(
-            &[RowResult { tokens: drawn.iter().map(|sampled| sampled.token).collect(), end: None }],
+            &[RowResult { tokens: drawn.iter().map(|sampled| sampled.token).collect(), ..RowResult::default() }],
             Duration::ZERO,
         );
         reply.extend(drawn);

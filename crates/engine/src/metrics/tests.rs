@@ -3,7 +3,7 @@ use paceline_scheduler::{Config, Request, RowResult, Scheduler};
 
 use super::*;
 
-const CACHE: CacheShape = CacheShape { blocks: 64, block_size: 16 };
+const CACHE: CacheShape = CacheShape::new(64, 16);
 
 fn setup() -> Setup {
     Setup { identity: Identity::default(), pace: Default::default(), cache: CACHE, hourly_cost: None }
@@ -32,7 +32,10 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
             scheduler.add(&Request::greedy(&[TokenId(0)], 1), Duration::ZERO).unwrap();
         }
         scheduler.plan(Duration::ZERO).unwrap();
-        scheduler.commit(&vec![RowResult { tokens: vec![TokenId(1)], end: None }; 8], Duration::from_secs_f64(seconds));
+        scheduler.commit(
+            &vec![RowResult { tokens: vec![TokenId(1)], ..RowResult::default() }; 8],
+            Duration::from_secs_f64(seconds),
+        );
         scheduler.take_events().iter().for_each(|event| metrics.record(event));
 
         let text = metrics.render(Default::default);

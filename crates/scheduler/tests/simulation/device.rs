@@ -59,7 +59,7 @@ impl Device {
     /// Runs a row, and returns the tokens that it draws.
     pub fn run(&mut self, row: &Row, solo: &Solo) -> Vec<TokenId> {
         let block_size = self.blocks[0].len();
-        let locate = |position: usize| (row.blocks[position / block_size].index(), position % block_size);
+        let locate = |position: usize| (row.tables[0].blocks[position / block_size].index(), position % block_size);
         for position in 0..row.position {
             let (block, slot) = locate(position);
             assert_eq!(self.blocks[block][slot], Some(solo.entries[position]), "position {position} of {row:?}");

@@ -31,7 +31,7 @@ fn world(pace: Pace, overlap: bool) -> World {
         let work = vec![Work::new(position, tokens, 1); rows].into_iter().sum();
         costs.learn(work, Duration::from_secs_f64(true_seconds(work)));
     }
-    let (config, cache) = (Config { max_running: 64, pace, ..CONFIG }, CacheShape { blocks: 4096, block_size: 16 });
+    let (config, cache) = (Config { max_running: 64, pace, ..CONFIG }, CacheShape::new(4096, 16));
     let (mut world, mut noise) = (World::with_costs(config, cache, overlap, costs), StdRng::seed_from_u64(1));
     world.step_time = Box::new(move |work| Duration::from_secs_f64(true_seconds(work) * noise.random_range(0.9..1.1)));
     world

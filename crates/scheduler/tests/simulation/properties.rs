@@ -77,7 +77,7 @@ fn setup() -> impl Strategy<Value = (Config, CacheShape)> {
         |(max_running, step_tokens, prefix_caching, block_size, pool, pace)| {
             (
                 Config { max_running, step_tokens, max_queue: 20, prefix_caching, pace },
-                CacheShape { blocks: pool / block_size, block_size },
+                CacheShape::new(pool / block_size, block_size),
             )
         },
     )

@@ -14,7 +14,7 @@ pub const CONFIG: Config = Config {
 };
 
 pub fn worlds(config: Config, pool_tokens: usize) -> [World; 2] {
-    [false, true].map(|overlap| World::new(config, CacheShape { blocks: pool_tokens / 16, block_size: 16 }, overlap))
+    [false, true].map(|overlap| World::new(config, CacheShape::new(pool_tokens / 16, 16), overlap))
 }
 
 /// Prompts with different `kind`s share nothing.

@@ -122,6 +122,7 @@ impl World {
             results.push(RowResult {
                 tokens,
                 end: (choice.received.len() == choice.stop_after).then_some(EndReason::Stop),
+                ..RowResult::default()
             });
         }
         self.now += (self.step_time)(step.rows.iter().map(Work::of_row).sum());

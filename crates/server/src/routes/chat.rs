@@ -73,7 +73,7 @@ impl Format for ChatFormat {
     type Content = Content;
 
     fn content(&mut self, update: &Update, first: bool, generation: &Generation, tokenizer: &Tokenizer) -> Content {
-        let message = Message { role: first.then_some("assistant"), content: update.text.clone() };
+        let message = Message { role: first.then_some("assistant"), content: update.delta.text.clone() };
         Content {
             message: if generation.presentation.stream { Wrapped::Delta(message) } else { Wrapped::Message(message) },
             logprobs: generation.request.sampling.logprobs.map(|_| ChatLogprobs::new(&update.tokens, tokenizer)),

@@ -77,7 +77,7 @@ impl Format for TextFormat {
             }
             logprobs
         });
-        text.push_str(&update.text);
+        text.push_str(&update.delta.text);
         Content { text, logprobs }
     }
 }

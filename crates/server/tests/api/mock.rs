@@ -51,7 +51,7 @@ pub struct MockRunner {
 
 impl Runner for MockRunner {
     fn cache_shape(&self) -> CacheShape {
-        CacheShape { blocks: 1 << 16, block_size: 16 }
+        CacheShape::new(1 << 16, 16)
     }
 
     fn overlaps_steps(&self) -> bool {

@@ -7,13 +7,14 @@
 
 mod span;
 
-use std::cell::RefCell;
 use std::ops::Range;
+
+use paceline_core::LayerGroups;
 
 use self::span::{SPAN_PAGES, SpanWork};
 use super::Cpu;
 use super::math::{exp2, larger};
-use super::memory::Scratch;
+use super::memory::THREAD_SCRATCH;
 use super::paging::Paging;
 use super::pool::Disjoint;
 use super::product::Multiplier;
@@ -25,15 +26,14 @@ use crate::batch::Segment;
 /// With fewer groups than this for each thread, every span is a task.
 const GROUPS_PER_THREAD: usize = 4;
 
-thread_local! {
-    static THREAD_SCRATCH: RefCell<Scratch> = RefCell::default();
-}
-
 pub struct Job<'a, W> {
     pub input: Projections<'a>,
     pub cache: &'a [W],
     pub paging: Paging,
     pub batch: &'a Batch,
+    pub layer_groups: LayerGroups,
+    pub layer_group: usize,
+    pub scale: f32,
 }
 
 struct Group<'a> {
@@ -54,11 +54,6 @@ impl Group<'_> {
 
     fn position(&self, index: usize) -> usize {
         self.segment.position + (self.queries.start + index) / self.sharing
-    }
-
-    /// The pages that its last query sees.
-    fn pages(&self, paging: Paging) -> usize {
-        paging.locate(self.position(self.queries.len() - 1)).0 + 1
     }
 }
 
@@ -112,10 +107,20 @@ impl<W: Element> Job<'_, W> {
                 let later = later.chunks_exact_mut(partial_len).skip(query).step_by(group.queries.len());
                 isa.vectorize(
                     #[inline(always)]
-                    || Partial::of(first).finish(later.map(Partial::of), out),
+                    || Partial::of(first).finish(later.map(Partial::of), out, W::UNIT),
                 );
             }
         });
+    }
+
+    fn first_seen(&self, position: usize) -> usize {
+        self.layer_groups.first_seen(self.layer_group, position)
+    }
+
+    /// The pages that any of a group's queries sees.
+    fn pages(&self, group: &Group) -> Range<usize> {
+        let (first, last) = (self.first_seen(group.position(0)), group.position(group.queries.len() - 1));
+        self.paging.locate(first).0..self.paging.locate(last).0 + 1
     }
 
     fn groups(&self, multiplier: &Multiplier<W>) -> Vec<Group<'_>> {
@@ -135,9 +140,10 @@ impl<W: Element> Job<'_, W> {
         let mut tasks = Vec::with_capacity(groups.len());
         let mut end = 0;
         for (index, group) in groups.iter().enumerate() {
-            let spans = group.pages(self.paging).div_ceil(SPAN_PAGES);
-            let spans_per_task = if one_for_each_span { 1 } else { spans };
-            for first in (0..spans).step_by(spans_per_task) {
+            let pages = self.pages(group);
+            let spans = pages.start / SPAN_PAGES..pages.end.div_ceil(SPAN_PAGES);
+            let spans_per_task = if one_for_each_span { 1 } else { spans.len() };
+            for first in spans.step_by(spans_per_task) {
                 let start = end;
                 end += group.queries.len() * Partial::len(self.paging);
                 tasks.push(Task { group: index, spans: first..first + spans_per_task, partials: start..end });
@@ -177,7 +183,7 @@ impl<'a> Partial<'a> {
     #[inline(always)]
     fn merge<'b>(&mut self, top_score: f32, total: f32, values: impl Iterator<Item = &'b Lanes>) {
         if total == 0.0 {
-            // The whole span lies after this query.
+            // This query sees none of the span.
             return;
         }
         let top = larger(*self.top_score, top_score);
@@ -190,11 +196,11 @@ impl<'a> Partial<'a> {
     }
 
     #[inline(always)]
-    fn finish<'b>(mut self, later: impl Iterator<Item = Partial<'b>>, out: &mut [f32]) {
+    fn finish<'b>(mut self, later: impl Iterator<Item = Partial<'b>>, out: &mut [f32], unit: f32) {
         for other in later {
             self.merge(*other.top_score, *other.total, other.values.iter());
         }
-        let scale = self.total.recip();
+        let scale = unit / *self.total;
         for (out, value) in out.iter_mut().zip(self.values.as_flattened()) {
             *out = value * scale;
         }

@@ -43,7 +43,7 @@ impl<'a, W: Element> SpanWork<'a, W> {
         let rotated = &mut sums[..head_size];
         for (query, position) in positions[..rows].iter_mut().enumerate() {
             let (row, head) = group.row_and_head(query);
-            job.input.rotated_query(rotated, row, head, LOG2_E / (head_size as f32).sqrt());
+            job.input.rotated_query(rotated, row, head, LOG2_E * job.scale * W::UNIT);
             multiplier.put_row(queries, query, rows, rotated);
             *position = group.position(query);
         }
@@ -56,16 +56,17 @@ impl<'a, W: Element> SpanWork<'a, W> {
     #[inline(always)]
     pub fn attend(&mut self, span: usize, partials: &mut [f32]) {
         let (paging, rows) = (self.job.paging, self.group.queries.len());
-        let pages = span * SPAN_PAGES..self.group.pages(paging).min((span + 1) * SPAN_PAGES);
-        let blocks = self.job.batch.block_table(self.group.segment);
+        let seen = self.job.pages(self.group);
+        let pages = seen.start.max(span * SPAN_PAGES)..seen.end.min((span + 1) * SPAN_PAGES);
+        let table = self.job.batch.table(self.group.segment, self.job.layer_group);
         let mut starts = [0; SPAN_PAGES];
         for (start, page) in starts.iter_mut().zip(pages.clone()) {
-            *start = paging.page_start(blocks, self.group.kv_head, page);
+            *start = paging.page_start(table, self.group.kv_head, page);
         }
         let starts = &starts[..pages.len()];
 
         self.score(starts);
-        self.hide_later_positions(pages);
+        self.hide_unseen_positions(pages);
         let mut softmax = [(0.0, 0.0); MAX_ROWS];
         for (query, softmax) in softmax[..rows].iter_mut().enumerate() {
             *softmax = self.weigh(query, starts.len());
@@ -105,13 +106,20 @@ impl<'a, W: Element> SpanWork<'a, W> {
     }
 
     #[inline(always)]
-    fn hide_later_positions(&mut self, pages: std::ops::Range<usize>) {
+    fn hide_unseen_positions(&mut self, pages: std::ops::Range<usize>) {
         let rows = self.group.queries.len();
+        let latest_first_seen = self.job.first_seen(self.positions[rows - 1]);
         for (page, scores) in pages.zip(self.scores.chunks_exact_mut(rows)) {
             let held = self.job.paging.positions(page);
             if held.len() < LANES || held.end > self.positions[0] + 1 {
                 for (scores, position) in scores.iter_mut().zip(self.positions) {
                     scores[(position + 1).clamp(held.start, held.end) - held.start..].fill(f32::NEG_INFINITY);
+                }
+            }
+            if held.start < latest_first_seen {
+                for (scores, position) in scores.iter_mut().zip(self.positions) {
+                    scores[..self.job.first_seen(position).clamp(held.start, held.end) - held.start]
+                        .fill(f32::NEG_INFINITY);
                 }
             }
         }

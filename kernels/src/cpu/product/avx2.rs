@@ -23,7 +23,16 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> [__m256; 2] {
         // SAFETY: the caller vouches for AVX2.
-        unsafe { [eight_factors(tile, word, 0), eight_factors(tile, word, 8)] }
+        unsafe {
+            if W::KIND == DType::F8E4M3 {
+                let halves = fp8_as_f16(tile, word);
+                return [
+                    _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                    _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
+                ];
+            }
+            [eight_factors(tile, word, 0), eight_factors(tile, word, 8)]
+        }
     }
 
     #[inline(always)]
@@ -38,11 +47,22 @@ impl Simd for Avx2 {
     }
 }
 
+/// One line of an FP8 tile.
+#[inline(always)]
+pub unsafe fn fp8_as_f16<W: Element>(tile: &[W; TILE], word: usize) -> __m256i {
+    // SAFETY: the caller vouches for AVX2, and the load is of a slice of at least its size.
+    unsafe {
+        let pairs = _mm256_loadu_si256(tile[W::place(word & !1, 0)..][..32].as_ptr().cast());
+        let on_top = if word.is_multiple_of(2) { _mm256_slli_epi16::<8>(pairs) } else { pairs };
+        _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), _mm256_set1_epi16(0xBF80u16 as i16))
+    }
+}
+
 #[inline(always)]
 unsafe fn eight_factors<W: Element>(tile: &[W; TILE], word: usize, lane: usize) -> __m256 {
     // SAFETY: the caller vouches for AVX2 and F16C, and each load is of a slice of just its size.
     unsafe {
-        match W::DTYPE {
+        match W::KIND {
             DType::BF16 => {
                 let pairs = _mm256_loadu_si256(tile[W::place(word & !1, lane)..][..16].as_ptr().cast());
                 _mm256_castsi256_ps(match word % 2 {

@@ -40,7 +40,7 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
             if DOT {
                 return _mm512_loadu_ps(tile[word * 2 * LANES..][..2 * LANES].as_ptr().cast());
             }
-            match W::DTYPE {
+            match W::KIND {
                 DType::BF16 => {
                     let pairs = _mm512_loadu_si512(tile[W::place(word & !1, 0)..][..2 * LANES].as_ptr().cast());
                     _mm512_castsi512_ps(match word % 2 {
@@ -49,6 +49,7 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
                     })
                 }
                 DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(tile[W::place(word, 0)..][..LANES].as_ptr().cast())),
+                DType::F8E4M3 => _mm512_cvtph_ps(super::avx2::fp8_as_f16(tile, word)),
                 _ => _mm512_loadu_ps(tile[W::place(word, 0)..][..LANES].as_ptr().cast()),
             }
         }

@@ -49,7 +49,7 @@ pub struct Multiplier<W: 'static> {
 
 impl<W: Element> Multiplier<W> {
     pub fn new(isa: Isa) -> Self {
-        let bf16_input = isa == Isa::Avx512Bf16 && W::DTYPE == DType::BF16;
+        let bf16_input = isa == Isa::Avx512Bf16 && W::KIND == DType::BF16;
         let kernels = match isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 if bf16_input => avx512::dot_kernels(),
@@ -66,6 +66,10 @@ impl<W: Element> Multiplier<W> {
     pub fn row_groups(&self, rows: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<W> {
         let groups = rows.div_ceil(self.kernels.len());
         (0..groups).map(move |group| rows * group / groups..rows * (group + 1) / groups)
+    }
+
+    pub fn rounds_input(&self) -> bool {
+        self.bf16_input
     }
 
     /// The `f32` words that 16 inputs take.

@@ -5,7 +5,7 @@
 //! words hold four lines of weights: a word has a weight's sign, exponent and mantissa in place, and in its 4 spare
 //! bits a third of one from the fourth line. The few weights that are smaller are listed, and patched in afterwards.
 
-use super::prefetch::Prefetch;
+use crate::cpu::prefetch::Prefetch;
 
 /// The words of a cache line.
 const LINE: usize = 32;

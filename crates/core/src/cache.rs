@@ -1,0 +1,70 @@
+//! The KV pool, as the scheduler and the runner both see it.
+
+use crate::BlockId;
+
+/// The size of the KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheShape {
+    pub blocks: usize,
+    /// Tokens in one block.
+    pub block_size: usize,
+    pub groups: LayerGroups,
+    /// The blocks that host memory has room for.
+    pub host_slots: usize,
+}
+
+impl CacheShape {
+    /// For a model whose layers all see the whole context, with no host memory.
+    pub const fn new(blocks: usize, block_size: usize) -> Self {
+        Self { blocks, block_size, groups: LayerGroups::ONE, host_slots: 0 }
+    }
+
+    /// The tokens that fit with all their layers.
+    pub fn tokens(self) -> usize {
+        self.blocks / self.groups.count() * self.block_size
+    }
+}
+
+/// A model's layers, in groups of one size. A block holds its tokens for the layers of one group, whichever that is,
+/// so a sequence has a block table for each. The groups that see the whole context come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerGroups {
+    pub full: usize,
+    pub sliding: usize,
+    /// The positions that a token sees in a sliding group, its own among them.
+    pub window: usize,
+}
+
+impl LayerGroups {
+    pub const ONE: Self = Self { full: 1, sliding: 0, window: 0 };
+
+    pub fn count(self) -> usize {
+        self.full + self.sliding
+    }
+
+    /// The first position that a token at `position` sees in `group`.
+    pub fn first_seen(self, group: usize, position: usize) -> usize {
+        if group < self.full { 0 } else { (position + 1).saturating_sub(self.window) }
+    }
+}
+
+/// A sequence's blocks in one group of layers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BlockTable {
+    /// How many of its first blocks are left out, since no token sees them any more.
+    pub skipped: usize,
+    pub blocks: Vec<BlockId>,
+}
+
+impl BlockTable {
+    pub fn whole(blocks: Vec<BlockId>) -> Self {
+        Self { skipped: 0, blocks }
+    }
+}
+
+/// A block of the pool, and the place of its copy in host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockCopy {
+    pub block: BlockId,
+    pub slot: usize,
+}

@@ -1,0 +1,117 @@
+//! Weights in bf16, f16 or f32: [tiles](super::tiled), zero-padded to whole strips. In bf16, a strip is usually stored
+//! [squeezed](super::squeeze).
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::{DType, Result, Tensor};
+use half::bf16;
+
+use super::squeeze::{self, Key, squeezed_len};
+use super::tiled::{self, Input, Part, RESTORED_DEPTHS, tile_start};
+use super::{Columns, PREFETCH_BYTES, Shape};
+use crate::MatrixSource;
+use crate::cpu::memory::{Plain, THREAD_SCRATCH, read};
+use crate::cpu::prefetch::Prefetch;
+use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
+use crate::cpu::tile::{Element, LANES};
+use crate::cpu::{Cpu, Isa};
+use crate::kernels::pieces;
+
+pub struct Weights<'a, W> {
+    pub values: &'a [W],
+    pub keys: Option<&'a [Key]>,
+    pub shape: Shape,
+}
+
+pub fn stored_strip_len(shape: Shape, squeezed: bool) -> usize {
+    let len = tile_start(shape.inputs.div_ceil(LANES), 0);
+    if squeezed { squeezed_len(len) } else { len }
+}
+
+impl<W: Element> Weights<'_, W> {
+    pub fn multiply(&self, cpu: &Cpu, out: &Columns, input: &[f32]) {
+        let (isa, multiplier, mut scratch) = (cpu.isa, Multiplier::<W>::new(cpu.isa), cpu.scratch.borrow_mut());
+        let input = Input::new(cpu, &mut scratch, multiplier, input, self.shape.inputs);
+        cpu.pool.run(self.shape.strips(), |strip| {
+            let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
+            self.read_strip(isa, strip, (input.rows(), input.groups.len()), |part| {
+                for (pass, rows) in input.groups.iter().enumerate() {
+                    input.multiply(&multiplier, &mut sums, pass, part);
+                    if part.depths.end * LANES >= self.shape.inputs {
+                        isa.vectorize(
+                            #[inline(always)]
+                            // SAFETY: each strip has one task.
+                            || unsafe { out.store(strip, rows.clone(), &sums) },
+                        );
+                    }
+                }
+            });
+        });
+    }
+
+    pub fn unpack_row(&self, isa: Isa, out: &mut [f32], row: usize) {
+        self.read_strip(isa, row / STRIP_WIDTH, (1, 1), |Part { tiles, depths, .. }| {
+            for (input, out) in out[depths.start * LANES..].iter_mut().take(depths.len() * LANES).enumerate() {
+                *out = tiles[tiled::place::<W>(input, row % STRIP_WIDTH)].widen();
+            }
+        });
+    }
+
+    /// Calls `work` with each part of a strip in turn, for `rows` to be multiplied by it in that many `passes`.
+    /// For several passes there is one part.
+    fn read_strip(&self, isa: Isa, index: usize, (rows, passes): (usize, usize), mut work: impl FnMut(&Part<W>)) {
+        let (len, depth) = (stored_strip_len(self.shape, self.keys.is_some()), self.shape.inputs.div_ceil(LANES));
+        let (stored, ahead) =
+            (&self.values[index * len..][..len], if passes == 1 { PREFETCH_BYTES / size_of::<W>() } else { len });
+        let Some(keys) = self.keys else {
+            let prefetch = Prefetch::of(stored, ahead..ahead + len);
+            return work(&Part { tiles: stored, depths: 0..depth, prefetch, resumes: false });
+        };
+        keys.get(index + 1).into_iter().for_each(Key::prefetch);
+        THREAD_SCRATCH.with_borrow_mut(|scratch| {
+            for depths in pieces(depth, if passes == 1 { RESTORED_DEPTHS } else { depth }) {
+                let [start, end] = [depths.start, depths.end].map(|depth| tile_start(depth, 0));
+                let upcoming = Prefetch::of(stored, ahead + squeezed_len(start)..ahead + squeezed_len(end));
+                let (meanwhile, prefetch) = tiled::share_prefetch(upcoming, rows, passes);
+                let tiles: &mut [u16] = cast_slice_mut(scratch.take((end - start) / 2));
+                isa.vectorize(
+                    #[inline(always)]
+                    || squeeze::restore(tiles, cast_slice(stored), &keys[index], start, meanwhile),
+                );
+                work(&Part { tiles: cast_slice(tiles), depths, prefetch, resumes: start > 0 });
+            }
+        });
+    }
+}
+
+/// Judges a matrix by its middle strip. Without SIMD, restoring would cost more than it saves.
+pub fn can_squeeze(isa: Isa, dtype: DType, source: &dyn MatrixSource, shape: Shape) -> Result<bool> {
+    if dtype != DType::BF16 || isa == Isa::Portable {
+        return Ok(false);
+    }
+    let mut sample = vec![bf16::ZERO; stored_strip_len(shape, false)];
+    pack(isa, &mut sample, &source.read(shape.rows_of(shape.strips() / 2))?, shape, false)?;
+    Ok(squeeze::is_worthwhile(cast_slice(&sample)))
+}
+
+/// Fills a strip from its `rows`. Returns its key if it is `squeezed`.
+pub fn pack<W: Element + Plain>(
+    isa: Isa,
+    out: &mut [W],
+    rows: &Tensor,
+    shape: Shape,
+    squeezed: bool,
+) -> Result<Option<Key>> {
+    if squeezed {
+        let mut whole = vec![W::zeroed(); stored_strip_len(shape, false)];
+        pack(isa, &mut whole, rows, shape, false)?;
+        return Ok(Some(isa.vectorize(
+            #[inline(always)]
+            || squeeze::squeeze(cast_slice_mut(out), cast_slice(&whole)),
+        )));
+    }
+    let rows = rows.to_dtype(W::KIND)?;
+    for (output, row) in read::<W>(&rows, &[rows.dim(0)?, shape.inputs])?.chunks_exact(shape.inputs).enumerate() {
+        tiled::put_row(out, output, row);
+    }
+    Ok(None)
+}

@@ -1,0 +1,91 @@
+//! With VNNI. A whole block stays in 16 registers while the rows pass, several at a time, since each dot product waits
+//! for the one before it.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Block, Header, Piece, Simd, Strip, multiply};
+use crate::cpu::product::STRIP;
+use crate::cpu::tile::{LANES, Lanes};
+
+const ROWS_AT_ONCE: usize = 4;
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&[Lanes])) {
+    // SAFETY: this function has the same requirement of its caller.
+    unsafe { multiply::<Vnni>(input, rows, strip, store) }
+}
+
+/// A block, unpacked.
+struct Vnni {
+    codes: [[__m512i; STRIP]; 8],
+    multiples: [__m512; STRIP],
+    zeros: [__m512; STRIP],
+}
+
+impl Simd for Vnni {
+    #[inline(always)]
+    unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block) {
+        let (first, second) = sums.split_at_mut(rows.len());
+        let (first, last_first) = first.as_chunks_mut::<ROWS_AT_ONCE>();
+        let (second, last_second) = second[..rows.len()].as_chunks_mut::<ROWS_AT_ONCE>();
+        let (rows, last_rows) = rows.as_chunks::<ROWS_AT_ONCE>();
+        // SAFETY: the caller vouches for the instruction set.
+        unsafe {
+            let block = Self::unpack(header, block);
+            for ((first, second), rows) in first.iter_mut().zip(second).zip(rows) {
+                block.add_rows([first, second], rows);
+            }
+            for ((first, second), row) in last_first.iter_mut().zip(last_second).zip(last_rows) {
+                block.add_rows([std::array::from_mut(first), std::array::from_mut(second)], std::array::from_ref(row));
+            }
+        }
+    }
+}
+
+impl Vnni {
+    #[inline(always)]
+    unsafe fn unpack(header: &Header, block: &Block) -> Self {
+        // SAFETY: the caller vouches for AVX-512, and any 64 bytes are a vector.
+        unsafe {
+            let (nibble, blank) = (_mm512_set1_epi8(15), [_mm512_setzero_ps(); STRIP]);
+            let mut unpacked = Self { codes: [[nibble; STRIP]; 8], multiples: blank, zeros: blank };
+            for (panel, words) in header.as_chunks::<LANES>().0.iter().enumerate() {
+                let words = _mm512_cvtepu16_epi32(bytemuck::cast(*words));
+                unpacked.multiples[panel] = _mm512_cvtepi32_ps(_mm512_srli_epi32::<4>(words));
+                unpacked.zeros[panel] = _mm512_cvtepi32_ps(_mm512_and_si512(words, _mm512_set1_epi32(15)));
+                for (line, outputs) in block.iter().enumerate() {
+                    let both = transmute::<[[u8; 4]; LANES], __m512i>(outputs.as_chunks().0[panel]);
+                    unpacked.codes[2 * line][panel] = _mm512_and_si512(both, nibble);
+                    unpacked.codes[2 * line + 1][panel] = _mm512_and_si512(_mm512_srli_epi16::<4>(both), nibble);
+                }
+            }
+            unpacked
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_rows<const ROWS: usize>(&self, sums: [&mut [Lanes; ROWS]; STRIP], rows: &[Piece; ROWS]) {
+        // SAFETY: the caller vouches for AVX-512 and VNNI, and a vector is 16 `f32`.
+        unsafe {
+            let mut dots = [[_mm512_setzero_si512(); STRIP]; ROWS];
+            for word in 0..self.codes.len() {
+                for row in 0..ROWS {
+                    let bytes = _mm512_set1_epi32(rows[row].words[word]);
+                    for (dots, &codes) in dots[row].iter_mut().zip(&self.codes[word]) {
+                        *dots = _mm512_dpbusd_epi32(*dots, codes, bytes);
+                    }
+                }
+            }
+            for (row, piece) in rows.iter().enumerate() {
+                let (sum, scale) = (_mm512_set1_ps(piece.sum), _mm512_set1_ps(piece.scale));
+                for panel in 0..STRIP {
+                    let centred = _mm512_fnmadd_ps(self.zeros[panel], sum, _mm512_cvtepi32_ps(dots[row][panel]));
+                    let before = transmute::<Lanes, __m512>(sums[panel][row]);
+                    let after = _mm512_fmadd_ps(centred, _mm512_mul_ps(self.multiples[panel], scale), before);
+                    sums[panel][row] = transmute::<__m512, Lanes>(after);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A matmul's input in 8 bits, with a scale for every 32 values.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut};
+
+use super::{DEPTH, PASS_ROWS};
+use crate::cpu::Cpu;
+use crate::cpu::memory::Scratch;
+use crate::cpu::pool::Disjoint;
+
+/// Their pieces are whole cache lines.
+const ROWS_PER_TASK: usize = 8;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Piece {
+    /// Four signed bytes each, from -127 to 127.
+    pub words: [i32; DEPTH / 4],
+    pub scale: f32,
+    /// Of the bytes, for the zero points.
+    pub sum: f32,
+}
+
+/// Returns `[pass][block][row]`.
+pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: usize) -> &'a [Piece] {
+    let (isa, input) = (cpu.isa, input.as_chunks::<DEPTH>().0);
+    let pieces = cast_slice_mut(scratch.take(input.len() * size_of::<Piece>() / size_of::<f32>()));
+    let (rows, writing) = (input.len() / blocks, Disjoint::new(pieces));
+    cpu.pool.run(rows.div_ceil(ROWS_PER_TASK), |task| {
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for row in task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK) {
+                    let first_row = row - row % PASS_ROWS;
+                    let pass_rows = PASS_ROWS.min(rows - first_row);
+                    for (block, values) in input[row * blocks..][..blocks].iter().enumerate() {
+                        let at = first_row * blocks + block * pass_rows + row - first_row;
+                        // SAFETY: each row belongs to one task.
+                        unsafe { writing.slice(at..at + 1)[0] = Piece::new(values) };
+                    }
+                }
+            },
+        );
+    });
+    pieces
+}
+
+impl Piece {
+    #[inline(always)]
+    fn new(values: &[f32; DEPTH]) -> Self {
+        // Adding this leaves the nearest integer in the lowest bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        // By their bits, so that NaN is the largest and reaches the sums.
+        let largest =
+            f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())));
+        let (per_step, mut bytes, mut sum) = (127.0 / largest, [0i8; DEPTH], 0i32);
+        for (byte, value) in bytes.iter_mut().zip(values) {
+            let steps = (value * per_step + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+            (*byte, sum) = (steps as i8, sum.wrapping_add(steps));
+        }
+        Self { words: bytemuck::cast(bytes), scale: largest * (1.0 / 127.0), sum: sum as f32 }
+    }
+}

@@ -1,0 +1,170 @@
+//! INT4 weights, multiplied by 8-bit inputs with integer dot products.
+//!
+//! A strip starts with a unit for each output. Then each group of inputs has a [`Header`] and a [`Block`] for every 32
+//! of them. A header has a zero point and a scale, as a 12-bit multiple of the unit. That moves a weight by at most
+//! 1/500 of the coarsest step in its row, and brings a group of 32 down to 4.5 bits a weight.
+//!
+//! A row's result is a running sum over the blocks in order, of integers that are exact, whatever the other rows.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod input;
+mod portable;
+
+use bytemuck::{cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
+
+use self::input::Piece;
+use super::{Columns, PREFETCH_BYTES, Shape};
+use crate::cpu::prefetch::Prefetch;
+use crate::cpu::product::{STRIP, STRIP_WIDTH};
+use crate::cpu::tile::{LANES, Lanes};
+use crate::cpu::{Cpu, Isa};
+use crate::kernels::pieces;
+use crate::{Codes, Format};
+
+/// The inputs of a block.
+const DEPTH: usize = Format::ALIGNMENT;
+/// So many rows share the unpacking of a block, and their sums stay in L1.
+const PASS_ROWS: usize = 32;
+const LARGEST_MULTIPLE: f32 = 4095.0;
+
+type Units = [Lanes; STRIP];
+/// For each output, `multiple << 4 | zero`.
+type Header = [u16; STRIP_WIDTH];
+/// `[8 inputs][output][4 bytes]`. The low nibbles have the first 4 of the 8 inputs.
+type Block = [[[u8; 4]; STRIP_WIDTH]; DEPTH / 8];
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub shape: Shape,
+    pub group: usize,
+}
+
+impl Layout {
+    pub fn strip_bytes(self) -> usize {
+        let Shape { inputs, .. } = self.shape;
+        size_of::<Units>() + inputs.div_ceil(self.group) * size_of::<Header>() + inputs / DEPTH * size_of::<Block>()
+    }
+
+    fn group_bytes(self) -> usize {
+        size_of::<Header>() + self.group / DEPTH * size_of::<Block>()
+    }
+
+    pub fn pack(self, strip: &mut [u8], source: &Codes) {
+        let (units, groups) = strip.split_at_mut(size_of::<Units>());
+        let count = self.shape.inputs.div_ceil(self.group);
+        for (output, row) in source.codes.chunks_exact(self.shape.inputs).enumerate() {
+            let (scales, zeros) = (&source.scales[output * count..][..count], &source.zeros[output * count..]);
+            let unit = scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest)) / LARGEST_MULTIPLE;
+            cast_slice_mut(units)[output] = unit;
+            for (index, (group, codes)) in groups.chunks_mut(self.group_bytes()).zip(row.chunks(self.group)).enumerate()
+            {
+                let (header, blocks) = group.split_at_mut(size_of::<Header>());
+                // Mirrored codes and zeros make a negative scale positive.
+                let mirror = if scales[index] < 0.0 { 0x0F } else { 0 };
+                let multiple = (scales[index].abs() / unit + 0.5).min(LARGEST_MULTIPLE) as u16;
+                from_bytes_mut::<Header>(header)[output] = multiple << 4 | u16::from(zeros[index] ^ mirror);
+                let lines = cast_slice_mut::<_, [u32; STRIP_WIDTH]>(blocks).iter_mut();
+                for (line, codes) in lines.zip(codes.as_chunks::<8>().0) {
+                    let [low, high]: [u32; 2] = bytemuck::cast(*codes);
+                    line[output] = (low | high << 4) ^ (u32::from(mirror) * 0x1111_1111);
+                }
+            }
+        }
+    }
+
+    pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
+        let (isa, kernel, mut scratch) = (cpu.isa, kernel(cpu.isa), cpu.scratch.borrow_mut());
+        let (rows, blocks) = (input.len() / self.shape.inputs, self.shape.inputs / DEPTH);
+        let input = input::quantise(cpu, &mut scratch, input, blocks);
+        let (passes, len) = (rows.div_ceil(PASS_ROWS), self.strip_bytes());
+        let ahead = if passes == 1 { PREFETCH_BYTES } else { len };
+        cpu.pool.run(self.shape.strips(), |index| {
+            let bytes = &matrix[index * len..][..len];
+            let (units, groups) = bytes.split_at(size_of::<Units>());
+            for (pass, rows) in pieces(rows, PASS_ROWS).enumerate() {
+                let prefetch = Prefetch::of(bytes, ahead..ahead + len).part(pass, passes);
+                let strip = Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetch };
+                let store = |sums: &[Lanes]| {
+                    isa.vectorize(
+                        #[inline(always)]
+                        // SAFETY: each strip has one task.
+                        || unsafe { out.store(index, rows.clone(), sums) },
+                    )
+                };
+                // SAFETY: the kernel is one that this CPU can run.
+                unsafe { kernel(&input[rows.start * blocks..rows.end * blocks], rows.len(), &strip, &store) };
+            }
+        });
+    }
+}
+
+struct Strip<'a> {
+    units: &'a Units,
+    groups: &'a [u8],
+    group_bytes: usize,
+    prefetch: Prefetch,
+}
+
+/// Multiplies so many rows of input by a strip, and hands on the sums, `[panel][row]`.
+type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&[Lanes]));
+
+fn kernel(isa: Isa) -> Kernel {
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 | Isa::Avx512Bf16 if std::arch::is_x86_feature_detected!("avx512vnni") => avx512::kernel,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 => avx2::kernel,
+        _ => multiply::<portable::Portable>,
+    }
+}
+
+trait Simd {
+    /// Adds each row's piece of input times the block to its sums, `[panel][row]`.
+    ///
+    /// # Safety
+    /// The CPU must have the instruction set.
+    unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block);
+}
+
+#[inline(always)]
+unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&[Lanes])) {
+    #[repr(align(64))]
+    struct Sums<const LEN: usize>([Lanes; LEN]);
+    // SAFETY: this function has the same requirement of its caller.
+    unsafe {
+        // A number of rows that is known at compile time keeps their sums in registers.
+        if rows == 1 {
+            let mut sums = [[0.0; LANES]; STRIP];
+            sum_blocks::<S>(&mut sums, input, strip);
+            store(&{ sums });
+        } else {
+            let mut sums = Sums([[0.0; LANES]; STRIP * PASS_ROWS]);
+            sum_blocks::<S>(&mut sums.0[..STRIP * rows], input, strip);
+            store(&sums.0);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn sum_blocks<S: Simd>(sums: &mut [Lanes], mut input: &[Piece], strip: &Strip) {
+    let rows = sums.len() / STRIP;
+    let mut prefetcher = strip.prefetch.over(input.len() / rows);
+    for group in strip.groups.chunks(strip.group_bytes) {
+        let (header, blocks) = group.split_at(size_of::<Header>());
+        for block in cast_slice(blocks) {
+            prefetcher.advance();
+            // SAFETY: this function has the same requirement of its caller.
+            unsafe { S::add_block(sums, &input[..rows], from_bytes(header), block) };
+            input = &input[rows..];
+        }
+    }
+    for (sums, units) in sums.chunks_exact_mut(rows).zip(*strip.units) {
+        for sums in sums {
+            let before = *sums;
+            *sums = std::array::from_fn(|lane| before[lane] * units[lane]);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! What the kernels take of a layer, beside its matrices.
+
+use candle_core::Tensor;
+
+use crate::matrix::Opaque;
+use crate::{Linear, Matrix};
+
+/// Keys and values for the whole pool, in the device's own layout. Layers of different groups can share one, since a
+/// block belongs to one group at a time.
+pub struct KvCache(pub(crate) Tensor);
+
+/// Host memory for copies of blocks.
+pub struct HostCache(pub(crate) Opaque);
+
+/// Scales values to a root mean square of 1, and then by `weight`.
+pub struct Norm {
+    pub weight: Tensor,
+    pub epsilon: f32,
+}
+
+/// For each query and key on its own, before it is rotated.
+pub struct HeadNorms {
+    pub query: Norm,
+    pub key: Norm,
+}
+
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    pub cache: &'a KvCache,
+    /// The layer's group, which decides its block tables and its window.
+    pub group: usize,
+    /// From a query times a key to their score.
+    pub scale: f32,
+    pub head_norms: Option<&'a HeadNorms>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// GELU, approximated with tanh.
+    GeluTanh,
+}
+
+/// Gated MLPs of one shape, with SiLU and no bias. A token goes through the `chosen` that the router scores highest,
+/// the earlier of equals, and their outputs are summed with the softmax of the scores as weights.
+pub struct Experts {
+    /// Not quantised.
+    pub router: Matrix,
+    pub gate_up: Vec<Linear>,
+    pub down: Vec<Linear>,
+    pub chosen: usize,
+    /// Whether the softmax is over the chosen alone.
+    pub normalise: bool,
+}
+
+/// [`Experts`], ready to run.
+pub struct Mixture(pub(crate) Opaque);

@@ -1,0 +1,161 @@
+//! Quantises floating-point weights as they are read.
+
+use std::ops::Range;
+
+use candle_core::{DType, Result, bail};
+
+use crate::cpu::math::larger;
+use crate::{Codes, Format, Isa, MatrixSource, QuantisedSource, e4m3};
+
+/// The inputs that share an INT4 scale.
+const GROUP: usize = Format::ALIGNMENT;
+/// Groups that are searched side by side, one in each SIMD lane.
+const LANES: usize = 16;
+/// The search stretches a group's range over this many steps. Above 15, its ends are clipped.
+const STEPS_TRIED: Range<f32> = 13.5..17.5;
+const TRIES: usize = 24;
+
+type Lanes = [f32; LANES];
+
+pub struct Quantiser {
+    source: Box<dyn MatrixSource>,
+    format: Format,
+    /// What an error in each column costs.
+    costs: Vec<f32>,
+    isa: Isa,
+}
+
+impl Quantiser {
+    /// With one scale for each row.
+    pub fn fp8(source: Box<dyn MatrixSource>) -> Self {
+        Self { format: Format::Fp8 { group: source.shape().1 }, source, costs: Vec::new(), isa: Isa::detect() }
+    }
+
+    /// `input_sizes` is how large each input usually is, if that is known: the weight of the norm that it comes from.
+    pub fn int4(source: Box<dyn MatrixSource>, input_sizes: Option<&[f32]>) -> Self {
+        let costs = match input_sizes {
+            Some(sizes) => sizes.iter().map(|size| size * size + 1e-8).collect(),
+            None => vec![1.0; source.shape().1],
+        };
+        Self { source, format: Format::Int4 { group: GROUP, zero_points: true }, costs, isa: Isa::detect() }
+    }
+}
+
+impl QuantisedSource for Quantiser {
+    fn shape(&self) -> (usize, usize) {
+        self.source.shape()
+    }
+
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn read(&self, rows: Range<usize>) -> Result<Codes> {
+        let weights: Vec<f32> = self.source.read(rows)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        if !weights.iter().fold(true, |all, weight| all & weight.is_finite()) {
+            bail!("a weight is not a finite number, so its matrix cannot be quantised");
+        }
+        let inputs = self.shape().1;
+        Ok(self.isa.vectorize(
+            #[inline(always)]
+            || match self.format {
+                Format::Fp8 { .. } => to_fp8(&weights, inputs),
+                Format::Int4 { .. } => to_int4(&weights, &self.costs),
+            },
+        ))
+    }
+}
+
+#[inline(always)]
+fn to_fp8(weights: &[f32], inputs: usize) -> Codes {
+    let mut out = Codes { codes: vec![0; weights.len()], ..Codes::default() };
+    for (codes, row) in out.codes.chunks_exact_mut(inputs).zip(weights.chunks_exact(inputs)) {
+        let largest = f32::from_bits(row.iter().fold(0, |largest, weight| largest.max(weight.abs().to_bits())));
+        let scale = larger(largest / e4m3::LARGEST, f32::MIN_POSITIVE);
+        for (code, weight) in codes.iter_mut().zip(row) {
+            *code = e4m3::encode(weight / scale);
+        }
+        out.scales.push(scale);
+    }
+    out
+}
+
+#[inline(always)]
+fn to_int4(weights: &[f32], costs: &[f32]) -> Codes {
+    let mut out = Codes { codes: vec![0; weights.len()], ..Codes::default() };
+    let mut costs = costs.as_chunks::<GROUP>().0.iter().cycle();
+    for (codes, weights) in out.codes.chunks_mut(LANES * GROUP).zip(weights.chunks(LANES * GROUP)) {
+        let groups = weights.as_chunks::<GROUP>().0;
+        let mut search = Search { weights: [[0.0; LANES]; GROUP], costs: [[0.0; LANES]; GROUP] };
+        for (lane, (weights, costs)) in groups.iter().zip(&mut costs).enumerate() {
+            for input in 0..GROUP {
+                (search.weights[input][lane], search.costs[input][lane]) = (weights[input], costs[input]);
+            }
+        }
+        let (scales, zeros) = search.best();
+        for (lane, (codes, weights)) in codes.chunks_exact_mut(GROUP).zip(groups).enumerate() {
+            let (per_step, zero) = (scales[lane].recip(), zeros[lane]);
+            for (code, &weight) in codes.iter_mut().zip(weights) {
+                *code = (level(weight * per_step, zero) + zero + ROUNDER).to_bits() as u8;
+            }
+            out.scales.push(scales[lane]);
+            out.zeros.push(zero as u8);
+        }
+    }
+    out
+}
+
+/// Adding this leaves the nearest integer in the lowest bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// The nearest `code - zero` to `steps`.
+#[inline(always)]
+fn level(steps: f32, zero: f32) -> f32 {
+    let above = larger(-zero, steps);
+    (if above > 15.0 - zero { 15.0 - zero } else { above }) + ROUNDER - ROUNDER
+}
+
+struct Search {
+    weights: [Lanes; GROUP],
+    costs: [Lanes; GROUP],
+}
+
+impl Search {
+    /// Each try rounds the weights to levels, and fits a scale to those by least squares. Returns the scales and
+    /// zeros that leave the least error.
+    #[inline(always)]
+    fn best(&self) -> (Lanes, Lanes) {
+        const TINY: f32 = 1e-30;
+        let (mut below, mut above) = ([0.0; LANES], [TINY; LANES]);
+        for weights in &self.weights {
+            for lane in 0..LANES {
+                (below[lane], above[lane]) = (larger(below[lane], -weights[lane]), larger(above[lane], weights[lane]));
+            }
+        }
+        let (mut scales, mut zeros, mut explained) = ([TINY; LANES], [8.0; LANES], [0.0; LANES]);
+        for attempt in 0..TRIES {
+            let steps = STEPS_TRIED.start + (STEPS_TRIED.end - STEPS_TRIED.start) * attempt as f32 / TRIES as f32;
+            let (mut per_step, mut zero) = ([0.0; LANES], [0.0; LANES]);
+            for lane in 0..LANES {
+                per_step[lane] = steps / (above[lane] + below[lane]);
+                zero[lane] = level(7.5 + (below[lane] - above[lane]) / 2.0 * per_step[lane], 0.0);
+            }
+            let (mut products, mut squares) = ([0.0; LANES], [TINY; LANES]);
+            for (weights, costs) in self.weights.iter().zip(&self.costs) {
+                for lane in 0..LANES {
+                    let level = level(weights[lane] * per_step[lane], zero[lane]);
+                    products[lane] += costs[lane] * level * weights[lane];
+                    squares[lane] += costs[lane] * level * level;
+                }
+            }
+            for lane in 0..LANES {
+                let scale = products[lane] / squares[lane];
+                let is_better = scale * products[lane] > explained[lane];
+                explained[lane] = if is_better { scale * products[lane] } else { explained[lane] };
+                scales[lane] = if is_better { scale } else { scales[lane] };
+                zeros[lane] = if is_better { zero[lane] } else { zeros[lane] };
+            }
+        }
+        (scales, zeros)
+    }
+}

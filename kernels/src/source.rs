@@ -1,0 +1,117 @@
+//! What matrices are loaded from. A source is read a few rows at a time, so that loading never holds a second copy.
+
+use std::ops::Range;
+
+use candle_core::{Device, Result, Tensor, bail};
+
+use crate::e4m3;
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Floats(&'a dyn MatrixSource),
+    Quantised(&'a dyn QuantisedSource),
+}
+
+/// An `[outputs, inputs]` matrix of floating-point numbers.
+pub trait MatrixSource: Sync {
+    /// `(outputs, inputs)`.
+    fn shape(&self) -> (usize, usize);
+
+    /// Some rows, as a CPU tensor of any floating-point type.
+    fn read(&self, rows: Range<usize>) -> Result<Tensor>;
+}
+
+/// An `[outputs, inputs]` matrix of codes. Every checkpoint format is unpacked to this, and each device packs it again.
+pub trait QuantisedSource: Sync {
+    /// `(outputs, inputs)`.
+    fn shape(&self) -> (usize, usize);
+
+    fn format(&self) -> Format;
+
+    /// For each column of codes, the input that it multiplies. `None` if they are in order.
+    fn input_order(&self) -> Option<&[u32]> {
+        None
+    }
+
+    fn read(&self, rows: Range<usize>) -> Result<Codes>;
+}
+
+/// `group` neighbouring columns of a row share a scale. A row's last group may be short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// A weight is `e4m3(code) * scale`.
+    Fp8 { group: usize },
+    /// A weight is `(code - zero) * scale`. Without `zero_points`, every zero is 8.
+    Int4 { group: usize, zero_points: bool },
+}
+
+/// Some rows of a quantised matrix.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Codes {
+    /// `[row][column]`, one to a byte.
+    pub codes: Vec<u8>,
+    /// `[row][group]`
+    pub scales: Vec<f32>,
+    /// `[row][group]` from 0 to 15 for INT4, and empty for FP8.
+    pub zeros: Vec<u8>,
+}
+
+impl Format {
+    /// Widths and groups are multiples of this.
+    pub const ALIGNMENT: usize = 32;
+
+    pub fn group(self) -> usize {
+        match self {
+            Self::Fp8 { group } | Self::Int4 { group, .. } => group,
+        }
+    }
+
+    /// Whether the kernels take a matrix with this many inputs.
+    pub fn check(self, inputs: usize) -> Result<()> {
+        let (group, unit) = (self.group(), Self::ALIGNMENT);
+        if group == 0 || !group.is_multiple_of(unit) || !inputs.is_multiple_of(unit) {
+            bail!("it has {inputs} inputs in groups of {group}; both must be multiples of {unit}");
+        }
+        Ok(())
+    }
+}
+
+impl Source<'_> {
+    pub fn shape(self) -> (usize, usize) {
+        match self {
+            Self::Floats(source) => source.shape(),
+            Self::Quantised(source) => source.shape(),
+        }
+    }
+}
+
+impl dyn QuantisedSource + '_ {
+    /// The whole matrix in `f32`, with its inputs in order: what the kernels are tested against.
+    pub fn dequantise(&self) -> Result<Tensor> {
+        let ((outputs, inputs), format) = (self.shape(), self.format());
+        let (Codes { codes, scales, zeros }, groups) = (self.read(0..outputs)?, inputs.div_ceil(format.group()));
+        let mut weights = vec![0.0; codes.len()];
+        for (index, &code) in codes.iter().enumerate() {
+            let (row, column) = (index / inputs, index % inputs);
+            let group = row * groups + column / format.group();
+            let value = match format {
+                Format::Fp8 { .. } => e4m3::decode(code),
+                Format::Int4 { .. } => f32::from(code) - f32::from(zeros[group]),
+            };
+            let input = self.input_order().map_or(column, |order| order[column] as usize);
+            weights[row * inputs + input] = value * scales[group];
+        }
+        Tensor::from_vec(weights, (outputs, inputs), &Device::Cpu)
+    }
+}
+
+impl MatrixSource for Tensor {
+    fn shape(&self) -> (usize, usize) {
+        (self.dims()[0], self.dims()[1])
+    }
+
+    fn read(&self, rows: Range<usize>) -> Result<Tensor> {
+        // A view would take all of this tensor along to a GPU.
+        self.narrow(0, rows.start, rows.len())?.force_contiguous()
+    }
+}
