@@ -1,15 +1,19 @@
 //! The KV pool, as the scheduler and the runner both see it.
 
+use serde::{Deserialize, Serialize};
+
 use crate::BlockId;
 
 /// The size of the KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CacheShape {
     pub blocks: usize,
     /// Tokens in one block.
     pub block_size: usize,
+    #[serde(default)]
     pub groups: LayerGroups,
     /// The blocks that host memory has room for.
+    #[serde(default)]
     pub host_slots: usize,
 }
 
@@ -27,7 +31,7 @@ impl CacheShape {
 
 /// A model's layers, in groups of one size. A block holds its tokens for the layers of one group, whichever that is,
 /// so a sequence has a block table for each. The groups that see the whole context come first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerGroups {
     pub full: usize,
     pub sliding: usize,
@@ -45,6 +49,12 @@ impl LayerGroups {
     /// The first position that a token at `position` sees in `group`.
     pub fn first_seen(self, group: usize, position: usize) -> usize {
         if group < self.full { 0 } else { (position + 1).saturating_sub(self.window) }
+    }
+}
+
+impl Default for LayerGroups {
+    fn default() -> Self {
+        Self::ONE
     }
 }
 

@@ -122,6 +122,7 @@ impl Engine {
             live: Live::new(state.live_requests(), &self.setup.pace, window, now),
             step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             recent: state.observer.recent.newest_first().cloned().collect(),
+            scheduler: state.scheduler.snapshot(),
         };
         drop(state);
         Stats::new(&snapshot, &self.setup)

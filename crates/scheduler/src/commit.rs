@@ -87,6 +87,7 @@ impl Scheduler {
             spent,
         });
         self.last_commit = now;
+        self.busy_after = (!self.running.is_empty()).then_some(step.rows.len());
         let time = TokenTime { at: now, batch: step.rows.len() };
         step.rows.iter().zip(results).map(|(row, result)| self.commit_row(row, result, time)).collect()
     }

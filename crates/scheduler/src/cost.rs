@@ -3,12 +3,14 @@
 //! Time is a sum of terms that are never negative, so more work never looks quicker: a floor, a slope in the tokens
 //! that may steepen at a few knots (from reading the weights to arithmetic), and the draws, context and attention.
 
-use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::Add;
 use std::time::Duration;
 
 use paceline_core::Row;
+use serde::{Deserialize, Serialize};
+
+use crate::pauses::Pauses;
 
 const KNOTS: [f64; 8] = [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
 const TOKEN_TERMS: usize = 1 + KNOTS.len();
@@ -41,6 +43,10 @@ impl Work {
         Self::new(row.position, row.input.token_count(), scored + row.draw.as_ref().map_or(0, |draw| 1 + draw.drafts))
     }
 
+    fn kind(self) -> [u32; 3] {
+        [self.tokens, self.draws / 4, self.context / 128].map(|count| (count + 1).ilog2())
+    }
+
     fn terms(self) -> [f64; TERMS] {
         let mut terms = [1.0; TERMS];
         terms[1..TOKEN_TERMS].copy_from_slice(&KNOTS.map(|knot| (self.tokens as f64 - knot).max(0.0)));
@@ -68,18 +74,21 @@ impl Sum for Work {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct CostModel {
     /// The mean of each kind of step. Each kind has one vote, so hours of decoding do not erase what prompts cost.
-    kinds: BTreeMap<[u32; 3], Kind>,
+    kinds: Vec<Kind>,
     seconds_per_term: [f64; TERMS],
     /// The logarithm of recent steps' time over the fit's.
     drift: f64,
     steps_since_fit: u32,
+    pub(crate) pauses: Pauses,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Kind {
+    key: [u32; 3],
     terms: [f64; TERMS],
     seconds: f64,
     steps: u32,
@@ -91,11 +100,27 @@ impl CostModel {
         (!self.kinds.is_empty()).then(|| Duration::try_from_secs_f64(self.seconds(work)).unwrap_or(Duration::MAX))
     }
 
+    /// What such a step takes in the long run. [`Self::predict`] follows the last few steps, whatever their size.
+    pub fn typical(&self, work: Work) -> Option<Duration> {
+        let fitted = |terms| dot(&self.seconds_per_term, terms);
+        let seen = self.find(work).ok().map(|index| &self.kinds[index]).filter(|kind| kind.steps >= 3);
+        let (terms, misfit) = (work.terms(), seen.map_or(1.0, |kind| kind.seconds / fitted(&kind.terms)));
+        (!self.kinds.is_empty()).then(|| Duration::try_from_secs_f64(fitted(&terms) * misfit).unwrap_or(Duration::MAX))
+    }
+
+    /// How long the device waits for the host after a step of this many sequences. No step's time includes it.
+    pub fn between_steps(&self, sequences: usize) -> Duration {
+        self.pauses.after(sequences)
+    }
+
     pub fn learn(&mut self, work: Work, time: Duration) {
         let (terms, mut seconds) = (work.terms(), time.as_secs_f64().max(1e-7));
         let fitted = dot(&self.seconds_per_term, &terms);
-        let key = [work.tokens, work.draws / 4, work.context / 128].map(|count| (count + 1).ilog2());
-        let kind = self.kinds.entry(key).or_default();
+        let index = self.find(work).unwrap_or_else(|index| {
+            self.kinds.insert(index, Kind { key: work.kind(), ..Kind::default() });
+            index
+        });
+        let kind = &mut self.kinds[index];
         if kind.steps >= 3 {
             // A step that the operating system paused says little about the next.
             seconds = seconds.min(3.0 * fitted.max(kind.seconds) * self.drift.exp());
@@ -125,10 +150,14 @@ impl CostModel {
         if whole > 0.0 { (of_tokens * token_share + rest(part)) / whole } else { token_share }
     }
 
+    fn find(&self, work: Work) -> Result<usize, usize> {
+        self.kinds.binary_search_by_key(&work.kind(), |kind| kind.key)
+    }
+
     /// Least squares on relative errors, one factor at a time, from the last fit.
     fn fit(&mut self) {
         let (mut products, mut targets) = ([[0.0; TERMS]; TERMS], [0.0; TERMS]);
-        for kind in self.kinds.values() {
+        for kind in &self.kinds {
             let (relative, weight) = (kind.terms.map(|term| term / kind.seconds), f64::from(kind.steps.min(8)));
             for ((products, target), term) in products.iter_mut().zip(&mut targets).zip(relative) {
                 *target += weight * term;

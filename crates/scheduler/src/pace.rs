@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::budget::share_out;
 use crate::{CostModel, Timeline, Work};
 
@@ -20,7 +22,8 @@ const LONG_PROMPT_STRETCHES: [(f64, f64); 2] = [(1.1, 3.0), (1.2, 3.6)];
 /// Where even one user cannot get the target, gaps are held to this many times that user's.
 const OUT_OF_REACH_GAP: f64 = 1.5;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Pace {
     pub ttft: Option<Duration>,
     /// For each user.

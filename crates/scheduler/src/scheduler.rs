@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, Step, TokenId};
+use serde::{Deserialize, Serialize};
 
 use crate::blocks::{BlockPool, Key};
 use crate::commit::InFlight;
@@ -14,7 +15,8 @@ use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
 use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Timeline};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Config {
     /// The most sequences that run at once. It is lowered to `step_tokens`, so that each gets a token in every step.
     pub max_running: usize,
@@ -60,7 +62,9 @@ pub struct Scheduler {
     pub(crate) in_flight: VecDeque<InFlight>,
     pub(crate) last_commit: Duration,
     pub(crate) events: Vec<Event>,
-    cache: CacheShape,
+    pub(crate) cache: CacheShape,
+    /// The rows of the last step, if sequences still ran after it.
+    pub(crate) busy_after: Option<usize>,
     next_request: u64,
 }
 
@@ -87,6 +91,7 @@ impl Scheduler {
             last_commit: Duration::ZERO,
             events: Vec::new(),
             cache,
+            busy_after: None,
             next_request: 0,
         }
     }
@@ -163,6 +168,11 @@ impl Scheduler {
         if rows.is_empty() {
             return None;
         }
+        if let Some(sequences) = self.busy_after.take() {
+            // With a step in flight, the device does not wait for the host.
+            let pause = if self.in_flight.is_empty() { now.saturating_sub(self.last_commit) } else { Duration::ZERO };
+            self.costs.pauses.learn(sequences, pause);
+        }
         self.mark_started(&rows, now);
         let step = self.track(&rows, now);
         self.in_flight.push_back(step);
@@ -227,6 +237,7 @@ impl Scheduler {
         self.queue.remove(id);
         self.queue.tenants.leave(&sequence.account);
         self.running.remove(&sequence.rank);
+        self.busy_after.take_if(|_| self.running.is_empty());
         Some(sequence)
     }
 

@@ -43,6 +43,7 @@ pub struct Snapshot {
     pub step_so_far: Duration,
     /// Newest first.
     pub recent: Vec<Arc<Record>>,
+    pub scheduler: paceline_scheduler::Snapshot,
 }
 
 #[cfg(test)]

@@ -43,6 +43,7 @@ pub struct Stats {
     step_prediction_error: Percentiles,
     series: Series,
     recent_requests: Vec<RequestSummary>,
+    scheduler: paceline_scheduler::Snapshot,
 }
 
 #[derive(Debug, Serialize)]
@@ -121,6 +122,7 @@ impl Stats {
             step_prediction_error: tally.prediction_error.percentiles(),
             series: Series::new(window),
             recent_requests: recent.iter().map(|record| record.summary()).collect(),
+            scheduler: snapshot.scheduler.clone(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Events at chosen times, and the report that follows from them.
 
-use paceline_scheduler::{Event, HeldBack, Spent};
+use paceline_scheduler::{Config, CostModel, Event, HeldBack, Scheduler, Spent};
 use serde_json::{Value, json};
 
 use super::*;
@@ -35,6 +35,7 @@ fn report(history: &History, window_ms: u64, now_ms: u64) -> Value {
         live: Live::default(),
         step_so_far: Duration::ZERO,
         recent: Vec::new(),
+        scheduler: Scheduler::new(Config::default(), cache, CostModel::default()).snapshot(),
     };
     json!(Stats::new(&snapshot, &setup))
 }
