@@ -7,7 +7,8 @@ use paceline_core::BlockCopy;
 use paceline_kernels::{Activation, Attention, Batch, HostCache, Kernels, KvCache};
 
 use crate::ModelConfig;
-use crate::weights::{Layer, Weights};
+use crate::groups::{Grouping, Place};
+use crate::weights::{Layer, Mlp, Weights};
 
 /// How many rows the buffers have.
 #[derive(Clone, Copy)]
@@ -26,12 +27,28 @@ pub struct Decoder {
     weights: Weights,
     caches: Vec<KvCache>,
     host_cache: Option<HostCache>,
-    frequencies: Tensor,
-    score_scale: f32,
+    /// One for each layer.
+    views: Vec<View>,
+    rotaries: Vec<Rotary>,
+    activation: Activation,
+    embedding_scale: f32,
     buffers: Buffers,
     /// The head's input for each pick of the step.
     picked: Tensor,
     logits: Tensor,
+}
+
+/// How a layer attends.
+struct View {
+    place: Place,
+    rotary: usize,
+    score_scale: f32,
+}
+
+struct Rotary {
+    frequencies: Tensor,
+    /// One row for each token of a pass.
+    rotations: Tensor,
 }
 
 /// One row for each token of a pass.
@@ -40,7 +57,6 @@ struct Buffers {
     /// The output of attention or the MLP, which the next norm adds to the residual.
     delta: Tensor,
     normed: Tensor,
-    rotations: Tensor,
     qkv: Tensor,
     attended: Tensor,
     picked_residual: Tensor,
@@ -51,22 +67,41 @@ struct Buffers {
 
 impl Decoder {
     /// Its pool has one block until [`Decoder::resize_pool`].
-    pub fn new(kernels: Box<dyn Kernels>, weights: Weights, config: &ModelConfig, capacity: Capacity) -> Result<Self> {
-        let ModelConfig { hidden_size, intermediate_size, heads, vocab_size, .. } = *config;
+    pub fn new(
+        kernels: Box<dyn Kernels>,
+        weights: Weights,
+        config: &ModelConfig,
+        grouping: &Grouping,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let ModelConfig { hidden_size, heads, vocab_size, activation, embedding_scale, .. } = *config;
+        // Experts bring their own buffers.
+        let intermediate_size =
+            if config.layers.iter().all(|layer| layer.sparse) { 1 } else { config.intermediate_size };
         let activations = |width| kernels.buffer(kernels.activation_dtype(), capacity.pass, width);
         let exact = |width| kernels.buffer(DType::F32, capacity.pass, width);
+        let ropes = &config.ropes[..if config.ropes[0] == config.ropes[1] { 1 } else { 2 }];
+        let rotaries = ropes.iter().map(|rope| {
+            let frequencies = Tensor::new(&rope.frequencies[..], kernels.device())?;
+            Ok(Rotary { frequencies, rotations: exact(heads.size)? })
+        });
+        let views = config.layers.iter().zip(&grouping.places).map(|(kind, &place)| {
+            let rotary = if kind.sliding { ropes.len() - 1 } else { 0 };
+            View { place, rotary, score_scale: config.score_scale * ropes[rotary].gain.powi(2) }
+        });
         Ok(Self {
             capacity,
             weights,
-            caches: (0..config.layers).map(|_| kernels.kv_cache(1)).collect::<Result<_>>()?,
-            frequencies: Tensor::new(config.rope.frequencies(heads.size), kernels.device())?,
+            caches: (0..grouping.size).map(|_| kernels.kv_cache(1)).collect::<Result<_>>()?,
             host_cache: None,
-            score_scale: (heads.size as f32).sqrt().recip(),
+            views: views.collect(),
+            rotaries: rotaries.collect::<Result<_>>()?,
+            activation,
+            embedding_scale,
             buffers: Buffers {
                 residual: exact(hidden_size)?,
                 delta: activations(hidden_size)?,
                 normed: activations(hidden_size)?,
-                rotations: exact(heads.size)?,
                 qkv: activations(heads.qkv_width())?,
                 attended: activations(heads.query_width())?,
                 picked_residual: exact(hidden_size)?,
@@ -120,17 +155,33 @@ impl Decoder {
         let (kernels, buffers) = (self.kernels(), &self.buffers);
         let rows = |buffer: &Tensor| buffer.narrow(0, 0, batch.rows());
         let (residual, delta, normed) = (rows(&buffers.residual)?, rows(&buffers.delta)?, rows(&buffers.normed)?);
-        let (rotations, qkv, attended) = (rows(&buffers.rotations)?, rows(&buffers.qkv)?, rows(&buffers.attended)?);
+        let (qkv, attended) = (rows(&buffers.qkv)?, rows(&buffers.attended)?);
 
-        kernels.embed(&residual, &self.weights.embedding, 1.0, batch)?;
-        kernels.rotations(&rotations, &self.frequencies, batch)?;
-        for (index, (layer, cache)) in self.weights.layers.iter().zip(&self.caches).enumerate() {
-            let earlier = (index > 0).then_some(&delta);
-            kernels.add_norm(&normed, &residual, earlier, None, &layer.attention_norm)?;
+        kernels.embed(&residual, &self.weights.embedding, self.embedding_scale, batch)?;
+        let rotations = self.rotaries.iter().map(|rotary| {
+            let rotations = rows(&rotary.rotations)?;
+            kernels.rotations(&rotations, &rotary.frequencies, batch).map(|()| rotations)
+        });
+        let (rotations, layers) = (rotations.collect::<Result<Vec<_>>>()?, &self.weights.layers);
+        for (index, (layer, view)) in layers.iter().zip(&self.views).enumerate() {
+            let earlier = layers[..index].last();
+            let delta_norm = earlier.and_then(|earlier| earlier.norms.after_mlp.as_ref());
+            kernels.add_norm(
+                &normed,
+                &residual,
+                earlier.and(Some(&delta)),
+                delta_norm,
+                &layer.norms.before_attention,
+            )?;
             kernels.linear(&qkv, &normed, &layer.qkv)?;
-            let attention = Attention { cache, group: 0, scale: self.score_scale, head_norms: None };
-            kernels.attention(&attended, &qkv, &rotations, attention, batch)?;
-            if index + 1 < self.caches.len() {
+            let attention = Attention {
+                cache: &self.caches[view.place.cache],
+                group: view.place.group,
+                scale: view.score_scale,
+                head_norms: layer.norms.heads.as_ref(),
+            };
+            kernels.attention(&attended, &qkv, &rotations[view.rotary], attention, batch)?;
+            if index + 1 < layers.len() {
                 self.finish_layer(layer, &residual, &attended)?;
             } else if !batch.picks().is_empty() {
                 // Past the last cache write, only the picked rows matter.
@@ -138,7 +189,13 @@ impl Decoder {
                 let attended = self.picks_of(&attended, &buffers.picked_attended, batch)?;
                 let delta = self.finish_layer(layer, &residual, &attended)?;
                 let picked = self.picked.narrow(0, first_pick, batch.picks().len())?;
-                kernels.add_norm(&picked, &residual, Some(&delta), None, &self.weights.final_norm)?;
+                kernels.add_norm(
+                    &picked,
+                    &residual,
+                    Some(&delta),
+                    layer.norms.after_mlp.as_ref(),
+                    &self.weights.final_norm,
+                )?;
             }
         }
         Ok(())
@@ -157,11 +214,17 @@ impl Decoder {
     fn finish_layer(&self, layer: &Layer, residual: &Tensor, attended: &Tensor) -> Result<Tensor> {
         let (kernels, buffers) = (self.kernels(), &self.buffers);
         let rows = |buffer: &Tensor| buffer.narrow(0, 0, residual.dim(0)?);
-        let (delta, normed, activated) = (rows(&buffers.delta)?, rows(&buffers.normed)?, rows(&buffers.activated)?);
+        let (delta, normed, norms) = (rows(&buffers.delta)?, rows(&buffers.normed)?, &layer.norms);
         kernels.linear(&delta, attended, &layer.attention_out)?;
-        kernels.add_norm(&normed, residual, Some(&delta), None, &layer.mlp_norm)?;
-        kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, &layer.gate_up, Activation::Silu)?;
-        kernels.linear(&delta, &activated, &layer.down)?;
+        kernels.add_norm(&normed, residual, Some(&delta), norms.after_attention.as_ref(), &norms.before_mlp)?;
+        match &layer.mlp {
+            Mlp::Dense { gate_up, down } => {
+                let activated = rows(&buffers.activated)?;
+                kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, gate_up, self.activation)?;
+                kernels.linear(&delta, &activated, down)?;
+            }
+            Mlp::Sparse(mixture) => kernels.mix(&delta, &normed, mixture)?,
+        }
         Ok(delta)
     }
 }

@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::ModelConfig;
 use crate::checkpoint::{INDEX_FILE, SINGLE_FILE, shard_names};
+use crate::config::{CONFIG_FILE, QUANTISATION_FILES};
 
-const CONFIG_FILE: &str = "config.json";
 const TOKENIZER_FILE: &str = "tokenizer.json";
 const OPTIONAL_FILES: [&str; 5] = [
     "tokenizer_config.json",
@@ -82,6 +82,9 @@ fn is_whole(folder: &Path, files: Files) -> bool {
 fn fetch_all(fetch: impl Fn(&str) -> Result<Option<PathBuf>>, files: Files) -> Result<PathBuf> {
     let require = |file: &str| fetch(file)?.with_context(|| format!("{file} was not found there"));
     let folder = require(CONFIG_FILE)?.parent().context("a cached file's folder")?.to_owned();
+    for file in QUANTISATION_FILES {
+        fetch(file)?;
+    }
     // A model that cannot run is refused before its weights are fetched.
     ModelConfig::read(&folder)?;
     for file in OPTIONAL_FILES {

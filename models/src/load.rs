@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use candle_core::DType;
 use paceline_core::{CacheShape, Sampling};
 use paceline_kernels::{Batch, Choice, Processor, Setup, check};
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{Capacity, Decoder};
-use crate::memory::Memory;
+use crate::groups::Grouping;
+use crate::memory::{Memory, size};
+use crate::plan::Plan;
 use crate::random_weights::RandomWeights;
-use crate::weights::{TensorSource, Weights};
-use crate::{ModelConfig, ModelRunner};
+use crate::source::TensorSource;
+use crate::weights::Weights;
+use crate::{ModelConfig, ModelRunner, Precision};
 
 /// Few enough tokens for activations to stay in a CPU's caches, whatever the token budget.
 const CPU_PASS_TOKENS: usize = 256;
@@ -43,37 +45,42 @@ pub struct LoadOptions {
     pub max_sequences: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Precision {
-    /// Of the weights and the KV cache; `None` keeps the checkpoint's, if the processor can.
-    pub dtype: Option<DType>,
-}
-
 impl ModelRunner {
     pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
-        let (processor, on_gpu) = (&options.processor, options.processor.gpu().is_some());
+        let (processor, on_gpu, precision) = (&options.processor, options.processor.gpu().is_some(), options.precision);
+        let conversion = precision.conversion(config)?;
         let source: Box<dyn TensorSource> = match options.random_weights {
             true => Box::new(RandomWeights::new(config)?),
-            false => Box::new(Checkpoint::open(folder)?),
+            false => Box::new(Checkpoint::open(folder, config)?),
         };
-        let dtype = match (options.precision.dtype, source.dtype(config)?) {
-            (None, DType::F32) if on_gpu => DType::BF16,
-            (chosen, stored) => chosen.unwrap_or(stored),
-        };
+        let dtype = precision.resolve_dtype(config, source.dtype(), on_gpu)?;
+        let plan = Plan::new(&*source, config, conversion)?;
+        let grouping = Grouping::new(&config.layers, config.window, options.context_len);
+        let (groups, block_size) = (grouping.groups, options.block_size);
         let sequences = options.max_sequences.min(options.max_step_tokens);
         let max_rows = options.max_step_tokens.min(sequences.saturating_mul(options.context_len));
-        let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(options.block_size));
-        let setup = Setup { max_rows, max_table_entries, ..Setup::new(dtype, config.heads, options.block_size) };
+        let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(block_size));
+        let setup = Setup {
+            fp8_cache: precision.fp8_cache,
+            groups,
+            max_rows,
+            max_table_entries,
+            ..Setup::new(dtype, config.heads, block_size)
+        };
 
-        let memory = Memory::before_weights(options, source.parameters(config) * dtype.size_in_bytes() as f64)?;
+        let memory = Memory::before_weights(options, plan.bytes(dtype))?;
         let buckets = if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
         let prepare = || {
             if on_gpu {
                 verify_kernels(processor, &setup)?;
             }
             let kernels = processor.kernels(setup)?;
-            let weights = Weights::load(&*kernels, &*source, config)?;
-            let decoder = Decoder::new(kernels, weights, config, capacity(on_gpu, max_rows, config.vocab_size))?;
+            let in_16_bits = 2.0 * plan.parameters();
+            let weights = Weights::load(&*kernels, &*source, config, plan)?;
+            let (bytes, share) = (weights.bytes, weights.bytes as f64 / in_16_bits);
+            tracing::info!("the weights take {} ({bytes} bytes), {share:.3} of their 16-bit size", size(bytes as f64));
+            let capacity = capacity(on_gpu, max_rows, config.vocab_size);
+            let decoder = Decoder::new(kernels, weights, config, &grouping, capacity)?;
             if on_gpu {
                 rehearse(&decoder, &buckets)?;
             }
@@ -81,15 +88,17 @@ impl ModelRunner {
         };
         let mut decoder = prepare().map_err(|error| memory.explain(error))?;
 
-        let block_bytes = (config.layers * decoder.kernels().kv_block_bytes()) as u64;
-        let (blocks, host_slots) = (memory.pool_blocks(block_bytes)?, (options.offload_bytes / block_bytes) as usize);
+        let block_bytes = (grouping.size * decoder.kernels().kv_block_bytes()) as u64;
+        let blocks = groups.count() * memory.pool_blocks(groups.count() as u64 * block_bytes)?;
+        let host_slots = (options.offload_bytes / block_bytes) as usize;
         let mut finish = || {
             decoder.resize_pool(blocks, host_slots)?;
             buckets.iter().try_for_each(|&rows| decoder.record(&Batch::blank(rows)))?;
             Ok(decoder.kernels().finish()?)
         };
         finish().map_err(|error| memory.explain(error))?;
-        Ok(Self::new(decoder, dtype, CacheShape { host_slots, ..CacheShape::new(blocks, options.block_size) }, buckets))
+        let cache = CacheShape { blocks, block_size, groups, host_slots };
+        Ok(Self::new(decoder, dtype, precision.quantization_name(config), cache, buckets))
     }
 }
 

@@ -22,7 +22,7 @@ impl<'a> Memory<'a> {
         let left = memory.left()? as f64;
         ensure!(
             weight_bytes < left,
-            "the model does not fit: its weights take {}, and {} can be used{}; try a smaller model{}",
+            "the model does not fit: its weights take {}, and {} can be used{}; try --quantization or a smaller model{}",
             size(weight_bytes),
             size(left),
             memory.gpu_figures(),
@@ -31,15 +31,18 @@ impl<'a> Memory<'a> {
         Ok(memory)
     }
 
+    /// The blocks of each group of layers. `block_bytes` is what one of each takes together.
     pub fn pool_blocks(&self, block_bytes: u64) -> Result<usize> {
         let (LoadOptions { block_size, context_len, kv_cache_tokens, .. }, left) = (self.options, self.left()?);
+        let contexts = if self.options.precision.fp8_cache { 2 } else { 1 };
         let (blocks, advice) = match (kv_cache_tokens, self.gpu_at_start) {
             (Some(tokens), _) => (tokens.div_ceil(*block_size), "--kv-cache-tokens"),
             (None, Some(_)) => ((left / block_bytes) as usize, "--max-num-batched-tokens"),
             (None, None) if self.options.large_pool => ((left / 2 / block_bytes) as usize, "model"),
-            (None, None) => {
-                (machine::default_blocks(block_bytes, context_len.div_ceil(*block_size) as u64, left), "model")
-            }
+            (None, None) => (
+                machine::default_blocks(block_bytes, contexts * context_len.div_ceil(*block_size) as u64, left),
+                "model",
+            ),
         };
         let needed = blocks.max(1) as f64 * block_bytes as f64;
         ensure!(
@@ -92,6 +95,6 @@ impl<'a> Memory<'a> {
     }
 }
 
-fn size(bytes: f64) -> String {
+pub fn size(bytes: f64) -> String {
     if bytes < 1e9 { format!("{:.1} MB", bytes / 1e6) } else { format!("{:.1} GB", bytes / 1e9) }
 }

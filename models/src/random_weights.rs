@@ -2,72 +2,140 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use paceline_kernels::MatrixSource;
+use paceline_kernels::{Codes, Format, MatrixSource, QuantisedSource, e4m3};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::ModelConfig;
-use crate::weights::TensorSource;
+use crate::module::{EMBEDDING, Module};
+use crate::source::{TensorSource, Weight};
 
 /// Each row is a window into one run of noise, which is much quicker than drawing billions of numbers.
 const WINDOWS: usize = 1 << 20;
 /// Uniform up to this gives the standard deviation of 0.02 that models are initialised with.
 const LARGEST: f32 = 0.0346;
+const FP8_SCALE: f32 = LARGEST / e4m3::LARGEST;
+const INT4_SCALE: f32 = LARGEST / 7.0;
 
-pub struct RandomWeights {
-    noise: Tensor,
+pub struct RandomWeights<'a> {
+    config: &'a ModelConfig,
+    noise: Arc<Noise>,
+}
+
+/// The same numbers in each width. The codes are there only for a quantised model.
+struct Noise {
+    floats: Tensor,
+    fp8: Vec<u8>,
+    int4: Vec<u8>,
 }
 
 struct Windows {
-    noise: Tensor,
-    name: String,
-    shape: (usize, usize),
+    noise: Arc<Noise>,
+    module: Module,
 }
 
-impl RandomWeights {
-    pub fn new(config: &ModelConfig) -> Result<Self> {
-        let widest = config.hidden_size.max(config.intermediate_size).max(config.heads.query_width());
-        let mut rng = StdRng::seed_from_u64(0);
-        let noise = (0..WINDOWS + widest).map(|_| rng.random_range(-LARGEST..LARGEST));
-        Ok(Self { noise: Tensor::from_iter(noise, &Device::Cpu)?.to_dtype(config.dtype)? })
+struct CodeWindows(Windows, Format);
+
+/// A vector of one value.
+struct Constant(f32, usize);
+
+impl<'a> RandomWeights<'a> {
+    pub fn new(config: &'a ModelConfig) -> Result<Self> {
+        let widths = [config.intermediate_size, config.experts.intermediate_size, config.heads.query_width()];
+        let (widest, mut rng) = (widths.into_iter().fold(config.hidden_size, usize::max), StdRng::seed_from_u64(0));
+        let values: Vec<f32> = (0..WINDOWS + widest).map(|_| rng.random_range(-LARGEST..LARGEST)).collect();
+        let coded = if config.quantisation.is_some() { &values[..] } else { &[] };
+        let fp8 = coded.iter().map(|value| e4m3::encode(value / FP8_SCALE)).collect();
+        let int4 = coded.iter().map(|value| (value / INT4_SCALE + 8.5) as u8).collect();
+        let floats = Tensor::new(values, &Device::Cpu)?.to_dtype(config.dtype)?;
+        Ok(Self { config, noise: Arc::new(Noise { floats, fp8, int4 }) })
     }
 }
 
-impl TensorSource for RandomWeights {
-    fn dtype(&self, config: &ModelConfig) -> Result<DType> {
-        Ok(config.dtype)
+impl TensorSource for RandomWeights<'_> {
+    fn dtype(&self) -> DType {
+        self.config.dtype
     }
 
     fn has(&self, _name: &str) -> bool {
         false
     }
 
-    fn find(&self, name: &str, shape: &[usize]) -> Result<Box<dyn MatrixSource>> {
-        Ok(match *shape {
-            [rows, columns] => {
-                Box::new(Windows { noise: self.noise.clone(), name: name.into(), shape: (rows, columns) })
-            }
-            // Norms of 1 and biases of 0 keep activations at their usual size.
-            _ => Box::new(Tensor::full(f32::from(name.ends_with("weight")), (shape[0], 1), &Device::Cpu)?),
+    fn shared_table(&self) -> Result<Option<&'static str>> {
+        Ok(self.config.tied_embeddings.then_some(EMBEDDING))
+    }
+
+    /// Norms of 1 and biases of 0 keep activations at their usual size.
+    fn vector(&self, name: &str, len: usize) -> Result<Box<dyn MatrixSource>> {
+        let value = if name.ends_with("weight") { 1.0 - self.config.family.norm_offset as f32 } else { 0.0 };
+        Ok(Box::new(Constant(value, len)))
+    }
+
+    fn matrix(&self, module: &Module) -> Result<Weight> {
+        let windows = Windows { noise: Arc::clone(&self.noise), module: module.clone() };
+        let verdict = self.config.quantisation.as_ref().map(|rules| rules.verdict(module)).transpose()?;
+        Ok(match verdict.filter(|verdict| !verdict.may_be_plain).and_then(|verdict| verdict.scheme) {
+            Some(scheme) => Weight::Quantised(Box::new(CodeWindows(windows, scheme.format(module.inputs)))),
+            None => Weight::Floats(Box::new(windows)),
         })
+    }
+
+    fn check_nothing_is_left(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Windows {
+    fn start(&self, row: usize) -> usize {
+        let mut hasher = DefaultHasher::new();
+        (&self.module.name, row).hash(&mut hasher);
+        hasher.finish() as usize % WINDOWS
     }
 }
 
 impl MatrixSource for Windows {
     fn shape(&self) -> (usize, usize) {
-        self.shape
+        (self.module.outputs, self.module.inputs)
     }
 
     fn read(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
-        let window = |row: usize| {
-            let mut hasher = DefaultHasher::new();
-            (&self.name, row).hash(&mut hasher);
-            self.noise.narrow(0, hasher.finish() as usize % WINDOWS, self.shape.1)
-        };
+        let window = |row| self.noise.floats.narrow(0, self.start(row), self.module.inputs);
         let windows = rows.clone().map(window).collect::<candle_core::Result<Vec<_>>>()?;
-        Tensor::cat(&windows, 0)?.reshape((rows.len(), self.shape.1))
+        Tensor::cat(&windows, 0)?.reshape((rows.len(), self.module.inputs))
+    }
+}
+
+impl QuantisedSource for CodeWindows {
+    fn shape(&self) -> (usize, usize) {
+        self.0.shape()
+    }
+
+    fn format(&self) -> Format {
+        self.1
+    }
+
+    fn read(&self, rows: Range<usize>) -> candle_core::Result<Codes> {
+        let (Self(windows, format), inputs) = (self, self.0.module.inputs);
+        let groups = rows.len() * inputs.div_ceil(format.group());
+        let (noise, scale, zeros) = match format {
+            Format::Fp8 { .. } => (&windows.noise.fp8, FP8_SCALE, Vec::new()),
+            Format::Int4 { .. } => (&windows.noise.int4, INT4_SCALE, vec![8; groups]),
+        };
+        let codes = rows.map(|row| &noise[windows.start(row)..][..inputs]).collect::<Vec<_>>().concat();
+        Ok(Codes { codes, scales: vec![scale; groups], zeros })
+    }
+}
+
+impl MatrixSource for Constant {
+    fn shape(&self) -> (usize, usize) {
+        (self.1, 1)
+    }
+
+    fn read(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
+        Tensor::from_vec(vec![self.0; rows.len()], (rows.len(), 1), &Device::Cpu)
     }
 }

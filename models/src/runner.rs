@@ -14,6 +14,7 @@ use crate::row::RowWork;
 pub struct ModelRunner {
     decoder: Decoder,
     dtype: DType,
+    quantization: &'static str,
     cache: CacheShape,
     /// The numbers of rows, rising, that decode steps were recorded for.
     buckets: Vec<usize>,
@@ -26,10 +27,17 @@ pub struct ModelRunner {
 }
 
 impl ModelRunner {
-    pub(crate) fn new(decoder: Decoder, dtype: DType, cache: CacheShape, buckets: Vec<usize>) -> Self {
+    pub(crate) fn new(
+        decoder: Decoder,
+        dtype: DType,
+        quantization: &'static str,
+        cache: CacheShape,
+        buckets: Vec<usize>,
+    ) -> Self {
         Self {
             decoder,
             dtype,
+            quantization,
             cache,
             buckets,
             batch: Batch::default(),
@@ -49,8 +57,9 @@ impl ModelRunner {
         }
     }
 
+    /// The width of the quantised weights: `fp8`, `int4`, `fp8+int4` or `none`.
     pub fn quantization_name(&self) -> &'static str {
-        "none"
+        self.quantization
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {

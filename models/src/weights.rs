@@ -1,150 +1,140 @@
-//! Which tensors of a checkpoint make up the decoder.
-
-use std::ops::Range;
+//! The decoder's weights on their device.
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use paceline_kernels::{Kernels, Linear, Matrix, MatrixSource, Norm, Source};
+use paceline_kernels::{Experts, HeadNorms, Kernels, Linear, Matrix, MatrixSource, Mixture, Norm, Quantiser};
 
 use crate::ModelConfig;
-
-const EMBEDDING: &str = "model.embed_tokens";
-const HEAD: &str = "lm_head";
+use crate::config::ExpertShape;
+use crate::plan::{LinearPlan, Part, Plan, mlp_norm_name};
+use crate::precision::Width;
+use crate::source::{TensorSource, Weight};
+use crate::stack::stack;
 
 pub struct Weights {
     pub embedding: Matrix,
     pub layers: Vec<Layer>,
     pub final_norm: Norm,
     pub head: Linear,
+    /// What the matrices take.
+    pub bytes: usize,
 }
 
 pub struct Layer {
-    pub attention_norm: Norm,
+    pub norms: Norms,
     pub qkv: Linear,
     pub attention_out: Linear,
-    pub mlp_norm: Norm,
-    pub gate_up: Linear,
-    pub down: Linear,
+    pub mlp: Mlp,
 }
 
-/// Where named tensors come from.
-pub trait TensorSource {
-    /// The type that the matrices are stored in.
-    fn dtype(&self, config: &ModelConfig) -> Result<DType>;
+pub struct Norms {
+    pub before_attention: Norm,
+    pub heads: Option<HeadNorms>,
+    pub after_attention: Option<Norm>,
+    pub before_mlp: Norm,
+    pub after_mlp: Option<Norm>,
+}
 
-    /// About how many values there are to load.
-    fn parameters(&self, config: &ModelConfig) -> f64 {
-        config.parameters()
-    }
-
-    fn has(&self, name: &str) -> bool;
-
-    /// A vector is a matrix of one column.
-    fn find(&self, name: &str, shape: &[usize]) -> Result<Box<dyn MatrixSource>>;
+pub enum Mlp {
+    Dense { gate_up: Linear, down: Linear },
+    Sparse(Mixture),
 }
 
 impl Weights {
-    pub fn load(kernels: &dyn Kernels, source: &dyn TensorSource, config: &ModelConfig) -> Result<Self> {
-        let loader = Loader { kernels, source };
-        let ModelConfig { hidden_size: hidden, intermediate_size: inner, heads, attention_bias, mlp_bias, .. } =
-            *config;
-        let surplus = format!("model.layers.{}.input_layernorm.weight", config.layers);
-        anyhow::ensure!(
-            !source.has(&surplus),
-            "config.json has {} layers, but the weights go on with {surplus}",
-            config.layers
-        );
+    pub fn load(kernels: &dyn Kernels, source: &dyn TensorSource, config: &ModelConfig, plan: Plan) -> Result<Self> {
+        let loader = Loader { kernels, source, config };
+        let norms = (0..config.layers.len()).map(|layer| loader.norms(layer)).collect::<Result<Vec<_>>>()?;
+        let final_norm = loader.norm("model.norm", config.hidden_size)?;
+        source.check_nothing_is_left()?;
 
-        // In the order in which a step reads them, so that prefetching runs on from one into the next.
-        let mut stacks = Vec::new();
-        for layer in 0..config.layers {
-            let part = |name, outputs| (format!("model.layers.{layer}.{name}"), outputs);
-            let qkv = [
-                part("self_attn.q_proj", heads.query_width()),
-                part("self_attn.k_proj", heads.kv_width()),
-                part("self_attn.v_proj", heads.kv_width()),
-            ];
-            stacks.push(loader.stack(&qkv, hidden, attention_bias)?);
-            stacks.push(loader.stack(&[part("self_attn.o_proj", hidden)], heads.query_width(), attention_bias)?);
-            stacks.push(loader.stack(&[part("mlp.gate_proj", inner), part("mlp.up_proj", inner)], hidden, mlp_bias)?);
-            stacks.push(loader.stack(&[part("mlp.down_proj", hidden)], inner, mlp_bias)?);
-        }
-        let tables: &[&str] = if config.tied_embeddings { &[EMBEDDING] } else { &[HEAD, EMBEDDING] };
-        for &name in tables {
-            stacks.push(loader.stack(&[(name.to_owned(), config.vocab_size)], hidden, false)?);
-        }
-
-        let matrices = kernels.load_matrices(&stacks.iter().map(|stack| Source::Floats(stack)).collect::<Vec<_>>())?;
-        let mut linears =
-            matrices.into_iter().zip(stacks).map(|(matrix, stack)| Linear { parts: vec![matrix], bias: stack.bias });
-        let mut next = || linears.next().context("a matrix for each stack");
-        let norm = |name: &str| anyhow::Ok(Norm { weight: loader.vector(name, hidden)?, epsilon: config.norm_epsilon });
+        let linears = loader.linears(plan)?;
+        let bytes = linears.iter().flat_map(|linear| &linear.parts).map(Matrix::bytes).sum();
+        let mut linears = linears.into_iter();
+        let mut next = || linears.next().context("a linear layer for each that was planned");
         let mut layers = Vec::new();
-        for layer in 0..config.layers {
-            layers.push(Layer {
-                attention_norm: norm(&format!("model.layers.{layer}.input_layernorm.weight"))?,
-                qkv: next()?,
-                attention_out: next()?,
-                mlp_norm: norm(&format!("model.layers.{layer}.post_attention_layernorm.weight"))?,
-                gate_up: next()?,
-                down: next()?,
-            });
+        for (kind, norms) in config.layers.iter().zip(norms) {
+            let (qkv, attention_out) = (next()?, next()?);
+            let mlp = match kind.sparse {
+                true => Mlp::Sparse(kernels.mixture(experts(config.experts, &mut next)?)?),
+                false => Mlp::Dense { gate_up: next()?, down: next()? },
+            };
+            layers.push(Layer { norms, qkv, attention_out, mlp });
         }
         let head = next()?;
-        let embedding = if config.tied_embeddings { head.parts[0].clone() } else { next()?.parts.remove(0) };
-        Ok(Self { embedding, layers, final_norm: norm("model.norm.weight")?, head })
+        let embedding = linears.next().as_ref().unwrap_or(&head).parts[0].clone();
+        Ok(Self { embedding, layers, final_norm, head, bytes })
     }
+}
+
+fn experts(shape: ExpertShape, next: &mut impl FnMut() -> Result<Linear>) -> Result<Experts> {
+    let router = next()?.parts.remove(0);
+    let (gate_up, down) = (0..shape.count).map(|_| Ok((next()?, next()?))).collect::<Result<_>>()?;
+    Ok(Experts { router, gate_up, down, chosen: shape.chosen, normalise: shape.normalise })
 }
 
 struct Loader<'a> {
     kernels: &'a dyn Kernels,
     source: &'a dyn TensorSource,
+    config: &'a ModelConfig,
 }
 
 impl Loader<'_> {
-    fn vector(&self, name: &str, len: usize) -> Result<Tensor> {
-        let stored = self.source.find(name, &[len])?.read(0..len)?;
-        Ok(stored.flatten_all()?.to_device(self.kernels.device())?.to_dtype(DType::F32)?)
+    fn norms(&self, layer: usize) -> Result<Norms> {
+        let ModelConfig { family, hidden_size, heads, .. } = *self.config;
+        let norm = |name: &str, len| self.norm(&format!("model.layers.{layer}.{name}"), len);
+        let of_output = |name| family.output_norms.then(|| norm(name, hidden_size)).transpose();
+        let of_heads = || {
+            anyhow::Ok(HeadNorms {
+                query: norm("self_attn.q_norm", heads.size)?,
+                key: norm("self_attn.k_norm", heads.size)?,
+            })
+        };
+        Ok(Norms {
+            before_attention: norm("input_layernorm", hidden_size)?,
+            heads: family.head_norms.then(of_heads).transpose()?,
+            after_attention: of_output("post_attention_layernorm")?,
+            before_mlp: norm(mlp_norm_name(self.config), hidden_size)?,
+            after_mlp: of_output("post_feedforward_layernorm")?,
+        })
     }
 
-    /// `parts` are the names and output counts of linear layers that take the same input.
-    fn stack(&self, parts: &[(String, usize)], inputs: usize, has_bias: bool) -> Result<Stack> {
-        let mut matrices = Vec::new();
-        let mut biases = Vec::new();
-        for (name, outputs) in parts {
-            matrices.push(self.source.find(&format!("{name}.weight"), &[*outputs, inputs])?);
-            if has_bias {
-                biases.push(self.vector(&format!("{name}.bias"), *outputs)?);
+    fn norm(&self, name: &str, len: usize) -> Result<Norm> {
+        let weight = self.norm_weight(name, len)?.to_device(self.kernels.device())?;
+        Ok(Norm { weight, epsilon: self.config.norm_epsilon })
+    }
+
+    fn norm_weight(&self, name: &str, len: usize) -> Result<Tensor> {
+        Ok((read_vector(&*self.source.vector(&format!("{name}.weight"), len)?)? + self.config.family.norm_offset)?)
+    }
+
+    fn linears(&self, plan: Plan) -> Result<Vec<Linear>> {
+        let stacked = plan.linears.into_iter().map(|linear| self.stacked(linear)).collect::<Result<Vec<_>>>()?;
+        let sources: Vec<_> = stacked.iter().flat_map(|(parts, _)| parts).map(Weight::source).collect();
+        let mut matrices = self.kernels.load_matrices(&sources)?.into_iter();
+        let linear = |(parts, bias): (Vec<_>, _)| Linear { parts: matrices.by_ref().take(parts.len()).collect(), bias };
+        Ok(stacked.into_iter().map(linear).collect())
+    }
+
+    /// As few matrices as the formats allow, and the bias.
+    fn stacked(&self, LinearPlan { parts, biases, input_norm }: LinearPlan) -> Result<(Vec<Weight>, Option<Tensor>)> {
+        let input_sizes: Option<Vec<f32>> = match input_norm.filter(|_| parts[0].convert_to == Some(Width::Int4)) {
+            Some(name) => Some(self.norm_weight(&name, self.config.hidden_size)?.to_vec1()?),
+            None => None,
+        };
+        let convert = |Part { name, weight, convert_to }| match (weight, convert_to) {
+            (Weight::Floats(floats), Some(Width::Fp8)) => (name, Weight::Quantised(Box::new(Quantiser::fp8(floats)))),
+            (Weight::Floats(floats), Some(Width::Int4)) => {
+                (name, Weight::Quantised(Box::new(Quantiser::int4(floats, input_sizes.as_deref()))))
             }
-        }
-        Ok(Stack { matrices, bias: has_bias.then(|| Tensor::cat(&biases, 0)).transpose()? })
+            (weight, _) => (name, weight),
+        };
+        let biases = biases.iter().map(|bias| read_vector(&**bias)).collect::<Result<Vec<_>>>()?;
+        let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)?.to_device(self.kernels.device()));
+        Ok((stack(parts.into_iter().map(convert).collect()), bias.transpose()?))
     }
 }
 
-/// Linear layers on top of each other, to run as one matmul.
-struct Stack {
-    matrices: Vec<Box<dyn MatrixSource>>,
-    bias: Option<Tensor>,
-}
-
-impl MatrixSource for Stack {
-    fn shape(&self) -> (usize, usize) {
-        (self.matrices.iter().map(|matrix| matrix.shape().0).sum(), self.matrices[0].shape().1)
-    }
-
-    fn read(&self, rows: Range<usize>) -> candle_core::Result<Tensor> {
-        let mut pieces: Vec<Tensor> = Vec::new();
-        let mut first = 0;
-        for matrix in &self.matrices {
-            let own = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(matrix.shape().0);
-            if !own.is_empty() {
-                pieces.push(matrix.read(own)?);
-            }
-            first += matrix.shape().0;
-        }
-        if pieces.iter().any(|piece| piece.dtype() != pieces[0].dtype()) {
-            pieces = pieces.iter().map(|piece| piece.to_dtype(DType::F32)).collect::<Result<_, _>>()?;
-        }
-        Tensor::cat(&pieces, 0)
-    }
+/// As `f32`, on the CPU.
+fn read_vector(source: &dyn MatrixSource) -> Result<Tensor> {
+    Ok(source.read(0..source.shape().0)?.flatten_all()?.to_dtype(DType::F32)?)
 }

@@ -1,13 +1,39 @@
 //! The flags that say how many bits weights, keys and values take.
 
 use clap::{Args, ValueEnum};
-use paceline_models::{DType, Precision};
+use paceline_models::{DType, Method, Precision, WeightChoice, Width};
 
 #[derive(Args)]
 pub struct PrecisionFlags {
-    /// The type of the weights and the KV cache; auto keeps the checkpoint's
+    /// The type of the weights and the KV cache, where they are not quantised; auto keeps the checkpoint's
     #[arg(long, default_value = "auto", ignore_case = true)]
     dtype: FloatType,
+    /// fp8 and int4 convert a 16-bit checkpoint at load; the others must describe the checkpoint [default: detected]
+    #[arg(long, short, ignore_case = true)]
+    quantization: Option<Quantization>,
+    /// fp8 doubles the tokens that the KV pool holds
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    kv_cache_dtype: CacheType,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Quantization {
+    Fp8,
+    Int4,
+    #[value(aliases = ["awq_marlin", "awq-marlin"])]
+    Awq,
+    #[value(aliases = ["gptq_marlin", "gptq-marlin"])]
+    Gptq,
+    #[value(alias = "compressed_tensors")]
+    CompressedTensors,
+    None,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum CacheType {
+    Auto,
+    #[value(aliases = ["fp8_e4m3", "fp8-e4m3"])]
+    Fp8,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -29,6 +55,14 @@ impl PrecisionFlags {
             FloatType::Float16 => Some(DType::F16),
             FloatType::Float32 => Some(DType::F32),
         };
-        Precision { dtype }
+        let weights = self.quantization.map_or(WeightChoice::AsStored, |quantization| match quantization {
+            Quantization::Fp8 => WeightChoice::Width(Width::Fp8),
+            Quantization::Int4 => WeightChoice::Width(Width::Int4),
+            Quantization::Awq => WeightChoice::StoredBy(Some(Method::Awq)),
+            Quantization::Gptq => WeightChoice::StoredBy(Some(Method::Gptq)),
+            Quantization::CompressedTensors => WeightChoice::StoredBy(Some(Method::CompressedTensors)),
+            Quantization::None => WeightChoice::StoredBy(None),
+        });
+        Precision { dtype, weights, fp8_cache: self.kv_cache_dtype == CacheType::Fp8 }
     }
 }

@@ -1,0 +1,115 @@
+//! How many bits weights, keys and values take: what the operator asks for, against what the checkpoint has.
+
+use std::fmt;
+
+use anyhow::{Result, bail, ensure};
+use candle_core::DType;
+
+use crate::ModelConfig;
+use crate::module::Role;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Precision {
+    /// Of what is not quantised; `None` keeps the checkpoint's, if the processor can.
+    pub dtype: Option<DType>,
+    pub weights: WeightChoice,
+    pub fp8_cache: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub enum WeightChoice {
+    #[default]
+    AsStored,
+    /// Converts a checkpoint that is not quantised.
+    Width(Width),
+    /// The checkpoint must have been quantised by this method, or by none.
+    StoredBy(Option<Method>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    Fp8,
+    Int4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    CompressedTensors,
+    Fp8,
+    Awq,
+    Gptq,
+}
+
+impl Width {
+    /// What each kind of matrix is converted to when a model is converted to this width.
+    pub(crate) fn for_role(self, role: Role) -> Option<Self> {
+        match role {
+            Role::Projection | Role::FusedExpert(_) => Some(self),
+            Role::Embedding | Role::Head => Some(Self::Fp8),
+            Role::Router => None,
+        }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        if self == Self::Fp8 { "fp8" } else { "int4" }
+    }
+}
+
+impl Precision {
+    /// The width to convert the model to, if it is to be.
+    pub(crate) fn conversion(self, config: &ModelConfig) -> Result<Option<Width>> {
+        let stored = config.quantisation.as_ref();
+        let asked = match (self.weights, stored) {
+            (WeightChoice::AsStored, _) => return Ok(None),
+            (WeightChoice::Width(width), None) => return Ok(Some(width)),
+            (WeightChoice::Width(width), Some(stored)) if stored.has(width) => return Ok(None),
+            (WeightChoice::StoredBy(method), _) if method == stored.map(|stored| stored.method) => return Ok(None),
+            (WeightChoice::Width(width), _) => width.name().to_owned(),
+            (WeightChoice::StoredBy(method), _) => method.map_or("none".into(), |method| method.to_string()),
+        };
+        match stored {
+            Some(stored) => bail!(
+                "--quantization is {asked}, but the checkpoint is already quantised, to {} with quant_method {}; \
+                 leave the flag out to serve it as it is",
+                self.quantization_name(config),
+                stored.method,
+            ),
+            None => bail!("--quantization is {asked}, but the checkpoint is not quantised; fp8 and int4 convert it"),
+        }
+    }
+
+    pub(crate) fn quantization_name(self, config: &ModelConfig) -> &'static str {
+        match (&config.quantisation, self.weights) {
+            (Some(stored), _) => match (stored.has(Width::Fp8), stored.has(Width::Int4)) {
+                (true, true) => "fp8+int4",
+                (true, false) => "fp8",
+                (false, true) => "int4",
+                (false, false) => "none",
+            },
+            (None, WeightChoice::Width(width)) => width.name(),
+            (None, _) => "none",
+        }
+    }
+
+    pub(crate) fn resolve_dtype(self, config: &ModelConfig, stored: DType, on_gpu: bool) -> Result<DType> {
+        let overflows = |dtype| dtype == DType::F16 && config.family.overflows_f16;
+        ensure!(
+            !self.dtype.is_some_and(overflows),
+            "the activations of {} overflow --dtype float16; use bfloat16",
+            config.family.name()
+        );
+        let can_keep = !(overflows(stored) || on_gpu && stored == DType::F32);
+        Ok(self.dtype.unwrap_or(if can_keep { stored } else { DType::BF16 }))
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::CompressedTensors => "compressed-tensors",
+            Self::Fp8 => "fp8",
+            Self::Awq => "awq",
+            Self::Gptq => "gptq",
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! The settings of `quant_method: fp8`, `awq` and `gptq`.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Packing, Pattern, Rules, Scheme, block_size, group_size, refuse};
+use crate::config::fields;
+use crate::precision::Method;
+
+#[derive(Deserialize)]
+struct Fp8 {
+    fmt: Option<String>,
+    weight_block_size: Option<[i64; 2]>,
+}
+
+#[derive(Deserialize)]
+struct Int4 {
+    bits: Option<u32>,
+    w_bit: Option<u32>,
+    group_size: Option<i64>,
+    q_group_size: Option<i64>,
+    sym: Option<bool>,
+    zero_point: Option<bool>,
+    desc_act: Option<bool>,
+    checkpoint_format: Option<String>,
+    format: Option<String>,
+    pack_dtype: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Lists {
+    #[serde(default)]
+    modules_to_not_convert: Vec<String>,
+    #[serde(default)]
+    ignored_layers: Vec<String>,
+    modules_in_block_to_quantize: Option<Vec<Vec<String>>>,
+    /// From `-:regex` to nothing, and from `+:regex` or `regex` to the settings that differ there.
+    #[serde(default)]
+    dynamic: Map<String, Value>,
+    #[serde(default)]
+    lm_head: bool,
+}
+
+pub fn fp8_rules(json: &Value) -> Result<Rules> {
+    let Fp8 { fmt, weight_block_size } = fields(json)?;
+    if let Some(fmt) = fmt {
+        ensure!(fmt.to_lowercase().contains("e4m3") && !fmt.contains("uz"), "fmt {fmt:?} is not supported; e4m3 is");
+    }
+    let block = weight_block_size.map(|block| block_size("weight_block_size", block)).transpose()?;
+    rules(json, &|_| Ok(Scheme::Fp8 { block }))
+}
+
+pub fn int4_rules(json: &Value, method: Method) -> Result<Rules> {
+    rules(json, &|settings| int4_scheme(settings, method))
+}
+
+fn rules(json: &Value, scheme: &dyn Fn(&Value) -> Result<Scheme>) -> Result<Rules> {
+    let (usual, lists, mut rules) = (Some(scheme(json)?), fields::<Lists>(json)?, Rules::default());
+    for name in lists.modules_to_not_convert.iter().chain(&lists.ignored_layers) {
+        rules.ordered.push((Pattern::parts(name), None));
+        // AutoAWQ takes an entry for a substring, and transformers for a regular expression.
+        rules.unsure.push(Pattern::Substring(name.clone()));
+        rules.unsure.extend(name.contains(['*', '\\', '[', '(']).then(|| Pattern::regex(name).ok()).flatten());
+    }
+    for regex in lists.dynamic.keys().filter_map(|key| key.strip_prefix("-:")) {
+        rules.ordered.push((Pattern::regex(regex)?, None));
+    }
+    for (key, changes) in lists.dynamic.iter().filter(|(key, _)| !key.starts_with("-:")) {
+        let in_entry = || format!("in the dynamic entry {key:?}");
+        let mut changed = json.clone();
+        for (name, value) in changes.as_object().context("it is not an object").with_context(in_entry)? {
+            changed[name] = value.clone();
+        }
+        let scheme = (changed["bits"] != 16).then(|| scheme(&changed)).transpose().with_context(in_entry)?;
+        rules.ordered.push((Pattern::regex(key.strip_prefix("+:").unwrap_or(key))?, scheme));
+    }
+    match lists.modules_in_block_to_quantize {
+        Some(listed) => rules.ordered.extend(listed.iter().flatten().map(|name| (Pattern::parts(name), usual))),
+        None => rules.ordered.push((Pattern::Linear, usual)),
+    }
+    rules.ordered.push((Pattern::Head, usual));
+    rules.unsure.extend((!lists.lm_head).then_some(Pattern::Head));
+    Ok(rules)
+}
+
+fn int4_scheme(json: &Value, method: Method) -> Result<Scheme> {
+    refuse(json, &["is_marlin_format", "rotation", "adapter"])?;
+    let given: Int4 = fields(json)?;
+    let bits = given.bits.or(given.w_bit).context("it lacks bits")?;
+    ensure!(bits == 4, "bits is {bits}; only 4-bit {method} weights are supported");
+    if let Some(dtype) = given.pack_dtype {
+        ensure!(dtype.ends_with("int32"), "pack_dtype {dtype:?} is not supported; int32 is");
+    }
+    let version = json["version"].as_str().filter(|_| method == Method::Awq);
+    let mut formats = [version, given.checkpoint_format.as_deref(), given.format.as_deref()].into_iter().flatten();
+    let packing_of = |format: &str| match (method, format.to_lowercase().as_str()) {
+        (Method::Awq, "gemm") => Ok(Packing::Awq),
+        (Method::Awq, _) => bail!("the AWQ version {format:?} is not supported; gemm is"),
+        (_, "gptq") => Ok(Packing::Gptq),
+        (_, "gptq_v2") => Ok(Packing::GptqV2),
+        _ => bail!("the checkpoint_format {format:?} is not supported; gptq and gptq_v2 are"),
+    };
+    let packing = packing_of(formats.next().unwrap_or(if method == Method::Awq { "gemm" } else { "gptq" }))?;
+    for other in formats {
+        ensure!(packing_of(other)? == packing, "checkpoint_format and format differ, so the zero points are unknown");
+    }
+    ensure!(json["backend"] != "llm-awq", "the AWQ backend llm-awq is not supported");
+    Ok(Scheme::Transposed {
+        packing,
+        group: group_size("group_size", given.group_size.or(given.q_group_size).unwrap_or(128))?,
+        symmetric: if method == Method::Awq { given.zero_point == Some(false) } else { given.sym.unwrap_or(true) },
+        reordered: method == Method::Gptq && given.desc_act == Some(true),
+    })
+}

@@ -1,0 +1,164 @@
+//! Quantised checkpoints: which modules are stored in which way, and a reader for each way.
+
+mod compressed_tensors;
+mod dequantised;
+mod fp8;
+mod methods;
+mod order;
+mod packed;
+mod pattern;
+mod transposed;
+
+use anyhow::{Result, bail, ensure};
+use paceline_kernels::{Format, QuantisedSource};
+use serde_json::{Map, Value};
+
+pub use self::dequantised::Dequantised;
+use self::pattern::Pattern;
+use self::transposed::Packing;
+use crate::checkpoint::Checkpoint;
+use crate::module::{Module, Role};
+use crate::precision::{Method, Width};
+
+/// As a group's or a block's size: all that there is.
+const WHOLE: usize = usize::MAX;
+
+#[derive(Clone, Debug)]
+pub struct Quantisation {
+    pub method: Method,
+    rules: Rules,
+    is_multimodal: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Rules {
+    /// The first that matches a module decides. With no scheme, it is not quantised.
+    ordered: Vec<(Pattern, Option<Scheme>)>,
+    /// Modules on which tools disagree, so that their tensors decide whether they are quantised.
+    unsure: Vec<Pattern>,
+}
+
+/// How a matrix is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    /// A scale for each `block` of rows by columns. Without one, their number tells if they are for rows or for all.
+    Fp8 { block: Option<[usize; 2]> },
+    /// compressed-tensors' INT4.
+    Packed { group: usize, symmetric: bool, reordered: bool },
+    /// AWQ's and GPTQ's INT4.
+    Transposed { packing: Packing, group: usize, symmetric: bool, reordered: bool },
+}
+
+pub struct Verdict {
+    pub scheme: Option<Scheme>,
+    pub may_be_plain: bool,
+}
+
+impl Quantisation {
+    /// `beside` holds the settings that some tools put in a file of their own.
+    pub fn read(config: &Value, beside: Option<Map<String, Value>>, is_multimodal: bool) -> Result<Option<Self>> {
+        let own = config.get("quantization_config").or(config.get("compression_config"));
+        if own.is_none() && beside.is_none() {
+            return Ok(None);
+        }
+        let mut settings = Map::new();
+        if let Some(beside) = beside {
+            settings.insert("quant_method".into(), if beside.contains_key("w_bit") { "awq" } else { "gptq" }.into());
+            settings.extend(beside);
+        }
+        match own {
+            Some(Value::Object(own)) => settings.extend(own.clone()),
+            Some(other) => bail!("{other} is not an object"),
+            None => {}
+        }
+        settings.retain(|_, value| !value.is_null());
+        let settings = Value::from(settings);
+        let (method, mut rules) = match settings["quant_method"].as_str().map(str::to_lowercase).as_deref() {
+            Some("compressed-tensors" | "compressed_tensors") => {
+                (Method::CompressedTensors, compressed_tensors::rules(&settings)?)
+            }
+            Some("fp8") => (Method::Fp8, methods::fp8_rules(&settings)?),
+            Some("awq") => (Method::Awq, methods::int4_rules(&settings, Method::Awq)?),
+            Some("gptq") => (Method::Gptq, methods::int4_rules(&settings, Method::Gptq)?),
+            _ => bail!(
+                "the quant_method {} is not supported; compressed-tensors, fp8, awq and gptq are",
+                settings["quant_method"]
+            ),
+        };
+        rules.unsure.push(Pattern::NotAlwaysLinear);
+        Ok(Some(Self { method, rules, is_multimodal }))
+    }
+
+    pub fn verdict(&self, module: &Module) -> Result<Verdict> {
+        let names = if self.is_multimodal { module.multimodal_names() } else { vec![module.name.clone()] };
+        let mut scheme = None;
+        for (pattern, its_scheme) in &self.rules.ordered {
+            if pattern.matches(&names, module.role)? {
+                scheme = *its_scheme;
+                break;
+            }
+        }
+        // Only compressed-tensors can quantise the embedding; the others' patterns are not meant for it.
+        scheme = scheme.filter(|_| module.role != Role::Embedding || self.method == Method::CompressedTensors);
+        let is_unsure = self.rules.unsure.iter().any(|pattern| pattern.matches(&names, module.role).unwrap_or(false));
+        Ok(Verdict { scheme, may_be_plain: scheme.is_none() || is_unsure })
+    }
+
+    pub fn has(&self, width: Width) -> bool {
+        let width_of = |scheme| if matches!(scheme, Scheme::Fp8 { .. }) { Width::Fp8 } else { Width::Int4 };
+        self.rules.ordered.iter().any(|(_, scheme)| scheme.map(width_of) == Some(width))
+    }
+}
+
+impl Scheme {
+    pub fn format(self, inputs: usize) -> Format {
+        match self {
+            Self::Fp8 { block } => Format::Fp8 { group: block.map_or(inputs, |[_, columns]| columns.min(inputs)) },
+            Self::Packed { group, symmetric, .. } | Self::Transposed { group, symmetric, .. } => {
+                Format::Int4 { group: group.min(inputs), zero_points: !symmetric }
+            }
+        }
+    }
+
+    pub fn open(self, checkpoint: &Checkpoint, module: &Module) -> Result<Box<dyn QuantisedSource>> {
+        let group = self.format(module.inputs).group();
+        Ok(match self {
+            Self::Fp8 { block } => Box::new(fp8::Fp8::open(checkpoint, module, block)?),
+            Self::Packed { symmetric, reordered, .. } => {
+                let order = order::read(checkpoint, module, "weight_g_idx", group, reordered)?;
+                Box::new(packed::Packed::open(checkpoint, module, group, symmetric, order)?)
+            }
+            Self::Transposed { packing, symmetric, reordered, .. } => {
+                let order = order::read(checkpoint, module, "g_idx", group, reordered)?;
+                Box::new(transposed::Transposed::open(checkpoint, module, packing, group, symmetric, order)?)
+            }
+        })
+    }
+}
+
+/// -1 stands for a whole row.
+fn group_size(name: &str, size: i64) -> Result<usize> {
+    let (group, unit) = (usize::try_from(size).unwrap_or(0), Format::ALIGNMENT);
+    ensure!(size == -1 || group > 0 && group.is_multiple_of(unit), "{name} is {size}; it must be a multiple of {unit}");
+    Ok(if size == -1 { WHOLE } else { group })
+}
+
+fn block_size(name: &str, [rows, columns]: [i64; 2]) -> Result<[usize; 2]> {
+    ensure!(rows > 0, "{name} has {rows} rows");
+    Ok([rows as usize, group_size(name, columns)?])
+}
+
+/// Refuses the first of these settings that is in use.
+fn refuse(settings: &Value, names: &[&str]) -> Result<()> {
+    for name in names {
+        let value = &settings[name];
+        let is_off = value.is_null() || value == false || value.as_object().is_some_and(Map::is_empty);
+        ensure!(is_off, "{name} is not supported");
+    }
+    Ok(())
+}
+
+/// Number `index` of the 4-bit values in `bytes`, low bits first.
+fn nibble(bytes: &[u8], index: usize) -> u8 {
+    bytes[index / 2] >> (index % 2 * 4) & 0x0F
+}

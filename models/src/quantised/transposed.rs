@@ -1,0 +1,158 @@
+//! AWQ's and GPTQ's INT4. Scales are `[group][output]` and zero points `[group][output / 8]` words. Codes are
+//! `[input][output / 8]` words in AWQ, and `[input / 8][output]` words in GPTQ.
+//!
+//! A few outputs are spread over a whole tensor, so a matrix is held from the first read of its rows to the last.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Result, ensure};
+use paceline_kernels::{Codes, Format, QuantisedSource};
+use safetensors::Dtype;
+
+use super::nibble;
+use crate::checkpoint::{Checkpoint, FLOATS, Stored};
+use crate::module::Module;
+
+/// Where in its word AWQ puts each of 8 outputs.
+const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
+const ONE_IN_EACH_NIBBLE: u32 = 0x1111_1111;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    Awq,
+    /// Zero points are stored less 1.
+    Gptq,
+    GptqV2,
+}
+
+pub struct Transposed {
+    packing: Packing,
+    codes: Stored,
+    scales: Stored,
+    zeros: Stored,
+    shape: (usize, usize),
+    group: usize,
+    zero_points: bool,
+    order: Option<Vec<u32>>,
+    /// With the number of rows that have yet to be read.
+    held: Mutex<Option<(Arc<Held>, usize)>>,
+}
+
+struct Held {
+    codes: Vec<u8>,
+    scales: Vec<f32>,
+    zeros: Vec<u8>,
+}
+
+impl Transposed {
+    pub fn open(
+        checkpoint: &Checkpoint,
+        module: &Module,
+        packing: Packing,
+        group: usize,
+        symmetric: bool,
+        order: Option<Vec<u32>>,
+    ) -> Result<Self> {
+        let (outputs, inputs, groups) = (module.outputs, module.inputs, module.inputs.div_ceil(group));
+        let words = |part, shape: [usize; 2]| checkpoint.tensor(module, part)?.checked(&[Dtype::I32], &shape);
+        let shape = if packing == Packing::Awq { [inputs, outputs.div_ceil(8)] } else { [inputs.div_ceil(8), outputs] };
+        let mut matrix = Self {
+            packing,
+            codes: words("qweight", shape)?,
+            scales: checkpoint.tensor(module, "scales")?.checked(FLOATS, &[groups, outputs])?,
+            zeros: words("qzeros", [groups, outputs.div_ceil(8)])?,
+            shape: (outputs, inputs),
+            group,
+            zero_points: true,
+            order,
+            held: Mutex::default(),
+        };
+        matrix.zero_points = !symmetric || matrix.zeros_vary()?;
+        Ok(matrix)
+    }
+
+    /// Tools write `sym: true` by default, so the zero points themselves decide.
+    fn zeros_vary(&self) -> Result<bool> {
+        let (words, outputs) = (self.read_zeros()?, self.shape.0);
+        let lines = words.chunks_exact(4 * outputs.div_ceil(8));
+        let mut zeros = lines.flat_map(|line| (0..outputs).map(move |output| nibble(line, self.place(output))));
+        let first = zeros.next().unwrap_or(8);
+        let vary = zeros.any(|zero| zero != first);
+        ensure!(
+            vary || first == 8,
+            "{} gives symmetric weights the zero point {first}, not 8; is checkpoint_format right?",
+            self.zeros
+        );
+        Ok(vary)
+    }
+
+    fn read_zeros(&self) -> candle_core::Result<Vec<u8>> {
+        let mut bytes = self.zeros.bytes(0..self.zeros.count())?;
+        if self.packing == Packing::Gptq {
+            // GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+            for word in bytes.as_chunks_mut().0 {
+                *word = u32::from_le_bytes(*word).wrapping_add(ONE_IN_EACH_NIBBLE).to_le_bytes();
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// An output's nibble in a line of words that are packed by output.
+    fn place(&self, output: usize) -> usize {
+        if self.packing == Packing::Awq { output / 8 * 8 + AWQ_PLACES[output % 8] } else { output }
+    }
+
+    fn hold_for(&self, rows: usize) -> candle_core::Result<Arc<Held>> {
+        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let (tensors, left) = match held.take() {
+            Some(earlier) => earlier,
+            None => {
+                let codes = self.codes.bytes(0..self.codes.count())?;
+                let scales = self.scales.finite_floats(0..self.scales.count())?;
+                (Arc::new(Held { codes, scales, zeros: self.read_zeros()? }), self.shape.0)
+            }
+        };
+        *held = (left > rows).then(|| (Arc::clone(&tensors), left - rows));
+        Ok(tensors)
+    }
+}
+
+impl QuantisedSource for Transposed {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn format(&self) -> Format {
+        Format::Int4 { group: self.group, zero_points: self.zero_points }
+    }
+
+    fn input_order(&self) -> Option<&[u32]> {
+        self.order.as_deref()
+    }
+
+    fn read(&self, rows: Range<usize>) -> candle_core::Result<Codes> {
+        const ROWS_AT_ONCE: usize = 32;
+        let (held, (outputs, inputs)) = (self.hold_for(rows.len())?, self.shape);
+        let (line, is_awq) = (outputs.next_multiple_of(8), self.packing == Packing::Awq);
+        let mut out = Codes { codes: vec![0; rows.len() * inputs], ..Codes::default() };
+        // A code's nibble is the sum of a term for its input and one for its output.
+        let by_output: Vec<usize> = rows.clone().map(|row| if is_awq { self.place(row) } else { row * 8 }).collect();
+        for (codes, by_output) in out.codes.chunks_mut(ROWS_AT_ONCE * inputs).zip(by_output.chunks(ROWS_AT_ONCE)) {
+            for column in 0..inputs {
+                let input = self.order.as_ref().map_or(column, |order| order[column] as usize);
+                let by_input = if is_awq { input * line } else { input / 8 * 8 * outputs + input % 8 };
+                for (row, by_output) in by_output.iter().enumerate() {
+                    codes[row * inputs + column] = nibble(&held.codes, by_input + by_output);
+                }
+            }
+        }
+        for row in rows {
+            for group in 0..inputs.div_ceil(self.group) {
+                out.scales.push(held.scales[group * outputs + row]);
+                out.zeros.push(nibble(&held.zeros, group * line + self.place(row)));
+            }
+        }
+        Ok(out)
+    }
+}
