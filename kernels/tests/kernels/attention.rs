@@ -1,8 +1,10 @@
 use candle_core::{DType, Device, Tensor};
-use paceline_core::{BlockId, BlockTable, TokenId};
-use paceline_kernels::{Attention, Batch, Heads, Isa, Token};
+use paceline_core::{BlockCopy, BlockId, BlockTable, LayerGroups, TokenId};
+use paceline_kernels::{
+    Attention, Batch, HeadNorms, Heads, Isa, Kernels, KvCache, Norm, Processor, Setup, Token, e4m3,
+};
 
-use crate::{assert_close, kernels_for, random, rows_of, variants};
+use crate::{assert_close, random, rows_of, variants};
 
 /// More than two spans.
 const TOKENS: usize = 530;
@@ -11,39 +13,59 @@ fn frequencies(heads: Heads) -> Vec<f32> {
     (0..heads.size / 2).map(|pair| 0.7f32.powi(pair as i32)).collect()
 }
 
-/// Feeds one sequence in chunks, through a scattered block table over a cache full of NaN.
-fn paged(
-    (isa, threads): (Isa, usize),
-    dtype: DType,
-    heads: Heads,
-    qkv: &Tensor,
-    block_size: usize,
-    chunk: usize,
-) -> Vec<Vec<f32>> {
-    let blocks = TOKENS.div_ceil(block_size);
-    let kernels = kernels_for(isa, threads, dtype, heads, block_size);
-    let cache = kernels.kv_cache(blocks).unwrap();
-    let table = [BlockTable::whole((0..blocks as u32).rev().map(BlockId).collect())];
-    let layer = Attention { cache: &cache, group: 0, scale: (heads.size as f32).sqrt().recip(), head_norms: None };
-    let frequencies = Tensor::new(frequencies(heads), &Device::Cpu).unwrap();
-    let attend = |qkv: &Tensor, start: usize| {
-        let (mut batch, rows) = (Batch::default(), qkv.dims()[0]);
-        batch.push(vec![Token::Known(TokenId(0)); rows], start, &table);
-        let [rotations, out] =
-            [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
-        kernels.rotations(&rotations, &frequencies, &batch).unwrap();
-        kernels.attention(&out, qkv, &rotations, layer, &batch).unwrap();
-        rows_of(&out)
-    };
-    attend(&(qkv * f64::NAN).unwrap(), 0);
-    (0..TOKENS)
-        .step_by(chunk)
-        .flat_map(|start| attend(&qkv.narrow(0, start, chunk.min(TOKENS - start)).unwrap(), start))
-        .collect()
+fn score_scale(heads: Heads) -> f32 {
+    0.9 / (heads.size as f32).sqrt()
 }
 
-fn plain(heads: Heads, qkv: &[Vec<f32>], position: usize) -> Vec<f32> {
+/// The tests use the last group of layers.
+fn with_window(setup: Setup, window: Option<usize>) -> Setup {
+    Setup { groups: window.map_or(LayerGroups::ONE, |window| LayerGroups { full: 1, sliding: 1, window }), ..setup }
+}
+
+struct Layer {
+    kernels: Box<dyn Kernels>,
+    setup: Setup,
+    cache: KvCache,
+    head_norms: Option<HeadNorms>,
+}
+
+impl Layer {
+    /// Its cache is full of NaN.
+    fn new(isa: Isa, threads: usize, setup: Setup) -> Self {
+        let kernels = Processor::Cpu { isa, threads }.kernels(setup).unwrap();
+        let cache = kernels.kv_cache(TOKENS.div_ceil(setup.block_size)).unwrap();
+        let layer = Self { kernels, setup, cache, head_norms: None };
+        layer.attend(&(random(TOKENS, setup.heads.qkv_width(), 1) * f64::NAN).unwrap(), 0);
+        layer
+    }
+
+    /// Through a scattered block table that has no more than the rows see.
+    fn attend(&self, qkv: &Tensor, start: usize) -> Vec<Vec<f32>> {
+        let (Setup { heads, block_size, groups, .. }, kernels) = (self.setup, &self.kernels);
+        let (mut batch, rows, group) = (Batch::default(), qkv.dims()[0], groups.count() - 1);
+        let skipped = groups.first_seen(group, start) / block_size;
+        let mut tables = vec![BlockTable::default(); group];
+        let blocks = (0..TOKENS.div_ceil(block_size) as u32).rev().skip(skipped).map(BlockId).collect();
+        tables.push(BlockTable { skipped, blocks });
+        batch.push(vec![Token::Known(TokenId(0)); rows], start, &tables);
+        let [rotations, out] =
+            [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
+        kernels.rotations(&rotations, &Tensor::new(frequencies(heads), &Device::Cpu).unwrap(), &batch).unwrap();
+        let layer =
+            Attention { cache: &self.cache, group, scale: score_scale(heads), head_norms: self.head_norms.as_ref() };
+        kernels.attention(&out, &qkv.force_contiguous().unwrap(), &rotations, layer, &batch).unwrap();
+        rows_of(&out)
+    }
+
+    fn in_chunks(&self, qkv: &Tensor, chunk: usize) -> Vec<Vec<f32>> {
+        let attend = |start| self.attend(&qkv.narrow(0, start, chunk.min(TOKENS - start)).unwrap(), start);
+        (0..TOKENS).step_by(chunk).flat_map(attend).collect()
+    }
+}
+
+fn plain(&Setup { heads, groups, fp8_cache, .. }: &Setup, qkv: &[Vec<f32>], position: usize) -> Vec<f32> {
     let head = |position: usize, head: usize| &qkv[position][head * heads.size..][..heads.size];
+    let cached = move |value: f32| if fp8_cache { e4m3::decode(e4m3::encode(value)) } else { value };
     let frequencies = frequencies(heads);
     let rotated = |position: usize, index: usize| {
         let (first, second) = head(position, index).split_at(heads.size / 2);
@@ -53,38 +75,51 @@ fn plain(heads: Heads, qkv: &[Vec<f32>], position: usize) -> Vec<f32> {
         };
         (0..heads.size / 2).flat_map(turn).collect::<Vec<f32>>()
     };
+    let seen = |earlier: &usize| groups.sliding == 0 || position - earlier < groups.window;
     let attend = |query_head: usize| {
         let (query, kv_head) = (rotated(position, query_head), query_head / (heads.query / heads.kv));
-        let score =
-            |earlier| query.iter().zip(rotated(earlier, heads.query + kv_head)).map(|(q, k)| q * k).sum::<f32>();
-        let weights: Vec<f32> =
-            (0..=position).map(|earlier| (score(earlier) / (heads.size as f32).sqrt()).exp()).collect();
-        let total: f32 = weights.iter().sum();
+        let score = |earlier| {
+            query.iter().zip(rotated(earlier, heads.query + kv_head)).map(|(q, k)| q * cached(k)).sum::<f32>()
+        };
+        let weights: Vec<(usize, f32)> =
+            (0..=position).filter(seen).map(|earlier| (earlier, (score(earlier) * score_scale(heads)).exp())).collect();
+        let total: f32 = weights.iter().map(|(_, weight)| weight).sum();
         (0..heads.size).map(move |dimension| {
-            let value = |earlier| head(earlier, heads.query + heads.kv + kv_head)[dimension];
-            weights.iter().enumerate().map(|(earlier, weight)| weight * value(earlier)).sum::<f32>() / total
+            let value = |earlier| cached(head(earlier, heads.query + heads.kv + kv_head)[dimension]);
+            weights.iter().map(|&(earlier, weight)| weight * value(earlier)).sum::<f32>() / total
         })
     };
     (0..heads.query).flat_map(attend).collect()
 }
 
+/// Every instruction set with every type of cache.
+fn setups(heads: Heads, block_size: usize, window: Option<usize>) -> impl Iterator<Item = (Isa, Setup)> {
+    let setup = move |dtype| with_window(Setup::new(dtype, heads, block_size), window);
+    let fp8 = Isa::supported().map(move |isa| (isa, Setup { fp8_cache: true, ..setup(DType::F32) }));
+    variants().map(move |(isa, dtype)| (isa, setup(dtype))).chain(fp8)
+}
+
 #[test]
 fn attention_matches_the_plain_formula() {
-    for (query, kv, size, block_size) in [(6, 2, 64, 16), (2, 2, 24, 7), (14, 1, 80, 40)] {
+    for (query, kv, size, block_size, window) in [
+        (6, 2, 64, 16, None),
+        (2, 2, 24, 7, None),
+        (14, 1, 80, 40, Some(270)),
+        (2, 1, 32, 16, Some(10)),
+        (1, 1, 8, 5, Some(1)),
+    ] {
         let heads = Heads { query, kv, size };
         let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
-        let expected = [0, 1, 15, 16, 255, 256, 300, TOKENS - 1]
-            .map(|position| (position, plain(heads, &rows_of(&qkv), position)));
-        for (isa, dtype) in variants() {
-            let actual = paged((isa, 2), dtype, heads, &qkv, block_size, 100);
+        for (isa, setup) in setups(heads, block_size, window) {
+            let (actual, qkv) = (Layer::new(isa, 2, setup).in_chunks(&qkv, 100), rows_of(&qkv));
             // A few roundings of values up to 2, in the type of the cache.
-            let tolerance = match dtype {
+            let tolerance = match setup.dtype {
                 DType::BF16 => 2e-2,
                 DType::F16 => 2e-3,
                 _ => 2e-5,
             };
-            for (position, expected) in &expected {
-                assert_close(&actual[*position], expected, tolerance, (isa, dtype, heads, position));
+            for position in [0, 1, 15, 16, 255, 256, 300, TOKENS - 1] {
+                assert_close(&actual[position], &plain(&setup, &qkv, position), tolerance, (isa, setup, position));
             }
         }
     }
@@ -94,10 +129,41 @@ fn attention_matches_the_plain_formula() {
 fn decoding_and_any_chunking_give_the_same_bits() {
     let heads = Heads { query: 3, kv: 1, size: 32 };
     let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
-    for (isa, dtype) in variants() {
-        let whole = paged((isa, 1), dtype, heads, &qkv, 16, TOKENS);
+    for (isa, setup) in setups(heads, 16, None).chain(setups(heads, 16, Some(37))) {
+        let whole = Layer::new(isa, 1, setup).in_chunks(&qkv, TOKENS);
         for (threads, chunk) in [(1, 1), (3, 1), (2, 5), (2, 129)] {
-            assert!(paged((isa, threads), dtype, heads, &qkv, 16, chunk) == whole, "{isa} {dtype:?} {threads} {chunk}");
+            assert!(
+                Layer::new(isa, threads, setup).in_chunks(&qkv, chunk) == whole,
+                "{isa} {setup:?} {threads} {chunk}"
+            );
         }
     }
+}
+
+#[test]
+fn head_norms_scale_each_query_and_key_but_no_value() {
+    let heads = Heads { query: 2, kv: 1, size: 24 };
+    let (setup, qkv) = (Setup::new(DType::F32, heads, 16), random(20, heads.qkv_width(), 1));
+    let [query, key] = [2, 3].map(|seed| Norm { weight: random(1, 24, seed).flatten_all().unwrap(), epsilon: 0.01 });
+    let mut normed = rows_of(&qkv);
+    for (head, norm) in normed.iter_mut().flat_map(|row| row.chunks_mut(24).zip([&query, &query, &key])) {
+        let size = (head.iter().map(|value| value * value).sum::<f32>() / 24.0 + 0.01).sqrt();
+        head.iter_mut().zip(norm.weight.to_vec1::<f32>().unwrap()).for_each(|(value, weight)| *value *= weight / size);
+    }
+    let layer = Layer { head_norms: Some(HeadNorms { query, key }), ..Layer::new(Isa::detect(), 2, setup) };
+    assert_close(&layer.attend(&qkv, 0)[19], &plain(&setup, &normed, 19), 2e-5, "head norms");
+}
+
+#[test]
+fn blocks_come_back_from_the_host_as_they_were() {
+    let heads = Heads { query: 2, kv: 2, size: 24 };
+    let (layer, qkv) = (Layer::new(Isa::detect(), 2, Setup::new(DType::BF16, heads, 16)), random(33, 144, 1));
+    let (caches, host) = (std::slice::from_ref(&layer.cache), layer.kernels.host_cache(1, 3).unwrap());
+    let copies = [(33, 2), (32, 0)].map(|(block, slot)| BlockCopy { block: BlockId(block), slot });
+    let (last, expected) = (qkv.narrow(0, 32, 1).unwrap(), layer.attend(&qkv, 0).split_off(32));
+    layer.kernels.copy_blocks(caches, &host, &copies, &[]).unwrap();
+    layer.attend(&random(32, 144, 2), 0);
+    assert_ne!(layer.attend(&last, 32), expected);
+    layer.kernels.copy_blocks(caches, &host, &[], &copies).unwrap();
+    assert_eq!(layer.attend(&last, 32), expected);
 }

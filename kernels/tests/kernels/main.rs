@@ -1,7 +1,9 @@
 //! Each kernel against plain arithmetic, on every instruction set that this machine has.
 
 mod attention;
+mod experts;
 mod linear;
+mod quantised;
 mod rowwise;
 mod sampling;
 
@@ -16,11 +18,7 @@ fn variants() -> impl Iterator<Item = (Isa, DType)> {
 }
 
 fn kernels(isa: Isa, threads: usize, dtype: DType) -> Box<dyn Kernels> {
-    kernels_for(isa, threads, dtype, Heads { query: 1, kv: 1, size: 2 }, 16)
-}
-
-fn kernels_for(isa: Isa, threads: usize, dtype: DType, heads: Heads, block_size: usize) -> Box<dyn Kernels> {
-    let setup = Setup::new(dtype, heads, block_size);
+    let setup = Setup::new(dtype, Heads { query: 1, kv: 1, size: 2 }, 16);
     Processor::Cpu { isa, threads }.kernels(setup).unwrap()
 }
 

@@ -3,36 +3,39 @@ use paceline_kernels::{Activation, Isa, Norm};
 
 use crate::{assert_close, kernels, linear, random, rows_of};
 
+fn normed(rows: &Tensor, Norm { weight, epsilon }: &Norm) -> Tensor {
+    let squares = rows.sqr().unwrap().mean_keepdim(1).unwrap();
+    let sizes = (squares + f64::from(*epsilon)).unwrap().sqrt().unwrap();
+    rows.broadcast_div(&sizes).unwrap().broadcast_mul(weight).unwrap()
+}
+
 #[test]
 fn the_norm_adds_to_the_residual_and_scales_each_row_to_its_weight() {
     for (isa, width) in Isa::supported().flat_map(|isa| [1, 15, 16, 577].map(|width| (isa, width))) {
-        let (input, weight, out) = (random(40, width, 1), random(1, width, 2), random(40, width, 3));
-        let delta = random(40, width, 4);
-        let sum = (&input + &delta).unwrap();
-        kernels(isa, 2, DType::F32)
-            .add_norm(&out, &input, Some(&delta), None, &Norm { weight: weight.flatten_all().unwrap(), epsilon: 1e-5 })
-            .unwrap();
-        assert_eq!(rows_of(&input), rows_of(&sum));
-        for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
-            let size = (row.iter().map(|value| value * value).sum::<f32>() / width as f32 + 1e-5).sqrt();
-            let expected: Vec<f32> =
-                row.iter().zip(&rows_of(&weight)[0]).map(|(value, weight)| value / size * weight).collect();
-            assert_close(actual, &expected, 1e-6, (isa, width));
+        let [norm, other] =
+            [2, 5].map(|seed| Norm { weight: random(1, width, seed).flatten_all().unwrap(), epsilon: 1e-5 });
+        for delta_norm in [None, Some(&other)] {
+            let (residual, out, delta) = (random(40, width, 1), random(40, width, 3), random(40, width, 4));
+            let sum = (&residual + delta_norm.map_or(delta.clone(), |norm| normed(&delta, norm))).unwrap();
+            kernels(isa, 2, DType::F32).add_norm(&out, &residual, Some(&delta), delta_norm, &norm).unwrap();
+            let rounding = if delta_norm.is_some() { 1e-6 } else { 0.0 };
+            assert_close(&rows_of(&residual).concat(), &rows_of(&sum).concat(), rounding, (isa, width));
+            assert_close(&rows_of(&out).concat(), &rows_of(&normed(&residual, &norm)).concat(), 1e-6, (isa, width));
         }
     }
 }
 
 #[test]
-fn the_gate_is_silu_also_far_from_zero() {
+fn the_gate_is_silu_or_gelu_also_far_from_zero() {
     for (isa, scale) in Isa::supported().flat_map(|isa| [1.0, 200.0].map(|scale| (isa, scale))) {
         let (input, out) = ((random(9, 2 * 37, 1) * scale).unwrap(), random(9, 37, 2));
-        let kernels = kernels(isa, 2, DType::F32);
+        let (kernels, gate) = (kernels(isa, 2, DType::F32), input.narrow(1, 0, 37).unwrap());
         let identity = linear(&*kernels, &Tensor::eye(2 * 37, DType::F32, &Device::Cpu).unwrap(), None);
-        kernels.gated_linear(&out, &random(9, 2 * 37, 3), &input, &identity, Activation::Silu).unwrap();
-        for (actual, row) in rows_of(&out).iter().zip(rows_of(&input)) {
-            let expected: Vec<f32> =
-                (0..37).map(|index| row[index] / (1.0 + (-row[index]).exp()) * row[37 + index]).collect();
-            assert_close(actual, &expected, 1e-6 * (scale * scale) as f32, (isa, scale));
+        for (activation, activated) in [(Activation::Silu, gate.silu()), (Activation::GeluTanh, gate.gelu())] {
+            kernels.gated_linear(&out, &random(9, 2 * 37, 3), &input, &identity, activation).unwrap();
+            let expected = (activated.unwrap() * input.narrow(1, 37, 37).unwrap()).unwrap();
+            let tolerance = 1e-6 * (scale * scale) as f32;
+            assert_close(&rows_of(&out).concat(), &rows_of(&expected).concat(), tolerance, (isa, scale, activation));
         }
     }
 }

@@ -1,0 +1,136 @@
+//! Times the CPU kernels on SmolLM2-360M's shapes, as a share of this machine's bandwidth or arithmetic limit.
+//!
+//! `cargo run --release --example cpu_speed [FILTER]`. `PACELINE_ISA` chooses the instruction set.
+
+mod limits;
+
+use std::time::Instant;
+
+use candle_core::{DType, Device, Error, Result, Tensor};
+use paceline_core::{BlockId, BlockTable, TokenId};
+use paceline_kernels::{
+    Attention, Batch, Heads, Isa, Kernels, Linear, Matrix, Processor, Quantiser, Setup, Source, Token,
+};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::limits::Limits;
+
+const HEADS: Heads = Heads { query: 15, kv: 5, size: 64 };
+/// The outputs and inputs of a layer's matmuls.
+const SHAPES: [(usize, usize); 4] = [(1600, 960), (960, 960), (5120, 960), (960, 2560)];
+/// Enough that no cache holds their weights.
+const LAYERS: usize = 32;
+const BLOCK_SIZE: usize = 16;
+
+struct Bench {
+    processor: Processor,
+    limits: Limits,
+    filter: String,
+}
+
+fn main() -> Result<()> {
+    let isa = std::env::var("PACELINE_ISA").map_or(Ok(Isa::detect()), |name| name.parse()).map_err(Error::msg)?;
+    let threads = std::thread::available_parallelism()?.get();
+    let processor = Processor::Cpu { isa, threads };
+    // Refuses an instruction set that the machine lacks.
+    processor.kernels(Setup::new(DType::BF16, HEADS, BLOCK_SIZE))?;
+    let limits = Limits::measure(isa, threads);
+    let [bytes, float, integer] = [limits.bytes, limits.float_products, limits.integer_products].map(|rate| rate / 1e9);
+    println!("{processor}: {bytes:.1} GB/s, {float:.0} G float and {integer:.0} G 8-bit multiply-adds a second");
+    let bench = Bench { processor, limits, filter: std::env::args().nth(1).unwrap_or_default() };
+    ["bf16", "fp8", "int4"].into_iter().try_for_each(|width| bench.matmuls(width))?;
+    for (sequences, tokens, context) in [(1, 1, 2048), (16, 1, 192), (1, 128, 512), (1, 128, 2048)] {
+        [false, true].into_iter().try_for_each(|fp8_cache| bench.attention(fp8_cache, sequences, tokens, context))?;
+    }
+    Ok(())
+}
+
+fn random(rows: usize, width: usize) -> Result<Tensor> {
+    let mut rng = StdRng::seed_from_u64(0);
+    Tensor::from_iter((0..rows * width).map(|_| rng.random_range(-1f32..1.0)), &Device::Cpu)?.reshape((rows, width))
+}
+
+impl Bench {
+    fn matmuls(&self, width: &str) -> Result<()> {
+        let name = |rows| format!("{width} matmuls, {rows} rows");
+        let wanted: Vec<usize> =
+            [1, 4, 16, 128].into_iter().filter(|&rows| name(rows).contains(&self.filter)).collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let kernels = self.processor.kernels(Setup::new(DType::BF16, HEADS, BLOCK_SIZE))?;
+        let matrices = load(&*kernels, width)?;
+        let bytes = matrices.iter().map(Matrix::bytes).sum();
+        let linears: Vec<Linear> = matrices.into_iter().map(|part| Linear { parts: vec![part], bias: None }).collect();
+        let weights: usize = SHAPES.iter().map(|(outputs, inputs)| LAYERS * outputs * inputs).sum();
+        let rate = if width == "int4" { self.limits.integer_products } else { self.limits.float_products };
+        for rows in wanted {
+            let operands = SHAPES.iter().map(|&(outputs, inputs)| Ok((random(rows, outputs)?, random(rows, inputs)?)));
+            let operands = operands.collect::<Result<Vec<_>>>()?;
+            self.report(&name(rows), bytes, (rows * weights) as f64 / rate, || {
+                let mut calls = linears.iter().zip(operands.iter().cycle());
+                calls.try_for_each(|(linear, (out, input))| kernels.linear(out, input, linear))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn attention(&self, fp8_cache: bool, sequences: usize, tokens: usize, context: usize) -> Result<()> {
+        let name =
+            format!("{} attention, {sequences} x {tokens} rows at {context}", if fp8_cache { "fp8" } else { "bf16" });
+        if !name.contains(&self.filter) {
+            return Ok(());
+        }
+        let kernels = self.processor.kernels(Setup { fp8_cache, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
+        let blocks = context / BLOCK_SIZE;
+        let caches = (0..LAYERS).map(|_| kernels.kv_cache(sequences * blocks)).collect::<Result<Vec<_>>>()?;
+        let pass = |tokens: usize| {
+            let (mut batch, rows) = (Batch::default(), sequences * tokens);
+            for sequence in 0..sequences {
+                let table = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
+                batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
+            }
+            let (qkv, rotations) = (random(rows, HEADS.qkv_width())?, random(rows, HEADS.size)?);
+            let (out, kernels, caches) = (random(rows, HEADS.query_width())?, &kernels, &caches);
+            Ok::<_, Error>(move || {
+                let mut layers =
+                    caches.iter().map(|cache| Attention { cache, group: 0, scale: 0.125, head_norms: None });
+                layers.try_for_each(|layer| kernels.attention(&out, &qkv, &rotations, layer, &batch))
+            })
+        };
+        pass(context)?()?;
+        let products = LAYERS * sequences * tokens * (2 * context - tokens) * HEADS.query_width();
+        let bytes = LAYERS * sequences * blocks * kernels.kv_block_bytes();
+        self.report(&name, bytes, products as f64 / self.limits.float_products, pass(tokens)?)
+    }
+
+    fn report(&self, name: &str, bytes: usize, arithmetic_seconds: f64, run: impl Fn() -> Result<()>) -> Result<()> {
+        let (start, mut times) = (Instant::now(), Vec::new());
+        while times.len() < 3 || start.elapsed().as_secs_f64() < 0.5 {
+            let start = Instant::now();
+            run()?;
+            times.push(start.elapsed().as_secs_f64());
+        }
+        times.sort_by(f64::total_cmp);
+        let (seconds, reading_seconds) = (times[times.len() / 2], bytes as f64 / self.limits.bytes);
+        let bound = if reading_seconds > arithmetic_seconds { "bandwidth" } else { "arithmetic" };
+        let share = 100.0 * reading_seconds.max(arithmetic_seconds) / seconds;
+        println!("{name:40} {:9.2} ms {share:5.0}% of {bound}", seconds * 1e3);
+        Ok(())
+    }
+}
+
+fn load(kernels: &dyn Kernels, width: &str) -> Result<Vec<Matrix>> {
+    let floats = SHAPES.iter().map(|&(outputs, inputs)| random(outputs, inputs)).collect::<Result<Vec<_>>>()?;
+    let quantise = |weights: &Tensor| match width {
+        "fp8" => Quantiser::fp8(Box::new(weights.clone())),
+        _ => Quantiser::int4(Box::new(weights.clone()), None),
+    };
+    let quantisers: Vec<Quantiser> = floats.iter().map(quantise).collect();
+    let source = |index: usize| match width {
+        "bf16" => Source::Floats(&floats[index % SHAPES.len()]),
+        _ => Source::Quantised(&quantisers[index % SHAPES.len()]),
+    };
+    kernels.load_matrices(&(0..LAYERS * SHAPES.len()).map(source).collect::<Vec<_>>())
+}

@@ -1,0 +1,46 @@
+use candle_core::{DType, Tensor};
+use paceline_kernels::{Experts, Isa};
+
+use crate::{assert_close, kernels, linear, random, rows_of};
+
+const WIDTH: usize = 24;
+const INNER: usize = 20;
+const COUNT: usize = 5;
+
+fn times(weights: &Tensor, input: &[f32]) -> Vec<f32> {
+    rows_of(weights).iter().map(|row| row.iter().zip(input).map(|(weight, value)| weight * value).sum()).collect()
+}
+
+#[test]
+fn a_row_sums_its_two_best_experts_whatever_the_other_rows() {
+    let (router, input) = (random(COUNT, WIDTH, 1), random(30, WIDTH, 2));
+    let gate_up: Vec<Tensor> = (0..COUNT as u64).map(|seed| random(2 * INNER, WIDTH, 10 + seed)).collect();
+    let down: Vec<Tensor> = (0..COUNT as u64).map(|seed| random(WIDTH, INNER, 20 + seed)).collect();
+    let plain = |row: &[f32], normalise: bool| {
+        let mut shares: Vec<(usize, f32)> = times(&router, row).into_iter().map(f32::exp).enumerate().collect();
+        shares.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let total: f32 = shares[..if normalise { 2 } else { COUNT }].iter().map(|(_, share)| share).sum();
+        let [first, second] = [shares[0], shares[1]].map(|(expert, share)| {
+            let both = times(&gate_up[expert], row);
+            let gated = (0..INNER).map(|index| both[index] / (1.0 + (-both[index]).exp()) * both[INNER + index]);
+            times(&down[expert], &gated.map(|value| value * share / total).collect::<Vec<_>>())
+        });
+        first.iter().zip(second).map(|(first, second)| first + second).collect::<Vec<f32>>()
+    };
+    for (isa, normalise) in Isa::supported().flat_map(|isa| [(isa, false), (isa, true)]) {
+        let kernels = kernels(isa, 2, DType::F32);
+        let load = |all: &[Tensor]| all.iter().map(|weights| linear(&*kernels, weights, None)).collect();
+        let router = linear(&*kernels, &router, None).parts.remove(0);
+        let experts = Experts { router, gate_up: load(&gate_up), down: load(&down), chosen: 2, normalise };
+        let mixture = kernels.mixture(experts).unwrap();
+        let mix = |input: &Tensor| {
+            let out = random(input.dims()[0], WIDTH, 3);
+            kernels.mix(&out, input, &mixture).unwrap();
+            rows_of(&out)
+        };
+        for (index, (actual, row)) in mix(&input).iter().zip(rows_of(&input)).enumerate() {
+            assert_close(actual, &plain(&row, normalise), 1e-4, (isa, normalise, index));
+            assert_eq!(&mix(&input.narrow(0, index, 1).unwrap())[0], actual);
+        }
+    }
+}

@@ -1,0 +1,193 @@
+use std::ops::Range;
+
+use candle_core::{DType, Device, Result, Tensor};
+use paceline_core::TokenId;
+use paceline_kernels::{Batch, Codes, Format, Isa, Kernels, Linear, QuantisedSource, Quantiser, Source, Token, e4m3};
+use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
+
+use crate::{assert_close, kernels, random, rows_of};
+
+const FORMATS: [Format; 6] = [
+    Format::Fp8 { group: 128 },
+    Format::Fp8 { group: 4096 },
+    Format::Int4 { group: 32, zero_points: true },
+    Format::Int4 { group: 64, zero_points: false },
+    Format::Int4 { group: 128, zero_points: true },
+    Format::Int4 { group: 4096, zero_points: true },
+];
+
+struct Random {
+    shape: (usize, usize),
+    format: Format,
+    order: Option<Vec<u32>>,
+    all: Codes,
+}
+
+impl Random {
+    /// Its scales are ones that the INT4 layout holds exactly, of either sign, and its FP8 codes are normal or 0.
+    fn new(format: Format, (outputs, inputs): (usize, usize), shuffled: bool) -> Self {
+        let (mut rng, groups) = (StdRng::seed_from_u64(1), inputs.div_ceil(format.group()));
+        let mut code = |_| match (format, rng.random::<u8>()) {
+            (Format::Int4 { .. }, code) => code % 16,
+            (_, code) if e4m3::is_nan(code) || code & 0x78 == 0 => 0,
+            (_, code) => code,
+        };
+        let codes = (0..outputs * inputs).map(&mut code).collect();
+        let zeros = match format {
+            Format::Fp8 { .. } => Vec::new(),
+            Format::Int4 { zero_points: true, .. } => (0..outputs * groups).map(code).collect(),
+            Format::Int4 { .. } => vec![8; outputs * groups],
+        };
+        let multiple = |index| if index % groups == 0 { 4095 } else { rng.random_range(-4095..4095) };
+        let scales = (0..outputs * groups).map(multiple).map(|multiple| multiple as f32 / 65536.0).collect();
+        let mut order: Vec<u32> = (0..inputs as u32).collect();
+        order.shuffle(&mut rng);
+        Self { shape: (outputs, inputs), format, order: shuffled.then_some(order), all: Codes { codes, scales, zeros } }
+    }
+}
+
+impl QuantisedSource for Random {
+    fn shape(&self) -> (usize, usize) {
+        self.shape
+    }
+
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn input_order(&self) -> Option<&[u32]> {
+        self.order.as_deref()
+    }
+
+    fn read(&self, rows: Range<usize>) -> Result<Codes> {
+        let own = |len: usize| rows.start * len / self.shape.0..rows.end * len / self.shape.0;
+        let Codes { codes, scales, zeros } = &self.all;
+        Ok(Codes {
+            codes: codes[own(codes.len())].into(),
+            scales: scales[own(scales.len())].into(),
+            zeros: zeros[own(zeros.len())].into(),
+        })
+    }
+}
+
+fn dequantise(source: &dyn QuantisedSource) -> Tensor {
+    source.dequantise().unwrap()
+}
+
+fn multiply(kernels: &dyn Kernels, linear: &Linear, input: &Tensor) -> Vec<Vec<f32>> {
+    let out = Tensor::full(f32::NAN, (input.dims()[0], linear.outputs()), &Device::Cpu).unwrap().contiguous().unwrap();
+    kernels.linear(&out, input, linear).unwrap();
+    rows_of(&out)
+}
+
+/// Whole numbers, so many of them 127 that any 32 have one. Rounding to 8 bits leaves those as they are.
+fn bytes(rows: usize, width: usize) -> Tensor {
+    (random(rows, width, 2) * 256.0).unwrap().clamp(-127.0, 127.0).unwrap()
+}
+
+#[test]
+fn a_quantised_matmul_of_any_shape_is_that_of_its_dequantised_weights() {
+    for (isa, format) in Isa::supported().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+        let kernels = kernels(isa, 3, DType::BF16);
+        for (shape, shuffled) in [((1, 32), false), ((33, 96), true), ((70, 320), false)] {
+            // Beside a matrix of another kind, as where an ignore list splits Q, K and V.
+            let (source, plain) = (Random::new(format, shape, shuffled), random(5, shape.1, 3));
+            let parts = kernels.load_matrices(&[Source::Floats(&plain), Source::Quantised(&source)]).unwrap();
+            let bias = random(1, shape.0 + 5, 4).flatten_all().unwrap();
+            let weights = Tensor::cat(&[&plain, &dequantise(&source)], 0).unwrap().t().unwrap();
+            let linear = Linear { parts, bias: Some(bias.clone()) };
+            for rows in [1, 2, 5, 7, 13, 32, 33, 70] {
+                let input = bytes(rows, shape.1);
+                let expected = input.matmul(&weights).unwrap().broadcast_add(&bias).unwrap();
+                // Only the sums are rounded.
+                let terms = input.abs().unwrap().matmul(&weights.abs().unwrap()).unwrap();
+                let tolerance = 1e-6 * terms.max_all().unwrap().to_scalar::<f32>().unwrap();
+                let case = (isa, format, shape, rows);
+                assert_close(
+                    &multiply(&*kernels, &linear, &input).concat(),
+                    &rows_of(&expected).concat(),
+                    tolerance,
+                    case,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_largest_products_do_not_overflow() {
+    let mut source = Random::new(FORMATS[2], (1, 32), false);
+    source.all = Codes { codes: vec![15; 32], scales: vec![4095.0], zeros: vec![0] };
+    let input = Tensor::new(&[[127f32; 32], [-127.0; 32]], &Device::Cpu).unwrap();
+    for isa in Isa::supported() {
+        let kernels = kernels(isa, 1, DType::BF16);
+        let linear = Linear { parts: kernels.load_matrices(&[Source::Quantised(&source)]).unwrap(), bias: None };
+        let sum = 32.0 * 15.0 * 127.0 * 4095.0;
+        assert_close(&multiply(&*kernels, &linear, &input).concat(), &[sum, -sum], 1e-6 * sum, isa);
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
+    let input = random(70, 320, 2).sin().unwrap();
+    for (isa, format) in Isa::supported().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+        let source = Random::new(format, (100, 320), false);
+        let last_rows = |threads, rows| {
+            let kernels = kernels(isa, threads, DType::BF16);
+            let linear = Linear { parts: kernels.load_matrices(&[Source::Quantised(&source)]).unwrap(), bias: None };
+            multiply(&*kernels, &linear, &input.narrow(0, 70 - rows, rows).unwrap())
+        };
+        let all = last_rows(1, 70);
+        for rows in [1, 2, 3, 4, 6, 7, 12, 13, 33] {
+            assert_eq!(last_rows(3, rows), all[70 - rows..], "{isa} {format:?} {rows}");
+        }
+    }
+}
+
+#[test]
+fn embeddings_come_back_from_an_fp8_table() {
+    for (isa, format) in Isa::supported().flat_map(|isa| [(isa, FORMATS[0]), (isa, FORMATS[1])]) {
+        let (kernels, source) = (kernels(isa, 2, DType::BF16), Random::new(format, (50, 160), false));
+        let table = kernels.load_matrices(&[Source::Quantised(&source)]).unwrap().remove(0);
+        let (mut batch, out) = (Batch::default(), kernels.buffer(DType::F32, 2, 160).unwrap());
+        batch.push([49, 17].map(|token| Token::Known(TokenId(token))), 0, &[]);
+        kernels.embed(&out, &table, 2.0, &batch).unwrap();
+        let doubled = rows_of(&(dequantise(&source) * 2.0).unwrap());
+        assert_eq!(rows_of(&out), [49, 17].map(|row| doubled[row].clone()));
+    }
+}
+
+/// Nearly normal, as trained weights are.
+fn bell_shaped(rows: usize, width: usize) -> Tensor {
+    (0..6).map(|seed| random(rows, width, seed).sin().unwrap()).reduce(|sum, term| (sum + term).unwrap()).unwrap()
+}
+
+fn squared_error(actual: &Tensor, expected: &Tensor) -> f32 {
+    (actual - expected).unwrap().sqr().unwrap().sum_all().unwrap().to_scalar().unwrap()
+}
+
+#[test]
+fn the_search_for_scales_beats_rounding_between_the_extremes() {
+    let weights = bell_shaped(40, 160);
+    let groups = weights.reshape(((), 32)).unwrap();
+    let low = groups.min_keepdim(1).unwrap();
+    let step = ((groups.max_keepdim(1).unwrap() - &low).unwrap() / 15.0).unwrap();
+    let plain = groups.broadcast_div(&step).unwrap().round().unwrap().broadcast_mul(&step).unwrap();
+    let searched = dequantise(&Quantiser::int4(Box::new(weights.clone()), None));
+    assert!(squared_error(&searched, &weights) < 0.9 * squared_error(&plain, &groups));
+}
+
+#[test]
+fn odd_weights_are_quantised_or_refused() {
+    let rows = [[0.0; 32], [3.0; 32], [-1e-12; 32], std::array::from_fn(|input| f32::from(input == 5) * 1e9)];
+    let weights = Tensor::new(&rows, &Device::Cpu).unwrap();
+    for quantiser in [Quantiser::fp8(Box::new(weights.clone())), Quantiser::int4(Box::new(weights), Some(&[0.0; 32]))] {
+        for (actual, expected) in rows_of(&dequantise(&quantiser)).iter().zip(rows) {
+            assert_close(actual, &expected, 1e-5 * expected[5].abs(), quantiser.format());
+        }
+    }
+    let broken = Tensor::new(&[[f32::NAN; 32]], &Device::Cpu).unwrap();
+    assert!(Quantiser::fp8(Box::new(broken)).read(0..1).is_err());
+}
