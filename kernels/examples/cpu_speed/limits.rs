@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use paceline_kernels::Isa;
 
-const TURNS: usize = 4_000_000;
+const TURNS: usize = 2_000_000;
 const READ_BYTES: usize = 512 << 20;
 
 /// For each second, on all threads together.
@@ -65,7 +65,7 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
         });
         done as f64 / start.elapsed().as_secs_f64()
     };
-    (0..5).map(once).fold(0.0, f64::max)
+    (0..12).map(once).fold(0.0, f64::max)
 }
 
 type Loop = unsafe fn() -> usize;

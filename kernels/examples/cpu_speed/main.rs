@@ -7,7 +7,7 @@ mod limits;
 use std::time::Instant;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
-use paceline_core::{BlockId, BlockTable, TokenId};
+use paceline_core::{BlockCopy, BlockId, BlockTable, TokenId};
 use paceline_kernels::{
     Attention, Batch, Heads, Isa, Kernels, Linear, Matrix, Processor, Quantiser, Setup, Source, Token,
 };
@@ -61,15 +61,15 @@ impl Bench {
         }
         let kernels = self.processor.kernels(Setup::new(DType::BF16, HEADS, BLOCK_SIZE))?;
         let matrices = load(&*kernels, width)?;
-        let bytes = matrices.iter().map(Matrix::bytes).sum();
+        let bytes = matrices[..SHAPES.len()].iter().map(Matrix::bytes).sum();
         let linears: Vec<Linear> = matrices.into_iter().map(|part| Linear { parts: vec![part], bias: None }).collect();
-        let weights: usize = SHAPES.iter().map(|(outputs, inputs)| LAYERS * outputs * inputs).sum();
+        let weights: usize = SHAPES.iter().map(|(outputs, inputs)| outputs * inputs).sum();
         let rate = if width == "int4" { self.limits.integer_products } else { self.limits.float_products };
         for rows in wanted {
             let operands = SHAPES.iter().map(|&(outputs, inputs)| Ok((random(rows, outputs)?, random(rows, inputs)?)));
             let operands = operands.collect::<Result<Vec<_>>>()?;
-            self.report(&name(rows), bytes, (rows * weights) as f64 / rate, || {
-                let mut calls = linears.iter().zip(operands.iter().cycle());
+            self.report(&name(rows), bytes, (rows * weights) as f64 / rate, |layer| {
+                let mut calls = linears[layer * SHAPES.len()..].iter().zip(&operands);
                 calls.try_for_each(|(linear, (out, input))| kernels.linear(out, input, linear))
             })?;
         }
@@ -85,38 +85,50 @@ impl Bench {
         let kernels = self.processor.kernels(Setup { fp8_cache, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
         let blocks = context / BLOCK_SIZE;
         let caches = (0..LAYERS).map(|_| kernels.kv_cache(sequences * blocks)).collect::<Result<Vec<_>>>()?;
-        let pass = |tokens: usize| {
-            let (mut batch, rows) = (Batch::default(), sequences * tokens);
-            for sequence in 0..sequences {
-                let table = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
-                batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
-            }
-            let (qkv, rotations) = (random(rows, HEADS.qkv_width())?, random(rows, HEADS.size)?);
-            let (out, kernels, caches) = (random(rows, HEADS.query_width())?, &kernels, &caches);
-            Ok::<_, Error>(move || {
-                let mut layers =
-                    caches.iter().map(|cache| Attention { cache, group: 0, scale: 0.125, head_norms: None });
-                layers.try_for_each(|layer| kernels.attention(&out, &qkv, &rotations, layer, &batch))
-            })
-        };
-        pass(context)?()?;
-        let products = LAYERS * sequences * tokens * (2 * context - tokens) * HEADS.query_width();
-        let bytes = LAYERS * sequences * blocks * kernels.kv_block_bytes();
-        self.report(&name, bytes, products as f64 / self.limits.float_products, pass(tokens)?)
+        let (mut batch, rows) = (Batch::default(), sequences * tokens);
+        for sequence in 0..sequences {
+            let table = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
+            batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
+        }
+        let (qkv, rotations) = (random(rows, HEADS.qkv_width())?, random(rows, HEADS.size)?);
+        let out = random(rows, HEADS.query_width())?;
+        // A page that was never written is one page of zeros, which would stay in the cache.
+        let (host, copies) =
+            (kernels.host_cache(LAYERS, 1)?, (0..sequences * blocks).map(|block| BlockId(block as u32)));
+        kernels.copy_blocks(
+            &caches,
+            &host,
+            &[],
+            &copies.map(|block| BlockCopy { block, slot: 0 }).collect::<Vec<_>>(),
+        )?;
+        let products = sequences * tokens * (2 * context - tokens) * HEADS.query_width();
+        let bytes = sequences * blocks * kernels.kv_block_bytes();
+        self.report(&name, bytes, products as f64 / self.limits.float_products, |layer| {
+            let layer = Attention { cache: &caches[layer], group: 0, scale: 0.125, head_norms: None };
+            kernels.attention(&out, &qkv, &rotations, layer, &batch)
+        })
     }
 
-    fn report(&self, name: &str, bytes: usize, arithmetic_seconds: f64, run: impl Fn() -> Result<()>) -> Result<()> {
+    /// `run` does one layer's work.
+    fn report(
+        &self,
+        name: &str,
+        bytes: usize,
+        arithmetic_seconds: f64,
+        run: impl Fn(usize) -> Result<()>,
+    ) -> Result<()> {
         let (start, mut times) = (Instant::now(), Vec::new());
-        while times.len() < 3 || start.elapsed().as_secs_f64() < 0.5 {
+        while start.elapsed().as_secs_f64() < 0.5 {
             let start = Instant::now();
-            run()?;
+            run(times.len() % LAYERS)?;
             times.push(start.elapsed().as_secs_f64());
         }
+        // Near the best time, as for the limits, since neighbours on the machine can only slow a run.
         times.sort_by(f64::total_cmp);
-        let (seconds, reading_seconds) = (times[times.len() / 2], bytes as f64 / self.limits.bytes);
+        let (seconds, reading_seconds) = (times[times.len() / 20], bytes as f64 / self.limits.bytes);
         let bound = if reading_seconds > arithmetic_seconds { "bandwidth" } else { "arithmetic" };
         let share = 100.0 * reading_seconds.max(arithmetic_seconds) / seconds;
-        println!("{name:40} {:9.2} ms {share:5.0}% of {bound}", seconds * 1e3);
+        println!("{name:40} {:9.0} µs a layer {share:5.0}% of {bound}", seconds * 1e6);
         Ok(())
     }
 }

@@ -50,7 +50,7 @@ impl CpuKernels {
     }
 
     fn blocks(&self, count: usize) -> Result<Tensor> {
-        memory::zeroed::<u8>(self.kv_block_bytes().saturating_mul(count), Pages::Small)
+        memory::zeroed::<u8>(self.kv_block_bytes().saturating_mul(count), Pages::Huge)
     }
 
     fn resolve(&self, token: Token, vocab_size: usize) -> Result<TokenId> {

@@ -10,6 +10,7 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
+    #[inline(always)]
     pub fn of<T>(values: &[T], range: Range<usize>) -> Self {
         Self { start: values.as_ptr().addr() + range.start * size_of::<T>(), bytes: range.len() * size_of::<T>() }
     }
@@ -23,6 +24,11 @@ impl Prefetch {
     pub fn split(self, some: usize, count: usize) -> (Self, Self) {
         let bytes = self.bytes * some / count;
         (Self { bytes, ..self }, Self { start: self.start + bytes, bytes: self.bytes - bytes })
+    }
+
+    #[inline(always)]
+    pub fn all(self) {
+        self.over(1).advance();
     }
 
     /// Spreads the prefetches evenly over a kernel's run, so that memory and arithmetic overlap.

@@ -1,11 +1,10 @@
 //! The unit in which weights, keys and values are stored: a tile of 16 inputs by 16 outputs.
 //!
 //! A tile has one line of 16 outputs for each input, so a matmul multiplies whole lines by one
-//! broadcast input and never sums across lanes. bf16 and FP8 tiles interleave two inputs' lines, as the
-//! bf16 dot product wants them; other instruction sets part them with a shift and a mask.
+//! broadcast input and never sums across lanes. bf16 tiles interleave two inputs' lines, as the bf16
+//! dot product wants them; other instruction sets part them with a shift and a mask.
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::DType;
 use half::{bf16, f16};
 
 use crate::e4m3;
@@ -15,11 +14,22 @@ pub const TILE: usize = LANES * LANES;
 
 pub type Lanes = [f32; LANES];
 
-/// A type that weights and the KV cache are stored in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    F32,
+    F16,
+    Bf16,
+    Fp8,
+    NormalFp8,
+}
+
+/// A type that weights or the KV cache are stored in.
 pub trait Element: Pod + Send + Sync {
-    const KIND: DType;
+    const KIND: Kind;
     /// A value is this many times what `widen` and the kernels read.
     const UNIT: f32 = 1.0;
+    /// What inputs are multiplied by, to keep their products with that within `f32`'s range.
+    const INPUT_SCALE: f32 = 1.0;
 
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
@@ -27,10 +37,11 @@ pub trait Element: Pod + Send + Sync {
     /// Where in a tile the factor from `input` to `output` lies.
     #[inline(always)]
     fn place(input: usize, output: usize) -> usize {
-        if matches!(Self::KIND, DType::BF16 | DType::F8E4M3) {
-            (input / 2 * LANES + output) * 2 + input % 2
-        } else {
-            input * LANES + output
+        match Self::KIND {
+            Kind::F32 | Kind::F16 => input * LANES + output,
+            Kind::Bf16 | Kind::Fp8 => (input / 2 * LANES + output) * 2 + input % 2,
+            // The low bytes of 16-bit words make a line of bf16 pairs, and the high bytes the next.
+            Kind::NormalFp8 => (input / 4 * LANES + output) * 4 + input % 2 * 2 + input / 2 % 2,
         }
     }
 }
@@ -38,7 +49,7 @@ pub trait Element: Pod + Send + Sync {
 macro_rules! element {
     ($type:ty, $kind:ident, $narrow:expr) => {
         impl Element for $type {
-            const KIND: DType = DType::$kind;
+            const KIND: Kind = Kind::$kind;
 
             #[inline(always)]
             fn narrow(value: f32) -> Self {
@@ -53,7 +64,7 @@ macro_rules! element {
     };
 }
 
-element!(bf16, BF16, bf16::from_f32);
+element!(bf16, Bf16, bf16::from_f32);
 element!(f16, F16, f16::from_f32);
 element!(f32, F32, std::convert::identity);
 
@@ -63,7 +74,7 @@ element!(f32, F32, std::convert::identity);
 pub struct Fp8(pub u8);
 
 impl Element for Fp8 {
-    const KIND: DType = DType::F8E4M3;
+    const KIND: Kind = Kind::Fp8;
     const UNIT: f32 = 256.0;
 
     #[inline(always)]
@@ -74,6 +85,38 @@ impl Element for Fp8 {
     #[inline(always)]
     fn widen(self) -> f32 {
         e4m3::decode(self.0) / Self::UNIT
+    }
+}
+
+/// An E4M3 code that is not subnormal. With four zeros between its sign and exponent it is the bf16 of 2^-120 times
+/// its value, which takes SIMD half the work of [`Fp8`].
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct NormalFp8(u8);
+
+impl NormalFp8 {
+    /// The bits of that bf16.
+    pub const MASK: u16 = 0x87F0;
+
+    /// Rounds a subnormal code to 0 or the smallest normal one.
+    #[inline(always)]
+    pub fn new(code: u8) -> Self {
+        Self(if code & 0x78 == 0 { (code + 4) & 0x88 } else { code })
+    }
+}
+
+impl Element for NormalFp8 {
+    const KIND: Kind = Kind::NormalFp8;
+    const UNIT: f32 = (1u128 << 120) as f32;
+    const INPUT_SCALE: f32 = (1u128 << 90) as f32;
+
+    fn narrow(value: f32) -> Self {
+        Self::new(e4m3::encode(value))
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits((i32::from(self.0 as i8) << 20) as u32 & u32::from(Self::MASK) << 16)
     }
 }
 
@@ -111,3 +154,16 @@ macro_rules! with_cache_element {
     };
 }
 pub(crate) use with_cache_element;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_subnormal_codes_move() {
+        for code in 0..=u8::MAX {
+            let moved = (NormalFp8::new(code).widen() * NormalFp8::UNIT - e4m3::decode(code)).abs();
+            assert!(moved <= if code & 0x7F < 8 { 1.0 / 128.0 } else { 0.0 }, "{code}");
+        }
+    }
+}

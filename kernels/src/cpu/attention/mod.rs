@@ -74,8 +74,10 @@ impl<W: Element> Job<'_, W> {
         let mut scratch = cpu.scratch.borrow_mut();
         let partials = scratch.take(tasks.last().map_or(0, |task| task.partials.end));
         let writing = Disjoint::new(partials);
-        cpu.pool.run(tasks.len(), |task| {
-            let task = &tasks[task];
+        cpu.pool.run(tasks.len(), |index| {
+            // A thread usually goes on with the next task.
+            let (task, next) =
+                (&tasks[index], tasks.get(index + 1).map(|next| (&groups[next.group], next.spans.start)));
             // SAFETY: tasks' partials do not overlap.
             let partials = unsafe { writing.slice(task.partials.clone()) };
             THREAD_SCRATCH.with_borrow_mut(|scratch| {
@@ -85,7 +87,8 @@ impl<W: Element> Job<'_, W> {
                         partials.chunks_exact_mut(partial_len).for_each(|partial| Partial::of(partial).clear());
                         let mut work = SpanWork::new(self, multiplier, &groups[task.group], scratch);
                         for span in task.spans.clone() {
-                            work.attend(span, partials);
+                            let own_next = (span + 1 < task.spans.end).then_some((&groups[task.group], span + 1));
+                            work.attend(span, own_next.or(next), partials);
                         }
                     },
                 );

@@ -1,6 +1,7 @@
 //! One group's attention over one span: scores, softmax, weighted sum of values.
 
 use std::f32::consts::LOG2_E;
+use std::ops::Range;
 
 use super::{Group, Job, Partial};
 use crate::cpu::math::{across, exp2, larger};
@@ -20,6 +21,8 @@ pub struct SpanWork<'a, W: 'static> {
     positions: [usize; MAX_ROWS],
     /// Where each tile of a page's keys starts.
     key_depths: Vec<usize>,
+    /// The tiles to prefetch during the current multiplications.
+    upcoming: Vec<usize>,
     /// The multiplier's input: rotated and scaled.
     queries: &'a mut [f32],
     /// `[page][query]`
@@ -49,28 +52,27 @@ impl<'a, W: Element> SpanWork<'a, W> {
         }
         let key_depths = (0..head_size.div_ceil(LANES)).map(|depth| depth * TILE).collect();
         let (scores, sums) = (scores.as_chunks_mut().0, sums.as_chunks_mut().0);
-        Self { job, multiplier, group, positions, key_depths, queries, scores, weights, sums }
+        Self { job, multiplier, group, positions, key_depths, upcoming: Vec::new(), queries, scores, weights, sums }
     }
 
-    /// Merges the span into each query's partial result.
+    /// Merges the span into each query's partial result. `next` is the group and span that will follow.
+    ///
+    /// Pages lie apart, so the hardware cannot guess the next. Scoring prefetches the span's values, and summing those
+    /// prefetches the next span's keys. A sequence's later groups find both in the cache.
     #[inline(always)]
-    pub fn attend(&mut self, span: usize, partials: &mut [f32]) {
+    pub fn attend(&mut self, span: usize, next: Option<(&Group, usize)>, partials: &mut [f32]) {
         let (paging, rows) = (self.job.paging, self.group.queries.len());
-        let seen = self.job.pages(self.group);
-        let pages = seen.start.max(span * SPAN_PAGES)..seen.end.min((span + 1) * SPAN_PAGES);
-        let table = self.job.batch.table(self.group.segment, self.job.layer_group);
-        let mut starts = [0; SPAN_PAGES];
-        for (start, page) in starts.iter_mut().zip(pages.clone()) {
-            *start = paging.page_start(table, self.group.kv_head, page);
-        }
+        let (pages, starts) = self.pages(self.group, span);
         let starts = &starts[..pages.len()];
 
+        self.aim(Some((self.group, span)), paging.values_offset());
         self.score(starts);
         self.hide_unseen_positions(pages);
         let mut softmax = [(0.0, 0.0); MAX_ROWS];
         for (query, softmax) in softmax[..rows].iter_mut().enumerate() {
             *softmax = self.weigh(query, starts.len());
         }
+        self.aim(next, 0);
         self.sum_values(starts);
         for (query, partial) in partials.chunks_exact_mut(Partial::len(paging)).enumerate() {
             let (top_score, total) = softmax[query];
@@ -78,20 +80,35 @@ impl<'a, W: Element> SpanWork<'a, W> {
         }
     }
 
+    /// The pages of a span that a group sees, and where each starts.
+    #[inline(always)]
+    fn pages(&self, group: &Group, span: usize) -> (Range<usize>, [usize; SPAN_PAGES]) {
+        let (seen, table) = (self.job.pages(group), self.job.batch.table(group.segment, self.job.layer_group));
+        let pages = seen.start.max(span * SPAN_PAGES)..seen.end.min((span + 1) * SPAN_PAGES);
+        let mut starts = [0; SPAN_PAGES];
+        for (start, page) in starts.iter_mut().zip(pages.clone()) {
+            *start = self.job.paging.page_start(table, group.kv_head, page);
+        }
+        (pages, starts)
+    }
+
+    /// Lists the tiles of a span's keys or values, by their `offset` in a page.
+    #[inline(always)]
+    fn aim(&mut self, span: Option<(&Group, usize)>, offset: usize) {
+        self.upcoming.clear();
+        if let Some((group, span)) = span.filter(|(group, _)| group.queries.start == 0) {
+            let (pages, starts) = self.pages(group, span);
+            self.upcoming.reserve(SPAN_PAGES * self.key_depths.len());
+            for start in &starts[..pages.len()] {
+                self.upcoming.extend(self.key_depths.iter().map(|depth| start + offset + depth));
+            }
+        }
+    }
+
     #[inline(always)]
     fn score(&mut self, starts: &[usize]) {
-        let rows = self.group.queries.len();
-        // Pages lie apart, so the hardware cannot guess the next. A sequence's later groups find them in the cache.
-        let mut upcoming = starts.iter().filter(|_| self.group.queries.start == 0);
-        let (cache, page_len) = (self.job.cache, self.job.paging.page_len());
-        let mut prefetch = || {
-            for &start in upcoming.by_ref().take(STRIP) {
-                Prefetch::of(cache, start..start + page_len).over(1).advance();
-            }
-        };
-        prefetch();
+        let (rows, mut upcoming) = (self.group.queries.len(), self.upcoming.chunks(STRIP * self.key_depths.len()));
         for (pages, scores) in starts.chunks(STRIP).zip(self.scores.chunks_exact_mut(STRIP * rows)) {
-            prefetch();
             // A short strip repeats its last page, whose second scores nothing reads.
             let panels = std::array::from_fn(|panel| pages[panel.min(pages.len() - 1)]);
             let keys = Strip {
@@ -99,6 +116,7 @@ impl<'a, W: Element> SpanWork<'a, W> {
                 panels,
                 depths: &self.key_depths,
                 prefetch: Prefetch::default(),
+                upcoming: upcoming.next().unwrap_or_default(),
                 resumes: false,
             };
             self.multiplier.multiply(scores, self.queries, rows, &keys);
@@ -106,7 +124,7 @@ impl<'a, W: Element> SpanWork<'a, W> {
     }
 
     #[inline(always)]
-    fn hide_unseen_positions(&mut self, pages: std::ops::Range<usize>) {
+    fn hide_unseen_positions(&mut self, pages: Range<usize>) {
         let rows = self.group.queries.len();
         let latest_first_seen = self.job.first_seen(self.positions[rows - 1]);
         for (page, scores) in pages.zip(self.scores.chunks_exact_mut(rows)) {
@@ -151,11 +169,17 @@ impl<'a, W: Element> SpanWork<'a, W> {
 
     #[inline(always)]
     fn sum_values(&mut self, starts: &[usize]) {
-        let rows = self.group.queries.len();
+        let (rows, mut upcoming) = (self.group.queries.len(), self.upcoming.chunks(STRIP * starts.len()));
         for (strip, sums) in self.sums.chunks_exact_mut(STRIP * rows).enumerate() {
             let panels = std::array::from_fn(|panel| self.job.paging.values_offset() + (strip * STRIP + panel) * TILE);
-            let values =
-                Strip { values: self.job.cache, panels, depths: starts, prefetch: Prefetch::default(), resumes: false };
+            let values = Strip {
+                values: self.job.cache,
+                panels,
+                depths: starts,
+                prefetch: Prefetch::default(),
+                upcoming: upcoming.next().unwrap_or_default(),
+                resumes: false,
+            };
             self.multiplier.multiply(sums, self.weights, rows, &values);
         }
     }

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use half::bf16;
 
 use super::squeeze::{self, Key, squeezed_len};
-use super::tiled::{self, Input, Part, RESTORED_DEPTHS, tile_start};
+use super::tiled::{self, Input, Part, tile_start};
 use super::{Columns, PREFETCH_BYTES, Shape};
 use crate::MatrixSource;
 use crate::cpu::memory::{Plain, THREAD_SCRATCH, read};
@@ -15,6 +15,9 @@ use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Element, LANES};
 use crate::cpu::{Cpu, Isa};
 use crate::kernels::pieces;
+
+/// For a single pass, a squeezed strip is restored this many depths at a time, which stay in L1.
+const RESTORED_DEPTHS: usize = 4;
 
 pub struct Weights<'a, W> {
     pub values: &'a [W],
@@ -67,11 +70,18 @@ impl<W: Element> Weights<'_, W> {
             return work(&Part { tiles: stored, depths: 0..depth, prefetch, resumes: false });
         };
         keys.get(index + 1).into_iter().for_each(Key::prefetch);
+        // Memory has to stay busy while tiles are restored and while they are multiplied, so each prefetches by its
+        // share of the time.
+        let restoring_thirds = match (passes, rows) {
+            (1, ..=5) => 2,
+            (1, 6..=8) => 1,
+            _ => 0,
+        };
         THREAD_SCRATCH.with_borrow_mut(|scratch| {
             for depths in pieces(depth, if passes == 1 { RESTORED_DEPTHS } else { depth }) {
                 let [start, end] = [depths.start, depths.end].map(|depth| tile_start(depth, 0));
                 let upcoming = Prefetch::of(stored, ahead + squeezed_len(start)..ahead + squeezed_len(end));
-                let (meanwhile, prefetch) = tiled::share_prefetch(upcoming, rows, passes);
+                let (meanwhile, prefetch) = upcoming.split(restoring_thirds, 3);
                 let tiles: &mut [u16] = cast_slice_mut(scratch.take((end - start) / 2));
                 isa.vectorize(
                     #[inline(always)]
@@ -109,7 +119,7 @@ pub fn pack<W: Element + Plain>(
             || squeeze::squeeze(cast_slice_mut(out), cast_slice(&whole)),
         )));
     }
-    let rows = rows.to_dtype(W::KIND)?;
+    let rows = rows.to_dtype(W::DTYPE)?;
     for (output, row) in read::<W>(&rows, &[rows.dim(0)?, shape.inputs])?.chunks_exact(shape.inputs).enumerate() {
         tiled::put_row(out, output, row);
     }

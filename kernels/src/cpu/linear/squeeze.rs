@@ -24,7 +24,7 @@ pub struct Key {
 
 impl Key {
     pub fn prefetch(&self) {
-        Prefetch::of(&self.patches, 0..self.patches.len()).over(1).advance();
+        Prefetch::of(&self.patches, 0..self.patches.len()).all();
     }
 }
 

@@ -10,10 +10,6 @@ use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{Multiplier, STRIP, Strip};
 use crate::cpu::tile::{Element, LANES, Lanes, TILE};
 
-/// For a single pass, tiles that are not stored as they are multiplied are restored this many depths at a time, which
-/// stay in L1.
-pub const RESTORED_DEPTHS: usize = 4;
-
 /// Where a tile starts within its strip.
 pub fn tile_start(depth: usize, panel: usize) -> usize {
     (depth * STRIP + panel) * TILE
@@ -90,7 +86,7 @@ impl<'a> Input<'a> {
         let (rows, panels) = (&self.groups[pass], std::array::from_fn(|panel| tile_start(0, panel)));
         let (depths, prefetch) = (&self.tile_starts[..part.depths.len()], part.prefetch.part(pass, self.groups.len()));
         let first_piece = rows.start * self.tile_starts.len() + part.depths.start * rows.len();
-        let strip = Strip { values: part.tiles, panels, depths, prefetch, resumes: part.resumes };
+        let strip = Strip { values: part.tiles, panels, depths, prefetch, upcoming: &[], resumes: part.resumes };
         multiplier.multiply(sums, &self.packed[first_piece * self.piece_len..], rows.len(), &strip);
     }
 }
@@ -103,15 +99,4 @@ pub struct Part<'a, W> {
     pub prefetch: Prefetch,
     /// The sums over earlier depths are there to go on from.
     pub resumes: bool,
-}
-
-/// Memory has to stay busy while tiles are restored and while they are multiplied, so each prefetches by its share of
-/// the time.
-pub fn share_prefetch(all: Prefetch, rows: usize, passes: usize) -> (Prefetch, Prefetch) {
-    let restoring_thirds = match (passes, rows) {
-        (1, ..=5) => 2,
-        (1, 6..=8) => 1,
-        _ => 0,
-    };
-    all.split(restoring_thirds, 3)
 }

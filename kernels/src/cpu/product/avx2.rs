@@ -2,10 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use candle_core::DType;
-
 use super::{Simd, kernel_table};
-use crate::cpu::tile::{Element, Lanes, TILE};
+use crate::cpu::tile::{Element, Kind, Lanes, NormalFp8, TILE};
 
 kernel_table!(kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
 
@@ -24,7 +22,7 @@ impl Simd for Avx2 {
     unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> [__m256; 2] {
         // SAFETY: the caller vouches for AVX2.
         unsafe {
-            if W::KIND == DType::F8E4M3 {
+            if W::KIND == Kind::Fp8 {
                 let halves = fp8_as_f16(tile, word);
                 return [
                     _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
@@ -63,15 +61,32 @@ unsafe fn eight_factors<W: Element>(tile: &[W; TILE], word: usize, lane: usize) 
     // SAFETY: the caller vouches for AVX2 and F16C, and each load is of a slice of just its size.
     unsafe {
         match W::KIND {
-            DType::BF16 => {
-                let pairs = _mm256_loadu_si256(tile[W::place(word & !1, lane)..][..16].as_ptr().cast());
+            Kind::Bf16 | Kind::NormalFp8 => {
+                let pairs = eight_pairs(tile, word / 2, lane);
                 _mm256_castsi256_ps(match word % 2 {
                     0 => _mm256_slli_epi32::<16>(pairs),
                     _ => _mm256_and_si256(pairs, _mm256_set1_epi32(!0xFFFF)),
                 })
             }
-            DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(tile[W::place(word, lane)..][..8].as_ptr().cast())),
+            Kind::F16 => _mm256_cvtph_ps(_mm_loadu_si128(tile[W::place(word, lane)..][..8].as_ptr().cast())),
             _ => _mm256_loadu_ps(tile[W::place(word, lane)..][..8].as_ptr().cast()),
         }
+    }
+}
+
+/// The factors from two inputs, in bf16.
+#[inline(always)]
+unsafe fn eight_pairs<W: Element>(tile: &[W; TILE], pair: usize, lane: usize) -> __m256i {
+    // SAFETY: the caller vouches for AVX2, and each load is of a slice of just its size.
+    unsafe {
+        if W::KIND == Kind::Bf16 {
+            return _mm256_loadu_si256(tile[W::place(2 * pair, lane)..][..16].as_ptr().cast());
+        }
+        let codes = _mm256_loadu_si256(tile[W::place(pair / 2 * 4, lane)..][..32].as_ptr().cast());
+        let spread = match pair % 2 {
+            0 => _mm256_maddubs_epi16(_mm256_set1_epi16(16), codes),
+            _ => _mm256_srai_epi16::<4>(codes),
+        };
+        _mm256_and_si256(spread, _mm256_set1_epi16(NormalFp8::MASK as i16))
     }
 }

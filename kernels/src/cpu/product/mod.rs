@@ -13,12 +13,11 @@ mod portable;
 
 use std::ops::Range;
 
-use candle_core::DType;
 use half::bf16;
 
 use super::Isa;
 use super::prefetch::Prefetch;
-use super::tile::{Element, LANES, Lanes, TILE};
+use super::tile::{Element, Kind, LANES, Lanes, TILE};
 
 /// Panels that one call multiplies by.
 pub const STRIP: usize = 2;
@@ -33,6 +32,8 @@ pub struct Strip<'a, W> {
     pub depths: &'a [usize],
     /// To bring into the cache meanwhile.
     pub prefetch: Prefetch,
+    /// Where tiles start that are brought in too, one for each that is read.
+    pub upcoming: &'a [usize],
     /// The output has the sums over earlier tiles, to go on from.
     pub resumes: bool,
 }
@@ -49,7 +50,7 @@ pub struct Multiplier<W: 'static> {
 
 impl<W: Element> Multiplier<W> {
     pub fn new(isa: Isa) -> Self {
-        let bf16_input = isa == Isa::Avx512Bf16 && W::KIND == DType::BF16;
+        let bf16_input = isa == Isa::Avx512Bf16 && matches!(W::KIND, Kind::Bf16 | Kind::NormalFp8);
         let kernels = match isa {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 if bf16_input => avx512::dot_kernels(),
@@ -68,10 +69,6 @@ impl<W: Element> Multiplier<W> {
         (0..groups).map(move |group| rows * group / groups..rows * (group + 1) / groups)
     }
 
-    pub fn rounds_input(&self) -> bool {
-        self.bf16_input
-    }
-
     /// The `f32` words that 16 inputs take.
     #[inline(always)]
     pub fn piece_len(&self) -> usize {
@@ -81,6 +78,7 @@ impl<W: Element> Multiplier<W> {
     /// Stores `values` as piece number `piece` of an input.
     #[inline(always)]
     pub fn put(&self, input: &mut [f32], piece: usize, values: &Lanes) {
+        let values = &values.map(|value| value * W::INPUT_SCALE);
         if self.bf16_input {
             let piece: &mut [bf16] = bytemuck::cast_slice_mut(&mut input[piece * LANES / 2..][..LANES / 2]);
             for (out, &value) in piece.iter_mut().zip(values) {
@@ -137,6 +135,7 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
     let words = LANES / S::INPUTS_PER_WORD;
     let input = &input[..strip.depths.len() * ROWS * words];
     let mut prefetcher = strip.prefetch.over(strip.depths.len() * STRIP / PANELS);
+    let mut upcoming = strip.upcoming.as_chunks::<PANELS>().0.iter();
     for (panels, out) in
         strip.panels.as_chunks::<PANELS>().0.iter().zip(out[..STRIP * ROWS].chunks_exact_mut(PANELS * ROWS))
     {
@@ -152,13 +151,16 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
             }
             for (depth, input) in strip.depths.iter().zip(input.chunks_exact(ROWS * words)) {
                 prefetcher.advance();
+                for &start in upcoming.next().into_iter().flatten() {
+                    Prefetch::of(strip.values, start..start + TILE).all();
+                }
                 let tiles: [&[W; TILE]; PANELS] = std::array::from_fn(|panel| {
                     strip.values[panels[panel] + depth..].first_chunk().expect("a whole tile")
                 });
-                // By pairs, so that which half of a bf16 pair is meant is known at compile time.
-                for pair in 0..LANES / 2 {
-                    for half in 0..2 / S::INPUTS_PER_WORD {
-                        let word = pair * (2 / S::INPUTS_PER_WORD) + half;
+                // By fours, so that which part of a 32-bit word is meant is known at compile time.
+                for four in 0..LANES / 4 {
+                    for part in 0..4 / S::INPUTS_PER_WORD {
+                        let word = four * (4 / S::INPUTS_PER_WORD) + part;
                         let mut factors = [S::splat(0.0); PANELS];
                         for panel in 0..PANELS {
                             factors[panel] = S::factors(tiles[panel], word);

@@ -14,34 +14,73 @@ pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn
     unsafe { multiply::<Avx2>(input, rows, strip, store) }
 }
 
-struct Avx2;
+/// Two rows' chains of additions keep the processor busier than one.
+const ROWS_AT_ONCE: usize = 2;
+
+/// A block's part for 8 outputs, unpacked.
+struct Avx2 {
+    codes: [__m256i; 8],
+    multiples: __m256,
+    zeros: __m256,
+    /// Of their panel.
+    half: usize,
+}
 
 impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block) {
-        for (eighth, words) in header.as_chunks::<8>().0.iter().enumerate() {
+        for quarter in 0..4 {
+            let (sums, last_sums) = sums[quarter / 2 * rows.len()..][..rows.len()].as_chunks_mut::<ROWS_AT_ONCE>();
+            let (rows, last_rows) = rows.as_chunks::<ROWS_AT_ONCE>();
             // SAFETY: the caller vouches for AVX2 and FMA.
             unsafe {
-                let (nibble, words) = (_mm256_set1_epi8(15), _mm256_cvtepu16_epi32(cast(*words)));
-                let multiples = _mm256_cvtepi32_ps(_mm256_srli_epi32::<4>(words));
-                let zeros = _mm256_cvtepi32_ps(_mm256_and_si256(words, _mm256_set1_epi32(15)));
-                let mut codes = [nibble; 8];
-                for (line, outputs) in block.iter().enumerate() {
-                    let both: __m256i = cast(outputs.as_chunks::<8>().0[eighth]);
-                    codes[2 * line] = _mm256_and_si256(both, nibble);
-                    codes[2 * line + 1] = _mm256_and_si256(_mm256_srli_epi16::<4>(both), nibble);
+                let part = Self::unpack(header, block, quarter);
+                for (sums, rows) in sums.iter_mut().zip(rows) {
+                    part.add_rows(sums, rows);
                 }
-                for (sums, row) in sums[eighth / 2 * rows.len()..][..rows.len()].iter_mut().zip(rows) {
-                    let mut pairs = _mm256_setzero_si256();
-                    for (codes, &word) in codes.iter().zip(&row.words) {
-                        pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(*codes, _mm256_set1_epi32(word)));
-                    }
-                    let dots = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                    let centred = _mm256_fnmadd_ps(zeros, _mm256_set1_ps(row.sum), dots);
-                    let scales = _mm256_mul_ps(multiples, _mm256_set1_ps(row.scale));
-                    let sums = &mut sums.as_chunks_mut::<8>().0[eighth % 2];
-                    *sums = cast(_mm256_fmadd_ps(centred, scales, cast(*sums)));
+                for (sums, row) in last_sums.iter_mut().zip(last_rows) {
+                    part.add_rows(std::array::from_mut(sums), std::array::from_ref(row));
                 }
+            }
+        }
+    }
+}
+
+impl Avx2 {
+    #[inline(always)]
+    unsafe fn unpack(header: &Header, block: &Block, quarter: usize) -> Self {
+        // SAFETY: the caller vouches for AVX2.
+        unsafe {
+            let (nibble, words) =
+                (_mm256_set1_epi8(15), _mm256_cvtepu16_epi32(cast(header.as_chunks::<8>().0[quarter])));
+            let multiples = _mm256_cvtepi32_ps(_mm256_srli_epi32::<4>(words));
+            let zeros = _mm256_cvtepi32_ps(_mm256_and_si256(words, _mm256_set1_epi32(15)));
+            let mut codes = [nibble; 8];
+            for (line, outputs) in block.iter().enumerate() {
+                let both: __m256i = cast(outputs.as_chunks::<8>().0[quarter]);
+                codes[2 * line] = _mm256_and_si256(both, nibble);
+                codes[2 * line + 1] = _mm256_and_si256(_mm256_srli_epi16::<4>(both), nibble);
+            }
+            Self { codes, multiples, zeros, half: quarter % 2 }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_rows<const ROWS: usize>(&self, sums: &mut [Lanes; ROWS], rows: &[Piece; ROWS]) {
+        // SAFETY: the caller vouches for AVX2 and FMA.
+        unsafe {
+            let mut pairs = [_mm256_setzero_si256(); ROWS];
+            for (word, &codes) in self.codes.iter().enumerate() {
+                for (pairs, row) in pairs.iter_mut().zip(rows) {
+                    *pairs = _mm256_add_epi16(*pairs, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(row.words[word])));
+                }
+            }
+            for ((sums, row), pairs) in sums.iter_mut().zip(rows).zip(pairs) {
+                let dots = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                let centred = _mm256_fnmadd_ps(self.zeros, _mm256_set1_ps(row.sum), dots);
+                let scales = _mm256_mul_ps(self.multiples, _mm256_set1_ps(row.scale));
+                let sums = &mut sums.as_chunks_mut::<8>().0[self.half];
+                *sums = cast(_mm256_fmadd_ps(centred, scales, cast(*sums)));
             }
         }
     }
