@@ -2,6 +2,7 @@
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
+use paceline_engine::Speculation;
 use paceline_server::Overload;
 
 use crate::device::DeviceFlags;
@@ -12,6 +13,7 @@ use crate::vllm_flags::VllmFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const MAX_TOKENS: u64 = 1 << 32;
+const MAX_OFFLOAD_GIB: f64 = 65536.0;
 
 #[derive(Args)]
 pub struct Serve {
@@ -68,12 +70,18 @@ pub struct Serve {
     /// The size of the KV pool [default: 4 GiB or one context on a CPU, all that is left on a GPU]
     #[arg(long, value_parser = tokens)]
     pub kv_cache_tokens: Option<usize>,
+    /// GiB of host memory for evicted KV blocks, such as 8 or 0.5
+    #[arg(long = "kv-offload-gb", default_value = "0", value_parser = gibibytes, allow_negative_numbers = true, value_name = "N")]
+    pub kv_offload_bytes: u64,
     /// Reuse the KV blocks of prefixes seen before (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
     /// Compute every prompt in full
     #[arg(long)]
     pub no_enable_prefix_caching: bool,
+    /// Guess tokens from the context: '{"method":"ngram","num_speculative_tokens":4}'
+    #[arg(long, value_parser = crate::speculation::parse, value_name = "JSON")]
+    pub speculative_config: Option<Speculation>,
     /// Refuse a request when this many are waiting
     #[arg(long, default_value_t = 16384)]
     pub max_queue: usize,
@@ -123,6 +131,12 @@ pub fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("expected a share above 0, up to 1")
+}
+
+fn gibibytes(text: &str) -> Result<u64, String> {
+    let amount = text.parse::<f64>().ok().filter(|amount| (0.0..=MAX_OFFLOAD_GIB).contains(amount));
+    let bytes = amount.map(|amount| (amount * f64::from(1 << 30)).ceil() as u64);
+    bytes.ok_or_else(|| format!("expected GiB from 0 to {MAX_OFFLOAD_GIB}, such as 8 or 0.5"))
 }
 
 fn overload(text: &str) -> Result<Overload, &'static str> {

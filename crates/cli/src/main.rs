@@ -6,6 +6,7 @@ mod flags;
 mod pace;
 mod precision;
 mod serve;
+mod speculation;
 mod text_flags;
 mod vllm_flags;
 

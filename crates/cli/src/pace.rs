@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use paceline_engine::{CostModel, Pace, Work};
+use paceline_engine::{Config, CostModel, Pace, Work};
 
 /// A prompt that any chat has, for saying whether a first token can come in time at all.
 const SHORT_PROMPT: usize = 16;
+/// For workloads whose pauses are long and whose contexts are dear.
+const LONG_KEEP: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Args)]
 pub struct PaceFlags {
@@ -24,6 +26,9 @@ pub struct PaceFlags {
     /// What to do with a request that other traffic would keep from the target [default: queue]
     #[arg(long, ignore_case = true)]
     on_overload: Option<Overload>,
+    /// How long a returning conversation's context outlives one-off traffic, or off [default: 5min; 30min for rag and agent]
+    #[arg(long, value_parser = |text: &str| unless_off(text, time), value_name = "TIME")]
+    keep_context: Option<Setting<Duration>>,
     /// What this server costs, for the spend in /stats and in each reply's timings
     #[arg(long, value_parser = dollars, value_name = "DOLLARS")]
     pub hourly_cost: Option<f64>,
@@ -79,6 +84,14 @@ impl PaceFlags {
         }
     }
 
+    pub fn keep_context(&self) -> Duration {
+        match (self.keep_context, self.profile) {
+            (Some(setting), _) => setting.0.unwrap_or_default(),
+            (None, Some(Profile::Rag | Profile::Agent)) => LONG_KEEP,
+            (None, _) => Config::default().keep_context,
+        }
+    }
+
     pub fn pace(&self) -> Result<Pace> {
         let usual = self.defaults().pace;
         let mut pace = Pace {
@@ -120,7 +133,9 @@ fn unless_off<T>(text: &str, parse: fn(&str) -> Result<T, &'static str>) -> Resu
 fn time(text: &str) -> Result<Duration, &'static str> {
     let in_seconds =
         |(suffix, unit): (&str, f64)| Some(text.strip_suffix(suffix)?.trim_end().parse::<f64>().ok()? * unit);
-    let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0)].into_iter().find_map(in_seconds);
+    let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)]
+        .into_iter()
+        .find_map(in_seconds);
     let seconds = seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 86_400.0);
     seconds
         .map(Duration::from_secs_f64)

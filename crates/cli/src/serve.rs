@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use paceline_core::Runner;
+use paceline_core::{CacheShape, Runner};
 use paceline_engine::{Config, Engine, Identity, Options, warm_up};
 use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
 use paceline_server::{ServedModel, Service};
@@ -27,6 +27,10 @@ const BACKLOG: u32 = 4096;
 
 pub fn run(flags: &Serve) -> Result<()> {
     flags.vllm.check()?;
+    ensure!(
+        flags.kv_offload_bytes == 0 || !flags.no_enable_prefix_caching,
+        "--kv-offload-gb keeps cached prefixes, so it cannot go with --no-enable-prefix-caching",
+    );
     let started = Instant::now();
     // A port that is taken shows before a long download, but nothing listens until the model can answer.
     let cannot_listen = || format!("cannot listen on {}:{} (--host, --port)", flags.host, flags.port);
@@ -67,10 +71,11 @@ fn load(flags: &Serve) -> Result<Service> {
     let (mut runner, text) =
         (runner?, text.map_err(|_| anyhow!("the tokenizer in {} cannot be loaded", folder.display()))??);
 
-    let pool_tokens = runner.cache_shape().tokens();
-    let context_len = fit_context(options.context_len, pool_tokens, flags)?;
+    let cache = runner.cache_shape();
+    let (pool_tokens, context_len) = (cache.tokens(), fit_context(options.context_len, cache, flags)?);
     let (names, dtype) = (flags.names(model), runner.dtype_name());
     tracing::info!("{model}: {dtype} on {processor}, a context of {context_len} tokens, a KV pool of {pool_tokens}");
+    report_offload(cache, flags)?;
     if random_weights {
         tracing::warn!("the weights are random (--load-format dummy), so replies are nonsense");
     }
@@ -87,6 +92,8 @@ fn load(flags: &Serve) -> Result<Service> {
         max_queue: flags.max_queue,
         prefix_caching: !flags.no_enable_prefix_caching,
         pace,
+        keep_context: flags.pace.keep_context(),
+        speculation: flags.speculative_config,
     };
     let costs = warm_up(&mut runner, &scheduler, context_len).context("the model cannot run")?;
     warn_if_out_of_reach(pace, &costs);
@@ -125,7 +132,7 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
     Ok(LoadOptions {
         processor: processor.clone(),
         precision: flags.precision.precision(),
-        offload_bytes: 0,
+        offload_bytes: flags.kv_offload_bytes,
         random_weights: flags.load_format == LoadFormat::Dummy,
         block_size: flags.block_size,
         kv_cache_tokens: flags.kv_cache_tokens,
@@ -138,8 +145,17 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
     })
 }
 
+fn report_offload(cache: CacheShape, flags: &Serve) -> Result<()> {
+    if flags.kv_offload_bytes > 0 {
+        ensure!(cache.offload_tokens() > 0, "--kv-offload-gb is too small for one KV block of this model");
+        tracing::info!("host memory holds {} tokens of evicted KV blocks", cache.offload_tokens());
+    }
+    Ok(())
+}
+
 /// A request must fit the pool on its own, or it could never finish.
-fn fit_context(context_len: usize, pool_tokens: usize, flags: &Serve) -> Result<usize> {
+fn fit_context(context_len: usize, cache: CacheShape, flags: &Serve) -> Result<usize> {
+    let pool_tokens = cache.longest_sequence();
     if context_len > pool_tokens {
         ensure!(
             flags.max_model_len.is_none(),

@@ -27,6 +27,36 @@ impl CacheShape {
     pub fn tokens(self) -> usize {
         self.blocks / self.groups.count() * self.block_size
     }
+
+    /// The same for host memory.
+    pub fn offload_tokens(self) -> usize {
+        self.host_slots / self.groups.count() * self.block_size
+    }
+
+    /// The first block that a token in block number `index` may see in `group`.
+    pub fn first_needed(self, group: usize, index: usize) -> usize {
+        self.groups.first_seen(group, index * self.block_size) / self.block_size
+    }
+
+    /// The most blocks that one token's window touches.
+    pub fn window_blocks(self) -> usize {
+        self.groups.window.saturating_sub(1).div_ceil(self.block_size) + 1
+    }
+
+    /// The blocks that a sequence of this length cannot do without.
+    pub fn blocks_for(self, tokens: usize) -> usize {
+        let blocks = tokens.div_ceil(self.block_size);
+        self.groups.full * blocks + self.groups.sliding * blocks.min(self.window_blocks())
+    }
+
+    /// The most tokens of a sequence that has the pool to itself. Windows let that be more than [`Self::tokens`].
+    pub fn longest_sequence(self) -> usize {
+        if self.blocks / self.groups.count() < self.window_blocks() {
+            return self.tokens();
+        }
+        let for_full_groups = self.blocks - self.groups.sliding * self.window_blocks();
+        for_full_groups.checked_div(self.groups.full).map_or(u32::MAX as usize, |blocks| blocks * self.block_size)
+    }
 }
 
 /// A model's layers, in groups of one size. A block holds its tokens for the layers of one group, whichever that is,

@@ -11,7 +11,7 @@ use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Readings};
 use crate::observer::Observer;
 use crate::state::{Choice, Client, Shared, State};
 use crate::stats::{Live, Setup, Snapshot};
@@ -53,7 +53,13 @@ impl Engine {
         let cache = runner.cache_shape();
         let scheduler = Scheduler::new(options.scheduler, cache, options.costs.clone());
         let (identity, pace) = (options.identity.clone(), options.scheduler.pace);
-        let setup = Setup { identity, pace, cache, hourly_cost: options.hourly_cost };
+        let setup = Setup {
+            identity,
+            pace,
+            cache,
+            speculation: options.scheduler.speculation,
+            hourly_cost: options.hourly_cost,
+        };
         let metrics = Arc::new(Metrics::new(&setup, options.vllm_metrics, options.gpu_sensors.clone()));
         let observer = Observer::new(options, Arc::clone(&metrics))?;
         let shared = Arc::new(Shared {
@@ -107,7 +113,10 @@ impl Engine {
 
     /// In Prometheus' text format.
     pub fn metrics(&self) -> String {
-        self.shared.metrics.render(|| (self.load(), self.shared.now()))
+        self.shared.metrics.render(|| {
+            let (state, uptime) = (self.shared.state.lock(), self.shared.now());
+            Readings { load: state.scheduler.load(uptime), offload_usage: state.scheduler.offload_usage(), uptime }
+        })
     }
 
     /// The last `window`, which is at most [`LONGEST_WINDOW`](crate::LONGEST_WINDOW).
@@ -119,6 +128,7 @@ impl Engine {
         let snapshot = Snapshot {
             window: state.observer.history.window(window, now),
             load,
+            offload_usage: state.scheduler.offload_usage(),
             live: Live::new(state.live_requests(), &self.setup.pace, window, now),
             step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             recent: state.observer.recent.newest_first().cloned().collect(),

@@ -16,7 +16,7 @@ mod warm_up;
 pub use engine::{Engine, Options, SubmitError, Updates};
 pub use metrics::Identity;
 pub use paceline_scheduler::{
-    Config, CostModel, Load, Pace, Prompt, Refusal, Request, Tier, Timeline, TokenTime, Work,
+    Config, CostModel, Load, Pace, Prompt, Refusal, Request, Speculation, Tier, Timeline, TokenTime, Work,
 };
 pub use record::RequestDetail;
 pub use stats::{LONGEST_WINDOW, Stats};

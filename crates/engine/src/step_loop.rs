@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use paceline_core::{Runner, RunnerError, SequenceId, Step};
+use paceline_core::{Runner, RunnerError, SequenceId, Step, TokenMask};
 
 use crate::state::Shared;
 
@@ -37,8 +37,7 @@ fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError
             complete(shared, runner, &earlier)?;
         }
         if let Some(rows) = rows {
-            let masks = shared.state.lock().masks(&rows);
-            runner.sample(&masks)?;
+            runner.sample(&masks(shared, &rows))?;
             if runner.overlaps_steps() {
                 in_flight = Some(rows);
             } else {
@@ -70,6 +69,13 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
         shared.work.wait(&mut state);
     }
     Next::Stop
+}
+
+fn masks(shared: &Shared, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
+    let mut state = shared.state.lock();
+    let masks = state.masks(rows);
+    state.scheduler.note_masks(rows, &masks);
+    masks
 }
 
 fn complete(shared: &Shared, runner: &mut dyn Runner, rows: &[SequenceId]) -> Result<(), RunnerError> {

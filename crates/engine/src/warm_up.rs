@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_core::{
-    BlockId, BlockTable, Draw, Input, RequestId, Row, Runner, RunnerError, Sampling, SequenceId, Step, TokenId,
+    BlockCopy, BlockId, BlockTable, Draw, Input, RequestId, Row, Runner, RunnerError, Sampling, SequenceId, Step,
+    TokenId,
 };
 use paceline_scheduler::{Config, CostModel, Work};
 
@@ -12,11 +13,13 @@ use paceline_scheduler::{Config, CostModel, Work};
 const TIME_WITHOUT_TARGET: Duration = Duration::from_millis(150);
 const TIME_WITH_TARGET: Duration = Duration::from_millis(800);
 const DEEPEST: usize = 2048;
+const COPIED_BLOCKS: usize = 16;
 
 /// Sequences that each have this many tokens from this position on.
 type Probe = (usize, usize, usize);
 
 pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> Result<CostModel, RunnerError> {
+    let cache = runner.cache_shape();
     let end = Instant::now() + if config.pace.is_set() { TIME_WITH_TARGET } else { TIME_WITHOUT_TARGET };
     let (most_rows, most_tokens) =
         (config.max_running.min(config.step_tokens), config.step_tokens.min(context_len / 2).max(1));
@@ -24,9 +27,9 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
 
     // Every position maps to one block, so a deep context costs neither time to fill nor memory. That block must
     // have been written, though. These first steps also wake the device, and so are not typical.
-    let filled = runner.cache_shape().block_size.min(context_len / 2).min(DEEPEST);
+    let filled = cache.block_size.min(context_len / 2).min(DEEPEST);
     for position in (0..filled).step_by(most_tokens) {
-        time(runner, (1, most_tokens.min(filled - position), position))?;
+        time(runner, (1, most_tokens.min(filled - position), position), 0)?;
     }
     // The most telling first, since time may run out.
     let probes =
@@ -35,15 +38,30 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
     for (rows, tokens, position) in [&[(1, 1, 0)][..], &probes, &larger].concat().repeat(2) {
         let probe =
             (rows.min(most_rows), tokens.min(most_tokens), position.min(filled.max(context_len / 2)).saturating_sub(1));
-        let work = vec![Work::new(probe.2, probe.1, 1); probe.0].into_iter().sum();
+        let work = vec![Work::in_groups(cache.groups, probe.2, probe.1, 1); probe.0].into_iter().sum();
         if costs.predict(work).is_none_or(|needed| needed < end.saturating_duration_since(Instant::now())) {
-            costs.learn(work, time(runner, probe)?);
+            costs.learn(work, time(runner, probe, 0)?);
         }
+    }
+    let copied = COPIED_BLOCKS.min(cache.host_slots).min(cache.blocks);
+    if copied > 0 {
+        costs.set_copy_time(copy_time(runner, copied)?);
     }
     Ok(costs)
 }
 
-fn time(runner: &mut dyn Runner, (rows, tokens, position): Probe) -> Result<Duration, RunnerError> {
+/// The quickest of a few tries, since the first also makes the memory resident.
+fn copy_time(runner: &mut dyn Runner, blocks: usize) -> Result<Duration, RunnerError> {
+    let (mut plain, mut copying) = (Duration::MAX, Duration::MAX);
+    for _ in 0..3 {
+        plain = plain.min(time(runner, (1, 1, 0), 0)?);
+        copying = copying.min(time(runner, (1, 1, 0), blocks)?);
+    }
+    Ok(copying.saturating_sub(plain) / (2 * blocks as u32))
+}
+
+/// The step also saves and restores `copied` blocks.
+fn time(runner: &mut dyn Runner, (rows, tokens, position): Probe, copied: usize) -> Result<Duration, RunnerError> {
     let (blocks, sampling) =
         ((position + tokens).div_ceil(runner.cache_shape().block_size), Arc::new(Sampling::greedy()));
     let groups = runner.cache_shape().groups.count();
@@ -55,7 +73,12 @@ fn time(runner: &mut dyn Runner, (rows, tokens, position): Probe) -> Result<Dura
         scoring: None,
         draw: Some(Draw { sampling: Arc::clone(&sampling), seed: 0, drafts: 0, history: None }),
     };
-    let (step, start) = (Step { rows: (0..rows).map(row).collect(), ..Step::default() }, Instant::now());
+    let step = Step {
+        rows: (0..rows).map(row).collect(),
+        saves: (0..copied).map(|slot| BlockCopy { block: BlockId(0), slot }).collect(),
+        restores: (0..copied).map(|slot| BlockCopy { block: BlockId(slot as u32), slot }).collect(),
+    };
+    let start = Instant::now();
     runner.submit(step)?;
     runner.sample(&vec![None; rows])?;
     runner.wait()?;

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use ahash::HashMap;
 use paceline_core::SequenceId;
 
-use crate::queue::{Class, Lane, Ticket};
-use crate::{Event, Scheduler, Work};
+use crate::queue::{Class, Ticket};
+use crate::sequence::{Rank, Sequence, shares_unwritten};
+use crate::{Event, Scheduler};
 
 /// Why the head of the queue is not admitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,20 +23,34 @@ impl Scheduler {
     /// False if that has to wait for the step in flight, whose blocks cannot be taken.
     pub(crate) fn grow_tables(&mut self, now: Duration) -> bool {
         let block_size = self.pool.block_size();
-        while self.running.iter().filter(|rank| self.sequences[&rank.id].needs_block(block_size)).count()
-            > self.pool.available()
-        {
-            if !self.preempt_least_important(now) {
-                return false;
-            }
+        if !shares_unwritten(&self.pool) {
+            // Before anything is allocated, which might evict what they are about to find.
+            let readers = self.running.iter().map(|rank| rank.id).filter(|id| self.sequences[id].remaining() > 1);
+            readers.collect::<Vec<_>>().into_iter().for_each(|id| self.catch_up(id));
         }
-        for rank in &self.running {
-            let sequence = self.sequences.get_mut(&rank.id).expect("a running sequence");
-            if sequence.needs_block(block_size) {
-                sequence.table.push(self.pool.allocate(rank.id));
-            }
+        let missing = |rank: &Rank, sequences: &HashMap<_, Sequence>| {
+            Some((rank.id, sequences[&rank.id].missing_blocks(block_size))).filter(|&(_, blocks)| blocks > 0)
+        };
+        let mut short: Vec<_> = self.running.iter().filter_map(|rank| missing(rank, &self.sequences)).collect();
+        while short.iter().map(|&(_, blocks)| blocks).sum::<usize>() > self.pool.available() {
+            let Some(preempted) = self.preempt_least_important(now) else { return false };
+            short.pop_if(|&mut (id, _)| id == preempted);
+        }
+        for (id, _) in short {
+            let sequence = self.sequences.get_mut(&id).expect("a running sequence");
+            sequence.tables.grow(sequence.planned + 1, 0, &mut self.pool, id);
         }
         true
+    }
+
+    pub(crate) fn catch_up(&mut self, id: SequenceId) {
+        let unneeded = self.sequences.get_mut(&id).expect("a running sequence").catch_up(&mut self.pool);
+        self.release(id, unneeded);
+    }
+
+    /// Without a spare block for each table of this many sequences, one would be preempted within a few steps.
+    pub(crate) fn spare_blocks(&self, sequences: usize) -> usize {
+        sequences * self.pool.shape.groups.count()
     }
 
     /// Admits in strict order, so that small requests cannot keep a large one out for ever, and preempts for a
@@ -47,13 +63,13 @@ impl Scheduler {
                 self.held_back = Some(HeldBack::Slots);
                 break;
             }
-            let (id, overdue) = self.queue.in_order((!outranks).then_some(now)).next().expect("a waiting sequence");
+            let (id, overdue) = self.queue.head((!outranks).then_some(now)).expect("a waiting sequence");
             while let Some(obstacle) = self.obstacle(id) {
                 if overdue || self.running.last().is_none_or(|last| last.class <= best) {
                     self.held_back = Some(obstacle);
                     return true;
                 }
-                if !self.preempt_least_important(now) {
+                if self.preempt_least_important(now).is_none() {
                     return false;
                 }
             }
@@ -65,52 +81,61 @@ impl Scheduler {
     /// Puts a sequence that does not run into the queue.
     pub(crate) fn enqueue(&mut self, id: SequenceId) {
         let sequence = &self.sequences[&id];
-        let lane = Lane { class: sequence.rank.class, late: sequence.late, account: sequence.account.clone() };
-        let tokens = sequence.unread() + self.lengths.remaining(sequence);
-        self.queue.push(id, Ticket { lane, arrived: self.requests[&id.request].timeline.arrived, tokens });
+        let ticket = Ticket {
+            class: sequence.rank.class,
+            late: sequence.late,
+            account: sequence.account.clone(),
+            arrived: self.requests[&id.request].timeline.arrived,
+            waiting_since: sequence.waiting_since,
+            tokens: sequence.unread().saturating_add(self.lengths.remaining(sequence)),
+        };
+        self.queue.push(id, ticket);
     }
 
     fn obstacle(&mut self, id: SequenceId) -> Option<HeldBack> {
         if self.running.len() >= self.config.max_running {
             return Some(HeldBack::Slots);
         }
-        let sequence = self.sequences.get_mut(&id).expect("a waiting sequence");
-        // Without a spare block for each that runs, the newcomer would be preempted within a few steps.
-        if sequence.blocks_needed(&self.pool, self.config.prefix_caching) + self.running.len() > self.pool.available() {
+        let needed = self.sequences.get_mut(&id).expect("a waiting sequence").blocks_needed(&self.pool);
+        if needed + self.spare_blocks(self.running.len()) > self.pool.available() {
             return Some(HeldBack::Blocks);
         }
-        let (newcomer, running) = (&self.sequences[&id], self.running.iter().map(|rank| &self.sequences[&rank.id]));
-        let streams = running.filter(|sequence| sequence.streams()).map(|sequence| Work::new(sequence.len(), 1, 1));
-        (newcomer.streams() && !self.pacer().has_room(streams.sum(), newcomer.reading())).then_some(HeldBack::Pace)
+        let (pacer, newcomer) = (self.pacer(), &self.sequences[&id]);
+        let running = self.running.iter().map(|rank| &self.sequences[&rank.id]);
+        let streams = running.filter(|sequence| sequence.streams()).map(|sequence| pacer.decoding(sequence.len()));
+        let paced = newcomer.streams() && pacer.gap.is_some();
+        (paced && !pacer.has_room(streams.sum(), newcomer.reading())).then_some(HeldBack::Pace)
     }
 
-    /// A sequence takes the blocks for its whole prompt at once, so that two prompts never get stuck half read.
     fn start(&mut self, id: SequenceId, overdue: bool) {
         let sequence = self.sequences.get_mut(&id).expect("a waiting sequence");
         let is_new = sequence.cached_tokens.is_none();
-        sequence.take_blocks(&mut self.pool, self.config.prefix_caching);
+        let hits = sequence.take_blocks(&mut self.pool);
         if overdue {
             sequence.rank.class = Class::OVERDUE;
         }
         self.running.insert(sequence.rank);
         self.queue.admit(id);
         self.queue.tenants.charge(&sequence.account, if is_new { sequence.unread() } else { 0 });
+        if is_new && sequence.reports_prompt {
+            self.recognise(id, &hits);
+        }
     }
 
     /// Its full blocks stay in the index, so resuming costs only those that are evicted meanwhile.
-    /// False while a step is in flight.
-    fn preempt_least_important(&mut self, now: Duration) -> bool {
+    /// `None` while a step is in flight.
+    fn preempt_least_important(&mut self, now: Duration) -> Option<SequenceId> {
         if !self.in_flight.is_empty() {
-            return false;
+            return None;
         }
         let id = self.running.pop_last().expect("a running sequence").id;
         let sequence = self.sequences.get_mut(&id).expect("a running sequence");
         sequence.waiting_since = now;
-        let table = sequence.give_up_blocks(self.config.prefix_caching);
-        self.release(id, table);
+        let blocks = sequence.give_up_blocks(self.config.prefix_caching);
+        self.release(id, blocks);
         self.enqueue(id);
         self.requests.get_mut(&id.request).expect("a live sequence's request").timeline.preemptions += 1;
         self.events.push(Event::Preempted);
-        true
+        Some(id)
     }
 }

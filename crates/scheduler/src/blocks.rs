@@ -1,27 +1,14 @@
 //! The KV pool: reference-counted blocks, and an index from prefixes to the blocks that end them.
-//!
-//! A prompt's blocks enter the index before they are written, so that requests that arrive together
-//! find them. Any holder may then write the next positions, and the others skip what is written.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
-use paceline_core::{BlockId, CacheShape, SequenceId, TokenId};
+use ahash::HashMap;
+use paceline_core::{BlockId, CacheShape, SequenceId};
 
-/// A cryptographic hash of a cache salt and every token up to the end of a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key([u8; 32]);
-
-impl Key {
-    pub fn root(cache_salt: &str) -> Self {
-        Self(blake3::hash(cache_salt.as_bytes()).into())
-    }
-
-    pub fn child(self, tokens: impl Iterator<Item = TokenId>) -> Self {
-        let bytes: Vec<u8> = tokens.flat_map(|token| token.0.to_le_bytes()).collect();
-        Self(blake3::keyed_hash(&self.0, &bytes).into())
-    }
-}
+use crate::host::Host;
+use crate::key::Key;
+use crate::shelf::{Place, Shelf};
 
 #[derive(Default)]
 struct Block {
@@ -31,26 +18,40 @@ struct Block {
     filled: usize,
     /// The sequence that counts this block's tokens as computed rather than cached.
     payer: Option<SequenceId>,
+    kept_until: Duration,
     /// Its entry in `evictable`, while it has no holder.
-    released: u64,
+    place: Place,
+}
+
+/// Where a block with some key is.
+#[derive(Clone, Copy)]
+pub enum Found {
+    InPool(BlockId),
+    OnHost(usize),
 }
 
 pub struct BlockPool {
-    shape: CacheShape,
+    pub shape: CacheShape,
+    pub prefix_caching: bool,
+    pub host: Host,
+    /// Whether copies are made and brought back now.
+    pub offloads: bool,
+    /// The time of the latest plan or end.
+    pub now: Duration,
     /// Only those that have been used, since the rest take no memory on the device either.
     blocks: Vec<Block>,
     index: HashMap<Key, BlockId>,
     empty: Vec<BlockId>,
-    /// Indexed blocks without a holder, in the order of their release.
-    evictable: BTreeMap<u64, BlockId>,
-    releases: u64,
+    /// Indexed blocks without a holder.
+    evictable: Shelf<BlockId>,
     held: usize,
 }
 
 impl BlockPool {
-    pub fn new(shape: CacheShape) -> Self {
-        let (blocks, index, empty, evictable) = Default::default();
-        Self { shape, blocks, index, empty, evictable, releases: 0, held: 0 }
+    pub fn new(shape: CacheShape, prefix_caching: bool) -> Self {
+        let (now, blocks, index, empty) = Default::default();
+        let (host, evictable) = (Host::new(shape.host_slots), Shelf::new(shape.blocks));
+        Self { shape, prefix_caching, host, offloads: false, now, blocks, index, empty, evictable, held: 0 }
     }
 
     pub fn block_size(&self) -> usize {
@@ -69,6 +70,10 @@ impl BlockPool {
         self.index.contains_key(&key)
     }
 
+    pub fn can_find(&self, key: Key) -> bool {
+        self.has(key) || (self.offloads && self.host.has(key))
+    }
+
     /// Whether a block with this key can be shared without lowering `available`.
     pub fn is_held(&self, key: Key) -> bool {
         self.index.get(&key).is_some_and(|id| self.blocks[id.index()].holders > 0)
@@ -79,11 +84,31 @@ impl BlockPool {
         let id = *self.index.get(&key)?;
         let block = &mut self.blocks[id.index()];
         if block.holders == 0 {
-            self.evictable.remove(&block.released);
+            self.evictable.remove(block.place);
             self.held += 1;
         }
         block.holders += 1;
         Some(id)
+    }
+
+    /// Keeps the block with this key from being evicted, wherever it is. [`Self::obtain`] must follow.
+    pub fn find(&mut self, key: Key) -> Option<Found> {
+        self.share(key).map(Found::InPool).or_else(|| self.offloads.then(|| self.host.claim(key))?.map(Found::OnHost))
+    }
+
+    /// The indexed block with this key: the one that was found, or else one that is still to be written.
+    pub fn obtain(&mut self, key: Key, found: Option<Found>, payer: SequenceId) -> BlockId {
+        let slot = match found {
+            Some(Found::InPool(id)) => return id,
+            Some(Found::OnHost(slot)) => Some(slot),
+            None => None,
+        };
+        let id = self.allocate(payer);
+        self.publish(id, key, slot.map_or(0, |_| self.shape.block_size));
+        if let Some(slot) = slot {
+            self.blocks[id.index()].kept_until = self.host.restore(slot, id);
+        }
+        id
     }
 
     /// Takes an empty block, or else evicts one. The caller has checked `available`.
@@ -103,6 +128,17 @@ impl BlockPool {
         }
     }
 
+    /// Lets the block with this key outlive those that are not kept.
+    pub fn keep(&mut self, key: Key, until: Duration) {
+        let Some(&id) = self.index.get(&key) else { return };
+        let block = &mut self.blocks[id.index()];
+        block.kept_until = until;
+        if block.holders == 0 {
+            self.evictable.remove(block.place);
+            block.place = self.evictable.put(id, until, self.now);
+        }
+    }
+
     pub fn filled(&self, id: BlockId) -> usize {
         self.blocks[id.index()].filled
     }
@@ -117,9 +153,9 @@ impl BlockPool {
         taken_over
     }
 
-    /// Gives up a block table from its end, so that a prefix outlives what follows it.
-    pub fn release(&mut self, holder: SequenceId, table: &[BlockId]) {
-        for &id in table.iter().rev() {
+    /// Gives up blocks from the last to the first, so that a prefix outlives what follows it.
+    pub fn release(&mut self, holder: SequenceId, blocks: &[BlockId]) {
+        for &id in blocks.iter().rev() {
             let block = &mut self.blocks[id.index()];
             block.payer.take_if(|payer| *payer == holder);
             block.holders -= 1;
@@ -127,13 +163,12 @@ impl BlockPool {
                 continue;
             }
             self.held -= 1;
-            if let Some(unfinished) = block.key.take_if(|_| block.filled < self.shape.block_size) {
-                self.index.remove(&unfinished);
+            let unfinished = self.host.cancel_restore(id, self.now) || block.filled < self.shape.block_size;
+            if let Some(key) = block.key.take_if(|_| unfinished) {
+                self.index.remove(&key);
             }
             if block.key.is_some() {
-                self.releases += 1;
-                block.released = self.releases;
-                self.evictable.insert(self.releases, id);
+                block.place = self.evictable.put(id, block.kept_until, self.now);
             } else {
                 self.empty.push(id);
             }
@@ -147,8 +182,12 @@ impl BlockPool {
     }
 
     fn evict(&mut self) -> Option<BlockId> {
-        let (_, id) = self.evictable.pop_first()?;
-        self.index.remove(&self.blocks[id.index()].key?);
+        let id = self.evictable.take(self.now)?;
+        let Block { key, kept_until, .. } = self.blocks[id.index()];
+        self.index.remove(&key?);
+        if self.offloads {
+            self.host.save(key?, id, kept_until, self.now);
+        }
         Some(id)
     }
 }

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use paceline_core::{RequestId, Row, SequenceId};
 
+use crate::key::Key;
 use crate::pace::{Leeway, Pacer, Reading};
 use crate::queue::Class;
+use crate::sequence::shares_unwritten;
 use crate::{Scheduler, Work};
 
 /// The longest-waiting prompt gets at least one part in this many of what decoding leaves.
@@ -47,15 +49,16 @@ impl Standing {
 impl Scheduler {
     /// One token for each decoding sequence, and the rest for prompts.
     pub(crate) fn share_budget(&mut self, now: Duration) -> Vec<Row> {
-        let (mut rows, mut reading) = (Vec::new(), Vec::new());
-        let mut for_drafts = (self.config.step_tokens - self.running.len()) / 2;
+        let (mut rows, mut reading) = (Vec::with_capacity(self.running.len()), Vec::new());
+        let (mut for_drafts, spare) =
+            (self.budget_for_drafts(), self.spare_blocks(self.running.len().saturating_sub(1)));
         for rank in &self.running {
             let sequence = self.sequences.get_mut(&rank.id).expect("a running sequence");
             sequence.skip_filled(&self.pool);
             match sequence.remaining() {
                 0 => {}
                 1 => {
-                    let row = sequence.next_row(1 + for_drafts, &mut self.pool);
+                    let row = sequence.next_row(1 + for_drafts, spare, &mut self.pool).expect("a block for its token");
                     for_drafts -= row.input.token_count() - 1;
                     rows.push(row);
                 }
@@ -72,14 +75,44 @@ impl Scheduler {
             Reading { position: sequence.planned, remaining: sequence.remaining() }
         };
         let (prompts, pacer) = (turns.iter().map(reading).collect::<Vec<_>>(), self.pacer());
-        let budget =
-            pacer.prompt_budget(rows.iter().map(Work::of_row).sum(), self.leeway(&pacer, &rows, now), &prompts, oldest);
+        let copying = Work { copies: self.pool.host.pending_copies(), ..Work::default() };
+        let decoding = copying + rows.iter().map(|row| Work::of_row_in(self.pool.shape.groups, row)).sum();
+        let budget = pacer.prompt_budget(decoding, self.leeway(&pacer, &rows, now), &prompts, oldest);
+        let mut begun = Vec::new();
         share_out(budget, turns.len(), oldest, |index, allowed| {
-            let sequence = self.sequences.get_mut(&turns[index].id).expect("a running sequence");
-            let row = sequence.next_row(allowed, &mut self.pool);
-            rows.push_mut(row).input.token_count()
+            let row = self.prompt_row(turns[index].id, allowed, spare, &mut begun);
+            row.map_or(0, |row| rows.push_mut(row).input.token_count())
         });
         rows
+    }
+
+    pub(crate) fn budget_for_drafts(&self) -> usize {
+        (self.config.step_tokens - self.running.len()) / 2
+    }
+
+    /// `begun` has, for each earlier prompt of the step, the block in which its row stopped. With windows, a prompt
+    /// that needs the same block leaves it to that one.
+    fn prompt_row(
+        &mut self,
+        id: SequenceId,
+        allowed: usize,
+        spare: usize,
+        begun: &mut Vec<Option<Key>>,
+    ) -> Option<Row> {
+        let windows = !shares_unwritten(&self.pool);
+        if windows && !begun.is_empty() {
+            self.catch_up(id);
+        }
+        let sequence = self.sequences.get_mut(&id).expect("a running sequence");
+        if windows && sequence.next_key(&self.pool).is_some_and(|key| begun.contains(&Some(key))) {
+            return None;
+        }
+        let row = sequence.next_row(allowed, spare, &mut self.pool)?;
+        if windows {
+            sequence.publish(sequence.planned.min(sequence.len()), &mut self.pool);
+            begun.push(sequence.next_key(&self.pool));
+        }
+        Some(row)
     }
 
     pub(crate) fn standing(&self, id: SequenceId) -> Standing {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_core::{BlockId, EndReason, Row, SequenceId, TokenId};
+use paceline_core::{BlockId, EndReason, Row, SequenceId, Step, TokenId};
 
 use crate::{Event, Scheduler, Spent, Timeline, TokenTime, Work};
 
@@ -21,7 +21,9 @@ pub(crate) struct InFlight {
     rows: Vec<PlannedRow>,
     work: Work,
     predicted: Option<Duration>,
-    /// The tables of sequences that ended while this was the newest step.
+    saved: usize,
+    restored: usize,
+    /// The blocks that sequences gave up while this was the newest step.
     pub released: Vec<(SequenceId, Vec<BlockId>)>,
 }
 
@@ -36,24 +38,34 @@ struct PlannedRow {
     on_cached: Option<Work>,
 }
 
+impl InFlight {
+    pub fn has_drafts(&self) -> bool {
+        self.rows.iter().any(|row| row.drafts.is_some_and(|drafts| drafts > 0))
+    }
+}
+
 impl Scheduler {
-    pub(crate) fn track(&self, rows: &[Row], planned_at: Duration) -> InFlight {
+    pub(crate) fn track(&self, step: &Step, planned_at: Duration) -> InFlight {
+        let (groups, saved, restored) = (self.pool.shape.groups, step.saves.len(), step.restores.len());
         let planned = |row: &Row| {
-            let (sequence, work) = (&self.sequences[&row.sequence], Work::of_row(row));
+            let (sequence, work) = (&self.sequences[&row.sequence], Work::of_row_in(groups, row));
             let (drafts, cached) =
                 (row.draw.as_ref().map(|draw| draw.drafts), sequence.cached_tokens.unwrap_or(0).min(row.position));
-            let on_cached = Work { context: cached, pairs: work.tokens * cached, ..Work::default() };
+            let on_cached = || {
+                let without = Work::in_groups(groups, row.position - cached, work.tokens, 0);
+                Work { context: work.context - without.context, pairs: work.pairs - without.pairs, ..Work::default() }
+            };
             PlannedRow {
                 sequence: row.sequence,
                 end: row.position + work.tokens - drafts.unwrap_or(0),
                 drafts,
                 work,
-                on_cached: (row.position < sequence.prompt.len()).then_some(on_cached),
+                on_cached: (row.position < sequence.text.prompt.len()).then(on_cached),
             }
         };
-        let rows: Vec<PlannedRow> = rows.iter().map(planned).collect();
-        let work = rows.iter().map(|row| row.work).sum();
-        InFlight { planned_at, rows, work, predicted: self.costs.predict(work), released: Vec::new() }
+        let rows: Vec<PlannedRow> = step.rows.iter().map(planned).collect();
+        let work = Work { copies: saved + restored, ..rows.iter().map(|row| row.work).sum() };
+        InFlight { planned_at, rows, work, predicted: self.costs.predict(work), saved, restored, released: Vec::new() }
     }
 
     /// When the steps in flight are expected to have ended.
@@ -68,8 +80,12 @@ impl Scheduler {
     pub fn commit(&mut self, results: &[RowResult], now: Duration) -> Vec<Option<EndReason>> {
         let step = self.in_flight.pop_front().expect("a step in flight");
         assert_eq!(results.len(), step.rows.len(), "one result for each row");
-        for (holder, table) in &step.released {
-            self.pool.release(*holder, table);
+        for (holder, blocks) in &step.released {
+            self.pool.release(*holder, blocks);
+        }
+        self.events.reserve(step.rows.len() + 1);
+        if step.work.copies > 0 {
+            self.events.push(Event::Copied { saved: step.saved, restored: step.restored });
         }
         let took = now.saturating_sub(step.planned_at.max(self.last_commit));
         let spent = self.share_time(&step, took);
@@ -95,8 +111,8 @@ impl Scheduler {
     /// Drops the steps in flight, whose results will never come, and ends every request in an error.
     /// The KV cache is in an unknown state after this, so nothing more may be planned.
     pub fn fail(&mut self, now: Duration) {
-        for (holder, table) in self.in_flight.drain(..).flat_map(|step| step.released) {
-            self.pool.release(holder, &table);
+        for (holder, blocks) in self.in_flight.drain(..).flat_map(|step| step.released) {
+            self.pool.release(holder, &blocks);
         }
         for request in self.requests.keys().copied().collect::<Vec<_>>() {
             self.abort(request, EndReason::Error, now);
@@ -105,7 +121,8 @@ impl Scheduler {
 
     /// Books a step's time to its requests.
     fn share_time(&mut self, step: &InFlight, took: Duration) -> Spent {
-        let (time_of, mut spent) = (|part| took.mul_f64(self.costs.share(step.work, part)), Spent::default());
+        let (share, mut spent) = (self.costs.shares(step.work), Spent::default());
+        let time_of = |part| Duration::from_nanos((took.as_secs_f64() * 1e9 * share(part)).round() as u64);
         for row in &step.rows {
             let (own, on_cached) = (time_of(row.work), row.on_cached.map(time_of));
             match on_cached {
@@ -125,19 +142,21 @@ impl Scheduler {
         let sequence = self.sequences.get_mut(&row.sequence)?;
         let timeline = &mut self.requests.get_mut(&row.sequence.request)?.timeline;
 
-        let prompt_read = row.end >= sequence.prompt.len();
+        let prompt_read = row.end >= sequence.text.prompt.len();
         if prompt_read && std::mem::take(&mut sequence.reports_prompt) {
             let cached = sequence.cached_tokens.unwrap_or(0);
             timeline.cached_tokens += cached;
-            self.events.push(Event::PromptRead { tokens: sequence.prompt.len(), cached });
+            self.events.push(Event::PromptRead { tokens: sequence.text.prompt.len(), cached });
         }
         for &token in &result.tokens {
-            sequence.output.push(token);
+            sequence.text.output.push(token);
             self.events.extend(record_token(timeline, row.sequence.choice, time));
         }
         timeline.reasoning_tokens += result.reasoning_tokens;
-        if result.reasoning_tokens < result.tokens.len() {
-            timeline.first_visible_token.get_or_insert(time.at);
+        self.events.extend((result.reasoning_tokens > 0).then_some(Event::Reasoned(result.reasoning_tokens)));
+        if result.reasoning_tokens < result.tokens.len() && timeline.first_visible_token.is_none() {
+            timeline.first_visible_token = Some(time.at);
+            self.events.extend(timeline.time_to_first_visible_token().map(Event::FirstVisibleToken));
         }
 
         self.queue.tenants.charge(&sequence.account, result.tokens.len());
@@ -148,13 +167,17 @@ impl Scheduler {
             sequence.draws_in_flight -= 1;
             if drafts > 0 {
                 sequence.planned = computed;
+                self.events.push(Event::Drafted { tokens: drafts, accepted: computed - row.end });
             }
         }
-        if self.config.prefix_caching && result.end != Some(EndReason::Error) {
+        if result.end != Some(EndReason::Error) {
             sequence.publish(computed, &mut self.pool);
+            // A row in flight begins at `computed` or later, so it sees none of these.
+            let unseen = sequence.tables.slide(computed, self.pool.shape);
+            self.pool.release(row.sequence, &unseen);
         }
 
-        let full = prompt_read && sequence.output.len() >= sequence.max_tokens;
+        let full = prompt_read && sequence.text.output.len() >= sequence.max_tokens;
         if prompt_read {
             self.settle_promise(row.sequence.request, time.at);
         }

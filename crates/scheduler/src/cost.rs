@@ -3,13 +3,11 @@
 //! Time is a sum of terms that are never negative, so more work never looks quicker: a floor, a slope in the tokens
 //! that may steepen at a few knots (from reading the weights to arithmetic), and the draws, context and attention.
 
-use std::iter::Sum;
-use std::ops::Add;
 use std::time::Duration;
 
-use paceline_core::Row;
 use serde::{Deserialize, Serialize};
 
+use crate::Work;
 use crate::pauses::Pauses;
 
 const KNOTS: [f64; 8] = [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0];
@@ -22,27 +20,7 @@ const DRIFT_RATE: f64 = 0.12;
 const STEPS_BETWEEN_FITS: u32 = 32;
 const SWEEPS: usize = 200;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Work {
-    pub tokens: usize,
-    /// Rows of logits.
-    pub draws: usize,
-    /// Cached positions that attention reads.
-    pub context: usize,
-    /// Pairs of a token and a position that it attends to.
-    pub pairs: usize,
-}
-
 impl Work {
-    pub fn new(position: usize, tokens: usize, draws: usize) -> Self {
-        Self { tokens, draws, context: position + tokens, pairs: tokens * position + tokens * (tokens + 1) / 2 }
-    }
-
-    pub fn of_row(row: &Row) -> Self {
-        let scored = row.scoring.as_ref().map_or(0, |scoring| scoring.targets.len());
-        Self::new(row.position, row.input.token_count(), scored + row.draw.as_ref().map_or(0, |draw| 1 + draw.drafts))
-    }
-
     fn kind(self) -> [u32; 3] {
         [self.tokens, self.draws / 4, self.context / 128].map(|count| (count + 1).ilog2())
     }
@@ -50,27 +28,12 @@ impl Work {
     fn terms(self) -> [f64; TERMS] {
         let mut terms = [1.0; TERMS];
         terms[1..TOKEN_TERMS].copy_from_slice(&KNOTS.map(|knot| (self.tokens as f64 - knot).max(0.0)));
-        terms[TOKEN_TERMS..].copy_from_slice(&[self.draws, self.context, self.pairs].map(|count| count as f64));
+        terms[TOKEN_TERMS..].copy_from_slice(&self.other_terms());
         terms
     }
-}
 
-impl Add for Work {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            tokens: self.tokens + other.tokens,
-            draws: self.draws + other.draws,
-            context: self.context + other.context,
-            pairs: self.pairs + other.pairs,
-        }
-    }
-}
-
-impl Sum for Work {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), Add::add)
+    fn other_terms(self) -> [f64; TERMS - TOKEN_TERMS] {
+        [self.draws, self.context, self.pairs].map(|count| count as f64)
     }
 }
 
@@ -83,6 +46,8 @@ pub struct CostModel {
     /// The logarithm of recent steps' time over the fit's.
     drift: f64,
     steps_since_fit: u32,
+    /// Timed apart, since a fit could mistake one slow step for the cost of its few copies.
+    seconds_per_copy: f64,
     pub(crate) pauses: Pauses,
 }
 
@@ -105,7 +70,8 @@ impl CostModel {
         let fitted = |terms| dot(&self.seconds_per_term, terms);
         let seen = self.find(work).ok().map(|index| &self.kinds[index]).filter(|kind| kind.steps >= 3);
         let (terms, misfit) = (work.terms(), seen.map_or(1.0, |kind| kind.seconds / fitted(&kind.terms)));
-        (!self.kinds.is_empty()).then(|| Duration::try_from_secs_f64(fitted(&terms) * misfit).unwrap_or(Duration::MAX))
+        let seconds = fitted(&terms) * misfit + self.copying(work.copies);
+        (!self.kinds.is_empty()).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
     }
 
     /// How long the device waits for the host after a step of this many sequences. No step's time includes it.
@@ -113,8 +79,17 @@ impl CostModel {
         self.pauses.after(sequences)
     }
 
+    /// What it takes to copy one block to host memory or back.
+    pub fn set_copy_time(&mut self, time: Duration) {
+        self.seconds_per_copy = time.as_secs_f64();
+    }
+
     pub fn learn(&mut self, work: Work, time: Duration) {
-        let (terms, mut seconds) = (work.terms(), time.as_secs_f64().max(1e-7));
+        let (time, copying) = (time.as_secs_f64(), self.copying(work.copies));
+        if copying > time / 2.0 {
+            return;
+        }
+        let (terms, mut seconds) = (work.terms(), (time - copying).max(1e-7));
         let fitted = dot(&self.seconds_per_term, &terms);
         let index = self.find(work).unwrap_or_else(|index| {
             self.kinds.insert(index, Kind { key: work.kind(), ..Kind::default() });
@@ -138,16 +113,28 @@ impl CostModel {
     }
 
     pub(crate) fn seconds(&self, work: Work) -> f64 {
-        dot(&self.seconds_per_term, &work.terms()) * self.drift.exp()
+        dot(&self.seconds_per_term, &work.terms()) * self.drift.exp() + self.copying(work.copies)
     }
 
-    /// The share of `step`'s time that `part` of it causes. The weights are read for all tokens alike.
-    pub(crate) fn share(&self, step: Work, part: Work) -> f64 {
+    pub(crate) fn copying(&self, blocks: usize) -> f64 {
+        self.seconds_per_copy * blocks as f64
+    }
+
+    /// Whether a few steps like this one have run.
+    pub(crate) fn knows(&self, work: Work) -> bool {
+        self.find(work).is_ok_and(|index| self.kinds[index].steps >= 3)
+    }
+
+    /// The share of `step`'s time that a part of it causes. The weights are read for all tokens alike.
+    pub(crate) fn shares(&self, step: Work) -> impl Fn(Work) -> f64 {
         let (for_tokens, for_rest) = self.seconds_per_term.split_at(TOKEN_TERMS);
-        let (of_tokens, token_share) = (dot(for_tokens, &step.terms()), part.tokens as f64 / step.tokens as f64);
-        let rest = |work: Work| dot(for_rest, &work.terms()[TOKEN_TERMS..]);
+        let rest = move |work: Work| dot(for_rest, &work.other_terms());
+        let of_tokens = dot(for_tokens, &step.terms());
         let whole = of_tokens + rest(step);
-        if whole > 0.0 { (of_tokens * token_share + rest(part)) / whole } else { token_share }
+        move |part| {
+            let token_share = part.tokens as f64 / step.tokens as f64;
+            if whole > 0.0 { (of_tokens * token_share + rest(part)) / whole } else { token_share }
+        }
     }
 
     fn find(&self, work: Work) -> Result<usize, usize> {

@@ -21,7 +21,21 @@ pub enum Event {
         ttft: Duration,
         prefill: Duration,
     },
-    /// A sequence has another token, this long after the one before.
+    /// A request has its first token that is not thinking, this long after its arrival.
+    FirstVisibleToken(Duration),
+    /// This many of a row's tokens are thinking.
+    Reasoned(usize),
+    /// A row has checked its guesses.
+    Drafted {
+        tokens: usize,
+        accepted: usize,
+    },
+    /// A step has copied blocks to host memory and back.
+    Copied {
+        saved: usize,
+        restored: usize,
+    },
+    /// A sequence has another token, this long after the one before: zero for those that one step yields after its first.
     Gap(Duration),
     Preempted,
     /// A request's last choice has ended.

@@ -43,8 +43,8 @@ struct Flow {
 }
 
 impl Flow {
-    fn decode_work(&self) -> Work {
-        Work::new(self.prompt.position + self.prompt.remaining, 1, 1)
+    fn decode_work(&self, pacer: &Pacer) -> Work {
+        pacer.decoding(self.prompt.position + self.prompt.remaining)
     }
 }
 
@@ -52,6 +52,8 @@ struct Future<'a> {
     pacer: Pacer<'a>,
     slots: usize,
     free_blocks: usize,
+    /// For each sequence that runs.
+    spare_blocks: usize,
     running: Vec<Flow>,
     forecast: Forecast,
 }
@@ -67,7 +69,7 @@ impl Scheduler {
             if flow.prompt.remaining == 0 {
                 future.forecast.first_tokens.insert(rank.id.request, future.forecast.reached);
             }
-            flow.blocks = self.sequences[&rank.id].table.len();
+            flow.blocks = self.sequences[&rank.id].tables.held();
             future.running.push(flow);
         }
         let waiting = self.queue.in_order(Some(now)).map(|(id, _)| self.flow(id));
@@ -83,7 +85,8 @@ impl Scheduler {
 
     fn future(&self, start: Duration, free_blocks: usize) -> Future<'_> {
         let forecast = Forecast { first_tokens: BTreeMap::new(), reached: start, start_at_once: Vec::new() };
-        Future { pacer: self.pacer(), slots: self.config.max_running, free_blocks, running: Vec::new(), forecast }
+        let (slots, spare_blocks) = (self.config.max_running, self.spare_blocks(1));
+        Future { pacer: self.pacer(), slots, free_blocks, spare_blocks, running: Vec::new(), forecast }
     }
 
     fn flow(&self, id: SequenceId) -> Flow {
@@ -93,7 +96,7 @@ impl Scheduler {
             prompt: sequence.reading(),
             outputs: self.lengths.remaining(sequence).saturating_sub(sequence.draws_in_flight),
             streams: sequence.streams(),
-            blocks: sequence.len().div_ceil(self.pool.block_size()) - sequence.held_hits,
+            blocks: self.pool.shape.blocks_for(sequence.len()).saturating_sub(sequence.prefix.held_hits),
         }
     }
 }
@@ -124,9 +127,9 @@ impl Future<'_> {
 
     fn make_room(&mut self, newcomer: &Flow) -> bool {
         loop {
-            let streams = self.running.iter().filter(|flow| flow.streams).map(Flow::decode_work);
+            let streams = self.running.iter().filter(|flow| flow.streams).map(|flow| flow.decode_work(&self.pacer));
             let fits = self.running.len() < self.slots
-                && newcomer.blocks + self.running.len() <= self.free_blocks
+                && newcomer.blocks + self.spare_blocks * self.running.len() <= self.free_blocks
                 && (!newcomer.streams || self.pacer.has_room(streams.sum(), newcomer.prompt));
             let least = (0..self.running.len())
                 .max_by_key(|&index| (self.running[index].standing.class, self.running[index].standing.id));
@@ -146,7 +149,7 @@ impl Future<'_> {
             .sort_unstable_by_key(|flow| (flow.prompt.remaining == 0, flow.standing.turn(flow.prompt.remaining, now)));
         let readers = self.running.partition_point(|flow| flow.prompt.remaining > 0);
         let (readers, decoders) = self.running.split_at_mut(readers);
-        let mut work: Work = decoders.iter().map(Flow::decode_work).sum();
+        let mut work: Work = decoders.iter().map(|flow| flow.decode_work(&self.pacer)).sum();
         let mut steps = decoders.iter().map(|flow| flow.outputs).min().unwrap_or(usize::MAX);
 
         let mut chunks = vec![0; readers.len()];
@@ -158,7 +161,7 @@ impl Future<'_> {
                 oldest,
                 |index, allowed| {
                     chunks[index] = allowed.min(prompts[index].remaining);
-                    work = work + prompts[index].work(chunks[index]);
+                    work = work + self.pacer.reading(prompts[index], chunks[index]);
                     steps = steps.min(prompts[index].remaining / chunks[index]).min(MAX_STRIDE_STEPS);
                     chunks[index]
                 },

@@ -29,7 +29,7 @@ impl Lengths {
 
     /// The tokens that a sequence is likely still to generate.
     pub fn remaining(&self, sequence: &Sequence) -> usize {
-        let (done, most) = (sequence.output.len(), sequence.max_tokens - sequence.output.len());
+        let (done, most) = (sequence.text.output.len(), sequence.max_tokens - sequence.text.output.len());
         let Some(typical) = self.typical.filter(|_| self.cut_share < 0.5) else { return most };
         // One that has outlived the typical reply is not about to end for that.
         most.min((typical - done as f64).max(typical / 2.0).ceil() as usize)

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use paceline_core::LayerGroups;
 use serde::{Deserialize, Serialize};
 
 use crate::budget::share_out;
@@ -54,12 +55,6 @@ pub(crate) struct Reading {
     pub remaining: usize,
 }
 
-impl Reading {
-    pub fn work(self, tokens: usize) -> Work {
-        Work::new(self.position, tokens, usize::from(tokens == self.remaining))
-    }
-}
-
 /// How the requests that run stand against their targets.
 #[derive(Clone, Copy)]
 pub(crate) struct Leeway {
@@ -90,19 +85,34 @@ pub(crate) struct Pacer<'a> {
     /// A request that arrives waits for the step that is running, so that must leave it time.
     longest_step: f64,
     step_tokens: usize,
+    groups: LayerGroups,
 }
 
 impl<'a> Pacer<'a> {
-    pub fn new(pace: Pace, costs: &'a CostModel, step_tokens: usize) -> Self {
+    pub fn new(pace: Pace, costs: &'a CostModel, step_tokens: usize, groups: LayerGroups) -> Self {
         let alone = costs.seconds(Work::new(0, 1, 1));
         let gap =
             pace.tokens_per_second.map(f64::recip).map(|gap| if alone < gap { gap } else { OUT_OF_REACH_GAP * alone });
         let longest_step = pace.ttft.map_or(f64::INFINITY, |ttft| (ttft.as_secs_f64() / 2.0).max(4.0 * alone));
-        Self { costs, slowdown: 1.0, gap, longest_step, step_tokens }
+        Self { costs, slowdown: 1.0, gap, longest_step, step_tokens, groups }
     }
 
     pub fn seconds(&self, work: Work) -> f64 {
         self.slowdown * self.costs.seconds(work)
+    }
+
+    pub fn decoding(&self, position: usize) -> Work {
+        Work::in_groups(self.groups, position, 1, 1)
+    }
+
+    pub fn reading(&self, prompt: Reading, tokens: usize) -> Work {
+        Work::in_groups(self.groups, prompt.position, tokens, usize::from(tokens == prompt.remaining))
+    }
+
+    /// Whether a step may grow from `decoding` to `with_drafts`. One stream's guesses must not slow the others.
+    pub fn allows_drafts(&self, decoding: Work, with_drafts: Work) -> bool {
+        let gap = self.gap.filter(|_| decoding.tokens > 1).unwrap_or(f64::INFINITY);
+        self.seconds(with_drafts) <= self.longest_step.min(STEP_SHARE * gap)
     }
 
     /// Whether the streams, whose step is `decoding`, keep their rate once `newcomer` decodes too.
@@ -110,7 +120,7 @@ impl<'a> Pacer<'a> {
         let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else { return true };
         // Before a long prompt decodes, some of today's streams will have ended.
         let share = if self.is_long(newcomer, gap) { 1.0 } else { DECODE_SHARE };
-        self.seconds(decoding + Work::new(newcomer.position + newcomer.remaining, 1, 1)) <= share * gap
+        self.seconds(decoding + self.decoding(newcomer.position + newcomer.remaining)) <= share * gap
     }
 
     /// The prompt tokens to add to `decoding`: at least one if any fit the token budget. `prompts` and
@@ -121,7 +131,7 @@ impl<'a> Pacer<'a> {
             let mut work = decoding;
             share_out(budget, prompts.len(), oldest, |index, allowed| {
                 let tokens = allowed.min(prompts[index].remaining);
-                work = work + prompts[index].work(tokens);
+                work = work + self.reading(prompts[index], tokens);
                 tokens
             });
             self.seconds(work)
@@ -149,8 +159,8 @@ impl<'a> Pacer<'a> {
             && tokens as f64 * self.token_time_alone(tokens / 2) > LONG_PROMPT_GAPS * gap
     }
 
-    fn token_time_alone(&self, position: usize) -> f64 {
-        self.seconds(Work::new(position, self.step_tokens, 0)) / self.step_tokens as f64
+    pub fn token_time_alone(&self, position: usize) -> f64 {
+        self.seconds(Work::in_groups(self.groups, position, self.step_tokens, 0)) / self.step_tokens as f64
     }
 }
 

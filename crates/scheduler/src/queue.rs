@@ -3,12 +3,13 @@
 //! A better class goes first, then those that can still be on target, then the tenant that has had the fewest
 //! tokens, then the earlier arrival. So that none of this can starve anyone, an overdue sequence takes turns with it.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use ahash::HashSet;
 use paceline_core::SequenceId;
 
+use crate::lanes::Lanes;
 use crate::tenants::{Account, Tenants};
 
 /// From this long after its arrival, the oldest waiting sequence gets at least every second admission.
@@ -34,7 +35,7 @@ impl Tier {
 }
 
 /// A lower class is admitted first, and preempts a higher one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Class {
     pub tier: Tier,
     pub priority: i64,
@@ -45,25 +46,25 @@ impl Class {
     pub const OVERDUE: Self = Self { tier: Tier::Priority, priority: i64::MIN };
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Lane {
+pub(crate) struct Ticket {
     pub class: Class,
     pub late: bool,
     pub account: Account,
-}
-
-pub(crate) struct Ticket {
-    pub lane: Lane,
     pub arrived: Duration,
+    /// Its arrival, or its latest preemption.
+    pub waiting_since: Duration,
     /// The tokens that it is expected to take.
     pub tokens: usize,
 }
 
+/// Oldest first.
+pub(crate) type Tickets = BTreeMap<SequenceId, Ticket>;
+
 #[derive(Default)]
 pub(crate) struct Queue {
-    /// Oldest first.
-    tickets: BTreeMap<SequenceId, Ticket>,
-    lanes: BTreeMap<Lane, BTreeSet<SequenceId>>,
+    tickets: Tickets,
+    lanes: Lanes,
+    waits: BTreeSet<(Duration, SequenceId)>,
     pub tenants: Tenants,
     oldest_went_last: bool,
 }
@@ -73,55 +74,45 @@ impl Queue {
         self.tickets.len()
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = SequenceId> {
-        self.tickets.keys().copied()
+    /// When the longest wait began.
+    pub fn waiting_since(&self) -> Option<Duration> {
+        self.waits.first().map(|&(since, _)| since)
     }
 
     pub fn best_class(&self) -> Option<Class> {
-        self.lanes.first_key_value().map(|(lane, _)| lane.class)
+        self.lanes.best_class()
     }
 
     pub fn push(&mut self, id: SequenceId, ticket: Ticket) {
-        self.lanes.entry(ticket.lane.clone()).or_default().insert(id);
+        self.lanes.update(&ticket, &self.tenants, |ids| _ = ids.insert(id));
+        self.waits.insert((ticket.waiting_since, id));
         self.tickets.insert(id, ticket);
     }
 
     pub fn remove(&mut self, id: SequenceId) -> Option<Ticket> {
         let ticket = self.tickets.remove(&id)?;
-        let lane = self.lanes.get_mut(&ticket.lane).expect("a ticket's lane");
-        lane.remove(&id);
-        if lane.is_empty() {
-            self.lanes.remove(&ticket.lane);
-        }
+        self.lanes.update(&ticket, &self.tenants, |ids| _ = ids.remove(&id));
+        self.waits.remove(&(ticket.waiting_since, id));
         Some(ticket)
     }
 
     pub fn admit(&mut self, id: SequenceId) {
         self.oldest_went_last = self.tickets.keys().next() == Some(&id);
-        let account = self.remove(id).expect("a waiting sequence").lane.account;
+        let account = self.remove(id).expect("a waiting sequence").account;
         self.tenants.admit(&account);
+    }
+
+    /// The first of [`Self::in_order`].
+    pub fn head(&mut self, now: Option<Duration>) -> Option<(SequenceId, bool)> {
+        self.lanes.settle(&self.tickets, &self.tenants);
+        self.in_order(now).next()
     }
 
     /// Each sequence, and whether it is there only for being overdue. Without `now`, none is overdue.
     pub fn in_order(&self, now: Option<Duration>) -> impl Iterator<Item = (SequenceId, bool)> {
-        let head = |lane: &Lane, served: [u64; 2], id: &SequenceId| Reverse((lane.class, lane.late, served, *id));
-        let first =
-            |(lane, ids): (&Lane, &BTreeSet<_>)| Some(head(lane, self.tenants.served(&lane.account), ids.first()?));
-        let mut heads: BinaryHeap<_> = self.lanes.iter().filter_map(first).collect();
-        let regular = std::iter::from_fn(move || {
-            let Reverse((_, _, served, id)) = heads.pop()?;
-            let Ticket { lane, tokens, .. } = &self.tickets[&id];
-            heads.extend(
-                self.lanes[lane]
-                    .range(id..)
-                    .nth(1)
-                    .map(|next| head(lane, served.map(|served| served + *tokens as u64), next)),
-            );
-            Some(id)
-        });
-
-        let (mut regular, mut by_age) = (regular.peekable(), self.tickets.iter().peekable());
-        let (mut given, mut oldest_went_last) = (HashSet::new(), self.oldest_went_last);
+        let mut regular = self.lanes.in_order(&self.tickets, &self.tenants).peekable();
+        let mut by_age = self.tickets.iter().peekable();
+        let (mut given, mut oldest_went_last) = (HashSet::default(), self.oldest_went_last);
         std::iter::from_fn(move || {
             while regular.next_if(|id| given.contains(id)).is_some() {}
             while by_age.next_if(|(id, _)| given.contains(*id)).is_some() {}

@@ -1,19 +1,25 @@
 //! The scheduler's state, and how requests enter and leave it.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, Step, TokenId};
+use ahash::HashMap;
+use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, Step};
 use serde::{Deserialize, Serialize};
 
-use crate::blocks::{BlockPool, Key};
+use crate::blocks::BlockPool;
 use crate::commit::InFlight;
+use crate::keep::Marks;
+use crate::key::Key;
 use crate::lengths::Lengths;
 use crate::pace::Pacer;
 use crate::promise::Caution;
 use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
-use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Timeline};
+use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Speculation, Timeline};
+
+/// Copying a block is weighed against computing it this deep in a context.
+const USUAL_DEPTH: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,11 +32,22 @@ pub struct Config {
     pub max_queue: usize,
     pub prefix_caching: bool,
     pub pace: Pace,
+    /// How long the context of a returning conversation outlives other cached blocks; zero for not at all.
+    pub keep_context: Duration,
+    pub speculation: Option<Speculation>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { max_running: 64, step_tokens: 256, max_queue: 16384, prefix_caching: true, pace: Pace::default() }
+        Self {
+            max_running: 64,
+            step_tokens: 256,
+            max_queue: 16384,
+            prefix_caching: true,
+            pace: Pace::default(),
+            keep_context: Duration::from_secs(5 * 60),
+            speculation: None,
+        }
     }
 }
 
@@ -62,7 +79,9 @@ pub struct Scheduler {
     pub(crate) in_flight: VecDeque<InFlight>,
     pub(crate) last_commit: Duration,
     pub(crate) events: Vec<Event>,
-    pub(crate) cache: CacheShape,
+    pub(crate) marks: Marks,
+    /// Steps since the last with drafts that had guesses to offer.
+    pub(crate) steps_without_drafts: usize,
     /// The rows of the last step, if sequences still ran after it.
     pub(crate) busy_after: Option<usize>,
     next_request: u64,
@@ -77,9 +96,9 @@ impl Scheduler {
     pub fn new(config: Config, cache: CacheShape, costs: CostModel) -> Self {
         Self {
             config: Config { max_running: config.max_running.min(config.step_tokens), ..config },
-            pool: BlockPool::new(cache),
-            sequences: HashMap::new(),
-            requests: HashMap::new(),
+            pool: BlockPool::new(cache, config.prefix_caching),
+            sequences: HashMap::default(),
+            requests: HashMap::default(),
             queue: Queue::default(),
             running: BTreeSet::new(),
             held_back: None,
@@ -90,7 +109,8 @@ impl Scheduler {
             in_flight: VecDeque::new(),
             last_commit: Duration::ZERO,
             events: Vec::new(),
-            cache,
+            marks: Marks::default(),
+            steps_without_drafts: 0,
             busy_after: None,
             next_request: 0,
         }
@@ -98,7 +118,7 @@ impl Scheduler {
 
     /// Queues a request that reached the server at `arrived`.
     pub fn add(&mut self, request: &Request, arrived: Duration) -> Result<RequestId, Refusal> {
-        request.check(self.cache.tokens())?;
+        request.check(self.pool.shape.longest_sequence())?;
         let waiting = self.queue.len();
         let blocked = self.held_back.is_some_and(|cause| cause != HeldBack::Slots) && waiting > 0;
         let free_slots = if blocked { 0 } else { self.config.max_running - self.running.len() };
@@ -133,7 +153,7 @@ impl Scheduler {
         for id in (0..request.choices()).map(|choice| SequenceId { request: id, choice }) {
             let mut sequence = Sequence::new(id, request, root, arrived);
             if self.config.pace.is_set() {
-                sequence.expect_hits(&self.pool, self.config.prefix_caching);
+                sequence.expect_hits(&self.pool);
             }
             self.queue.tenants.join(&sequence.account);
             self.sequences.insert(id, sequence);
@@ -148,20 +168,12 @@ impl Scheduler {
         }
     }
 
-    /// Offers guesses at a sequence's next tokens, for its next step to check.
-    pub fn propose(&mut self, sequence: SequenceId, drafts: &[TokenId]) {
-        let Some(sequence) = self.sequences.get_mut(&sequence) else { return };
-        if sequence.draws_in_flight == 0 {
-            let wanted = sequence.max_tokens.saturating_sub(sequence.output.len() + 1);
-            sequence.drafts = drafts[..drafts.len().min(wanted)].to_vec();
-        }
-    }
-
     /// The next step; `None` if there is no work, or none until the step in flight is committed.
     pub fn plan(&mut self, now: Duration) -> Option<Step> {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
         self.note_broken_promises(now);
-        if !self.grow_tables(now) || !self.admit(now) {
+        (self.pool.now, self.pool.offloads) = (now, self.restoring_pays());
+        if !self.grow_tables(now) || !self.admit(now) || !self.speculate() {
             return None;
         }
         let rows = self.share_budget(now);
@@ -174,20 +186,26 @@ impl Scheduler {
             self.costs.pauses.learn(sequences, pause);
         }
         self.mark_started(&rows, now);
-        let step = self.track(&rows, now);
-        self.in_flight.push_back(step);
-        Some(Step { rows, ..Step::default() })
+        let (saves, restores) = self.pool.host.take_copies();
+        let step = Step { rows, saves, restores };
+        self.in_flight.push_back(self.track(&step, now));
+        Some(step)
     }
 
     pub fn load(&self, now: Duration) -> Load {
-        let oldest = self.queue.ids().map(|id| self.sequences[&id].waiting_since).min();
+        let oldest = self.queue.waiting_since();
         Load {
             running: self.running.len(),
             waiting: self.queue.len(),
             held_back: self.held_back.filter(|_| oldest.is_some()),
             oldest_wait: oldest.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
-            kv_usage: self.pool.held() as f64 / self.cache.blocks as f64,
+            kv_usage: self.pool.held() as f64 / self.pool.shape.blocks as f64,
         }
+    }
+
+    /// The share of the host memory for evicted blocks that is in use.
+    pub fn offload_usage(&self) -> f64 {
+        self.pool.host.usage()
     }
 
     pub fn is_live(&self, sequence: SequenceId) -> bool {
@@ -205,7 +223,13 @@ impl Scheduler {
     }
 
     pub(crate) fn pacer(&self) -> Pacer<'_> {
-        Pacer::new(self.config.pace, &self.costs, self.config.step_tokens)
+        Pacer::new(self.config.pace, &self.costs, self.config.step_tokens, self.pool.shape.groups)
+    }
+
+    fn restoring_pays(&self) -> bool {
+        let CacheShape { block_size, groups, host_slots, .. } = self.pool.shape;
+        host_slots > 0
+            && self.costs.copying(groups.count()) <= block_size as f64 * self.pacer().token_time_alone(USUAL_DEPTH)
     }
 
     /// Those that are live.
@@ -215,9 +239,11 @@ impl Scheduler {
     }
 
     pub(crate) fn end(&mut self, id: SequenceId, reason: EndReason, now: Duration) {
-        let Some(sequence) = self.remove(id) else { return };
-        self.lengths.learn(sequence.output.len(), reason);
-        self.release(id, sequence.table);
+        let Some(mut sequence) = self.remove(id) else { return };
+        self.lengths.learn(sequence.text.output.len(), reason);
+        self.pool.now = now;
+        self.keep_context(&sequence, reason);
+        self.release(id, sequence.tables.take());
 
         let live = self.requests.get_mut(&id.request).expect("a live sequence's request");
         let greatest = live.timeline.ended.map_or(reason, |(_, earlier)| earlier.max(reason));
@@ -241,11 +267,12 @@ impl Scheduler {
         Some(sequence)
     }
 
-    /// Frees a block table once no step can be using it.
-    pub(crate) fn release(&mut self, holder: SequenceId, table: Vec<BlockId>) {
+    /// Frees blocks once no step can be using them.
+    pub(crate) fn release(&mut self, holder: SequenceId, blocks: Vec<BlockId>) {
         match self.in_flight.back_mut() {
-            Some(newest) => newest.released.push((holder, table)),
-            None => self.pool.release(holder, &table),
+            _ if blocks.is_empty() => {}
+            Some(newest) => newest.released.push((holder, blocks)),
+            None => self.pool.release(holder, &blocks),
         }
     }
 

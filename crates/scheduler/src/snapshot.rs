@@ -41,6 +41,7 @@ impl Snapshot {
             ("cache.block_size", cache.block_size),
             ("the number of cache.groups", groups),
             ("cache.groups.window", if cache.groups.sliding > 0 { cache.groups.window } else { 1 }),
+            ("config.speculation.shortest_match", config.speculation.map_or(1, |settings| settings.shortest_match)),
         ];
         match counts.into_iter().find(|(_, count)| !(1..=LARGEST).contains(count)) {
             Some((name, _)) => Err(BadSnapshot::OutOfRange(name)),
@@ -51,6 +52,6 @@ impl Snapshot {
 
 impl Scheduler {
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot { version: Snapshot::VERSION, costs: self.costs.clone(), config: self.config, cache: self.cache }
+        Snapshot { version: Snapshot::VERSION, costs: self.costs.clone(), config: self.config, cache: self.pool.shape }
     }
 }

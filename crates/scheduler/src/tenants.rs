@@ -1,7 +1,8 @@
 //! The tokens that each tenant, and each user within a tenant, has had.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use ahash::HashMap;
 
 use crate::Tier;
 
@@ -73,7 +74,13 @@ impl Tenants {
     }
 
     pub fn charge(&mut self, account: &Account, tokens: usize) {
-        self.update(account, |balance, _| balance.served += tokens as u64);
+        // This runs for every row of every step, so it does without `update`'s entries.
+        let mut ledger = &mut self.0[account.tier as usize];
+        for name in &account.names {
+            let balance = ledger.balances.get_mut(name).expect("a live sequence's balance");
+            balance.served += tokens as u64;
+            ledger = &mut balance.users;
+        }
     }
 
     fn update(&mut self, account: &Account, change: impl Fn(&mut Balance, &mut u64)) {

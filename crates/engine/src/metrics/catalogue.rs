@@ -1,7 +1,7 @@
 //! Every series' name and meaning. All are registered at start, so the first scrape has them.
 
 use metrics::{Counter, Gauge, Histogram};
-use paceline_core::{CacheShape, EndReason};
+use paceline_core::EndReason;
 
 use super::Identity;
 use super::registry::Registry;
@@ -33,9 +33,32 @@ pub struct LoadGauges {
     pub kv_usage: Gauge,
 }
 
+pub struct SpeculationCounters {
+    pub drafts: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_tokens: Counter,
+}
+
+impl SpeculationCounters {
+    fn new(registry: &Registry, prefix: &str) -> Self {
+        let counter = |name, help| registry.counter(&format!("{prefix}_{name}_total"), help);
+        Self {
+            drafts: counter("drafts", "Times that a step checked guesses for a sequence."),
+            draft_tokens: counter("draft_tokens", "Guessed tokens that were checked."),
+            accepted_tokens: counter("accepted_tokens", "Guessed tokens that were right."),
+        }
+    }
+}
+
 pub struct Own {
     pub load: LoadGauges,
     pub oldest_wait: Gauge,
+    pub offload_usage: Gauge,
+    pub saved_blocks: Counter,
+    pub restored_blocks: Counter,
+    pub speculation: SpeculationCounters,
+    pub reasoning_tokens: Counter,
+    pub first_visible_token: Histogram,
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub output_tokens: Counter,
@@ -82,6 +105,13 @@ impl Own {
                 kv_usage: registry.gauge("kv_cache_usage_ratio", KV_USAGE),
             },
             oldest_wait: registry.gauge("oldest_wait_seconds", "The longest wait of those in the queue now."),
+            offload_usage: registry.gauge("kv_offload_usage_ratio", "Share of --kv-offload-gb in use, from 0 to 1."),
+            saved_blocks: registry.counter("kv_offload_saved_blocks_total", "Evicted blocks copied to host memory."),
+            restored_blocks: registry.counter("kv_offload_restored_blocks_total", "Blocks brought back from there."),
+            speculation: SpeculationCounters::new(registry, "speculative"),
+            reasoning_tokens: registry.counter("reasoning_tokens_total", "Generated tokens that were thinking."),
+            first_visible_token: registry
+                .histogram("first_visible_token_seconds", "From a request's arrival to its first token past thinking."),
             prompt_tokens: registry.counter("prompt_tokens_total", PROMPT_TOKENS),
             cached_tokens: registry.counter("cached_prompt_tokens_total", CACHED_TOKENS),
             output_tokens: registry.counter("output_tokens_total", OUTPUT_TOKENS),
@@ -114,6 +144,9 @@ pub struct Vllm {
     pub output_tokens: Counter,
     pub prefix_queries: Counter,
     pub prefix_hits: Counter,
+    pub speculation: SpeculationCounters,
+    /// For each place among a sequence's guesses.
+    pub accepted_at: Vec<Counter>,
     pub preemptions: Counter,
     /// In the order of [`EndReason::ALL`].
     pub ended: [Counter; EndReason::ALL.len()],
@@ -131,10 +164,15 @@ pub struct Vllm {
 }
 
 impl Vllm {
-    pub fn new(registry: &Registry, cache: CacheShape) -> Self {
+    pub fn new(registry: &Registry, setup: &Setup) -> Self {
+        let (cache, drafts) = (setup.cache, setup.speculation.map_or(0, |speculation| speculation.drafts));
         let (block_size, blocks) = (cache.block_size.to_string(), cache.blocks.to_string());
         let shape = [("block_size", block_size.as_str()), ("num_gpu_blocks", blocks.as_str())];
         registry.with(&shape).gauge("cache_config_info", "The shape of the KV pool.").set(1);
+        let accepted_at = |position: usize| {
+            let (name, help) = ("spec_decode_num_accepted_tokens_per_pos_total", "Right guesses, by their place.");
+            registry.with(&[("position", &position.to_string())]).counter(name, help)
+        };
         let finished = |reason| {
             let name = match reason {
                 EndReason::Stop | EndReason::ToolCalls => "stop",
@@ -154,6 +192,8 @@ impl Vllm {
             output_tokens: registry.counter("generation_tokens_total", OUTPUT_TOKENS),
             prefix_queries: registry.counter("prefix_cache_queries_total", PROMPT_TOKENS),
             prefix_hits: registry.counter("prefix_cache_hits_total", CACHED_TOKENS),
+            speculation: SpeculationCounters::new(registry, "spec_decode_num"),
+            accepted_at: (0..drafts).map(accepted_at).collect(),
             preemptions: registry.counter("num_preemptions_total", PREEMPTIONS),
             ended: EndReason::ALL.map(finished),
             ttft: registry.histogram("time_to_first_token_seconds", TTFT),

@@ -33,6 +33,14 @@ pub struct Identity {
     pub version: String,
 }
 
+/// What a scrape finds.
+#[derive(Default)]
+pub struct Readings {
+    pub load: Load,
+    pub offload_usage: f64,
+    pub uptime: Duration,
+}
+
 pub struct Metrics {
     own: Own,
     vllm: Vllm,
@@ -49,7 +57,7 @@ impl Metrics {
         let registry = Registry::new(Some(&recorder), "paceline_", &[]);
         let (own, gpu) = (Own::new(&registry, setup), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
         let vllm_labels = [("model_name", setup.identity.model.as_str()), ("engine", "0")];
-        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), setup.cache);
+        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), setup);
         let hourly_cost = setup.hourly_cost.unwrap_or(0.0);
         Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0), hourly_cost }
     }
@@ -68,6 +76,20 @@ impl Metrics {
             Event::FirstToken { ttft, prefill } => {
                 observe([&own.ttft, &vllm.ttft], ttft);
                 observe([&own.prefill, &vllm.prefill], prefill);
+            }
+            Event::FirstVisibleToken(time) => own.first_visible_token.record(time),
+            Event::Reasoned(tokens) => own.reasoning_tokens.increment(tokens as u64),
+            Event::Drafted { tokens, accepted } => {
+                for counters in [&own.speculation, &vllm.speculation] {
+                    counters.drafts.increment(1);
+                    counters.draft_tokens.increment(tokens as u64);
+                    counters.accepted_tokens.increment(accepted as u64);
+                }
+                vllm.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(1));
+            }
+            Event::Copied { saved, restored } => {
+                own.saved_blocks.increment(saved as u64);
+                own.restored_blocks.increment(restored as u64);
             }
             Event::Gap(gap) => observe([&own.gap, &vllm.gap], gap),
             Event::Preempted => {
@@ -103,16 +125,16 @@ impl Metrics {
         }
     }
 
-    /// `state` gives the load and the time since the start.
-    pub fn render(&self, state: impl FnOnce() -> (Load, Duration)) -> String {
+    pub fn render(&self, read: impl FnOnce() -> Readings) -> String {
         let exporter = self.exporter.lock();
         self.gpu.iter().for_each(GpuGauges::read);
-        let (load, uptime) = state();
+        let Readings { load, offload_usage, uptime } = read();
         for gauges in [&self.own.load, &self.vllm.load] {
             gauges.running.set(load.running as f64);
             gauges.waiting.set(load.waiting as f64);
             gauges.kv_usage.set(load.kv_usage);
         }
+        self.own.offload_usage.set(offload_usage);
         self.own.oldest_wait.set(load.oldest_wait);
         self.own.cost_dollars.set(dollars(uptime, self.hourly_cost));
         FRACTIONAL_COUNTERS.iter().fold(exporter.render(), |text, name| {

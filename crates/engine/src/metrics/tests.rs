@@ -6,7 +6,13 @@ use super::*;
 const CACHE: CacheShape = CacheShape::new(64, 16);
 
 fn setup() -> Setup {
-    Setup { identity: Identity::default(), pace: Default::default(), cache: CACHE, hourly_cost: None }
+    Setup {
+        identity: Identity::default(),
+        pace: Default::default(),
+        cache: CACHE,
+        speculation: None,
+        hourly_cost: None,
+    }
 }
 
 /// Prometheus' `histogram_quantile`.
@@ -25,8 +31,7 @@ fn quantile(text: &str, name: &str, quantile: f64) -> f64 {
 fn buckets_resolve_a_millisecond_and_reach_minutes() {
     for seconds in [0.001, 0.003, 0.08, 400.0] {
         let metrics = Metrics::new(&setup(), true, None);
-        let config =
-            Config { max_running: 8, step_tokens: 8, max_queue: 0, prefix_caching: true, pace: Default::default() };
+        let config = Config { max_running: 8, step_tokens: 8, max_queue: 0, ..Config::default() };
         let mut scheduler = Scheduler::new(config, CACHE, Default::default());
         for _ in 0..8 {
             scheduler.add(&Request::greedy(&[TokenId(0)], 1), Duration::ZERO).unwrap();
@@ -56,7 +61,7 @@ fn a_model_name_stays_one_label() {
 #[test]
 fn cost_is_a_counter_that_runs_while_the_server_is_idle() {
     let metrics = Metrics::new(&Setup { hourly_cost: Some(3.0), ..setup() }, true, None);
-    let text = metrics.render(|| (Load::default(), Duration::from_secs(1800)));
+    let text = metrics.render(|| Readings { uptime: Duration::from_secs(1800), ..Readings::default() });
     assert!(text.contains("# TYPE paceline_cost_dollars_total counter\npaceline_cost_dollars_total 1.5\n"), "{text}");
 }
 

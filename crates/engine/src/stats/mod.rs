@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_core::CacheShape;
-use paceline_scheduler::{Load, Pace};
+use paceline_scheduler::{Load, Pace, Speculation};
 
 pub use self::history::{History, LONGEST_WINDOW, Window};
 pub use self::live::Live;
@@ -32,12 +32,14 @@ pub struct Setup {
     pub identity: Identity,
     pub pace: Pace,
     pub cache: CacheShape,
+    pub speculation: Option<Speculation>,
     pub hourly_cost: Option<f64>,
 }
 
 pub struct Snapshot {
     pub window: Window,
     pub load: Load,
+    pub offload_usage: f64,
     pub live: Live,
     /// How long the step that is running has taken so far.
     pub step_so_far: Duration,

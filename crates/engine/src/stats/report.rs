@@ -30,14 +30,19 @@ pub struct Stats {
     oldest_wait_ms: f64,
     requests: Requests,
     ttft_ms: Percentiles,
+    first_visible_ms: Percentiles,
     user_tokens_per_second: Percentiles,
     tokens_per_second: f64,
     tokens_per_second_per_gpu: f64,
     prompt_tokens_per_second: f64,
+    output_tokens: usize,
+    reasoning_tokens: usize,
     inter_token_ms: Percentiles,
     gaps: Gaps,
     by_batch_size: Vec<BatchSize>,
     kv_cache: KvCache,
+    kv_offload: Option<KvOffload>,
+    speculation: Option<Speculation>,
     time_ratio: Parts,
     spend: Option<Spend>,
     step_prediction_error: Percentiles,
@@ -78,6 +83,21 @@ struct KvCache {
     prefix_hit_ratio: Option<f64>,
 }
 
+#[derive(Debug, Serialize)]
+struct KvOffload {
+    tokens: usize,
+    usage_ratio: f64,
+    saved_blocks: usize,
+    restored_blocks: usize,
+}
+
+#[derive(Debug, Serialize)]
+struct Speculation {
+    draft_tokens: usize,
+    accepted_tokens: usize,
+    acceptance_ratio: Option<f64>,
+}
+
 impl Stats {
     pub(crate) fn new(snapshot: &Snapshot, setup: &Setup) -> Self {
         let Snapshot { window, load, live, recent, .. } = snapshot;
@@ -103,12 +123,15 @@ impl Stats {
                 preemptions: tally.preemptions,
             },
             ttft_ms: tally.ttft_ms.percentiles(),
+            first_visible_ms: tally.first_visible_ms.percentiles(),
             user_tokens_per_second: tally.user_rate.percentiles(),
             tokens_per_second: rate(tally.output.tokens),
             tokens_per_second_per_gpu: rate(tally.output.tokens) / DEVICES as f64,
             prompt_tokens_per_second: rate(tally.input.tokens),
+            output_tokens: tally.output.tokens,
+            reasoning_tokens: tally.reasoning_tokens,
             inter_token_ms: tally.gap_ms.percentiles(),
-            gaps: tally.gap_counts.report(target_gap_ms.or(tally.gap_ms.percentile(50)).unwrap_or(0.0)),
+            gaps: tally.gap_counts.report(target_gap_ms.or(tally.usual_gap_ms()).unwrap_or(0.0)),
             by_batch_size: tally.decode_steps.iter().filter_map(BatchSize::new).collect(),
             kv_cache: KvCache {
                 tokens: setup.cache.tokens(),
@@ -117,6 +140,17 @@ impl Stats {
                 cached_tokens: tally.cached.tokens,
                 prefix_hit_ratio: ratio(tally.cached.tokens as f64, tally.prompt_tokens as f64),
             },
+            kv_offload: (setup.cache.host_slots > 0).then(|| KvOffload {
+                tokens: setup.cache.offload_tokens(),
+                usage_ratio: snapshot.offload_usage,
+                saved_blocks: tally.saved_blocks,
+                restored_blocks: tally.restored_blocks,
+            }),
+            speculation: setup.speculation.map(|_| Speculation {
+                draft_tokens: tally.draft_tokens,
+                accepted_tokens: tally.accepted_tokens,
+                acceptance_ratio: ratio(tally.accepted_tokens as f64, tally.draft_tokens as f64),
+            }),
             time_ratio,
             spend: setup.hourly_cost.map(|per_hour| Spend::new(&tally, time_ratio, span, per_hour)),
             step_prediction_error: tally.prediction_error.percentiles(),

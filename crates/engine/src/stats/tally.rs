@@ -19,6 +19,7 @@ pub fn ttft_limit(pace: &Pace) -> Duration {
 #[derive(Clone, Default)]
 pub struct Tally {
     pub ttft_ms: Distribution,
+    pub first_visible_ms: Distribution,
     pub slow_starts: SlowStarts,
     pub gap_ms: Distribution,
     pub gap_counts: GapCounts,
@@ -38,6 +39,12 @@ pub struct Tally {
     /// Each step that decodes, and the sum of their decoding sequences.
     pub steps_with_streams: usize,
     pub streams_in_steps: usize,
+
+    pub reasoning_tokens: usize,
+    pub draft_tokens: usize,
+    pub accepted_tokens: usize,
+    pub saved_blocks: usize,
+    pub restored_blocks: usize,
 
     pub ended: usize,
     /// Those of `ended` that were held to a target, and those that met it.
@@ -103,6 +110,16 @@ impl Tally {
                     self.slow_starts.add(ttft.saturating_sub(prefill), Some(prefill));
                 }
             }
+            Event::FirstVisibleToken(time) => self.first_visible_ms.add(ms(time)),
+            Event::Reasoned(tokens) => self.reasoning_tokens += tokens,
+            Event::Drafted { tokens, accepted } => {
+                self.draft_tokens += tokens;
+                self.accepted_tokens += accepted;
+            }
+            Event::Copied { saved, restored } => {
+                self.saved_blocks += saved;
+                self.restored_blocks += restored;
+            }
             Event::Gap(gap) => {
                 self.gap_ms.add(ms(gap));
                 self.gap_counts.add(ms(gap));
@@ -135,6 +152,7 @@ impl Tally {
 
     pub fn merge(&mut self, other: &Self) {
         self.ttft_ms.merge(&other.ttft_ms);
+        self.first_visible_ms.merge(&other.first_visible_ms);
         self.slow_starts.merge(other.slow_starts);
         self.gap_ms.merge(&other.gap_ms);
         self.gap_counts.merge(&other.gap_counts);
@@ -150,6 +168,11 @@ impl Tally {
         }
         self.steps_with_streams += other.steps_with_streams;
         self.streams_in_steps += other.streams_in_steps;
+        self.reasoning_tokens += other.reasoning_tokens;
+        self.draft_tokens += other.draft_tokens;
+        self.accepted_tokens += other.accepted_tokens;
+        self.saved_blocks += other.saved_blocks;
+        self.restored_blocks += other.restored_blocks;
         self.ended += other.ended;
         self.judged += other.judged;
         self.on_target += other.on_target;
@@ -158,6 +181,12 @@ impl Tally {
         self.refused_for_pace += other.refused_for_pace;
         self.busy += other.busy;
         self.load.merge(other.load);
+    }
+
+    /// The median gap between a stream's steps. Accepted guesses come with no gap, which no stall is measured by.
+    pub fn usual_gap_ms(&self) -> Option<f64> {
+        let at_once = (100 * self.accepted_tokens).checked_div(self.gap_ms.count())?;
+        self.gap_ms.percentile(50 + at_once.min(100).div_ceil(2))
     }
 
     /// The pace of all streams together: their tokens over the time that they waited for them.

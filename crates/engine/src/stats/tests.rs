@@ -28,10 +28,17 @@ fn step(decoding: usize, prompt_tokens: usize, spent_ms: [u64; 3]) -> Event {
 /// At a dollar a second.
 fn report(history: &History, window_ms: u64, now_ms: u64) -> Value {
     let cache = CacheShape::new(64, 16);
-    let setup = Setup { identity: Identity::default(), pace: Pace::default(), cache, hourly_cost: Some(3600.0) };
+    let setup = Setup {
+        identity: Identity::default(),
+        pace: Pace::default(),
+        cache,
+        speculation: None,
+        hourly_cost: Some(3600.0),
+    };
     let snapshot = Snapshot {
         window: history.window(ms(window_ms), ms(now_ms)),
         load: Load::default(),
+        offload_usage: 0.0,
         live: Live::default(),
         step_so_far: Duration::ZERO,
         recent: Vec::new(),

@@ -1,10 +1,10 @@
 //! A model whose KV entry at a position is a hash of the salt and all tokens up to there. A block that is
 //! shared wrongly, freed early or written twice shows as a wrong entry.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use paceline_core::{CacheShape, Input, Row, SequenceId, TokenId};
+use paceline_core::{CacheShape, Input, Row, SequenceId, Step, TokenId};
 
 /// So few that sequences often share prefixes by chance.
 pub const VOCABULARY: u32 = 3;
@@ -15,7 +15,13 @@ pub fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// A sequence with this seed only ever generates one token, so that guesses at it are right.
+pub const REPEATING: u64 = 77;
+
 pub fn next_token(entry: u64, seed: u64) -> TokenId {
+    if seed == REPEATING {
+        return TokenId(1);
+    }
     TokenId((hash((entry, seed)) % u64::from(VOCABULARY)) as u32)
 }
 
@@ -46,24 +52,42 @@ impl Solo {
     }
 }
 
+type Block = Vec<Option<(usize, u64)>>;
+
+/// Each entry also has the group of layers that wrote it.
 pub struct Device {
-    blocks: Vec<Vec<Option<u64>>>,
+    cache: CacheShape,
+    blocks: Vec<Block>,
+    host: HashMap<usize, Block>,
     last_sampled: HashMap<SequenceId, TokenId>,
 }
 
 impl Device {
     pub fn new(cache: CacheShape) -> Self {
-        Self { blocks: vec![vec![None; cache.block_size]; cache.blocks], last_sampled: HashMap::new() }
+        let blocks = vec![vec![None; cache.block_size]; cache.blocks];
+        Self { cache, blocks, host: HashMap::new(), last_sampled: HashMap::new() }
+    }
+
+    /// A device may make the copies of one direction in any order, so no two may have the same target.
+    pub fn copy(&mut self, step: &Step) {
+        assert_eq!(step.saves.iter().map(|copy| copy.slot).collect::<HashSet<_>>().len(), step.saves.len());
+        assert_eq!(step.restores.iter().map(|copy| copy.block).collect::<HashSet<_>>().len(), step.restores.len());
+        for copy in &step.saves {
+            assert!(copy.slot < self.cache.host_slots);
+            self.host.insert(copy.slot, self.blocks[copy.block.index()].clone());
+        }
+        for copy in &step.restores {
+            self.blocks[copy.block.index()] = self.host[&copy.slot].clone();
+        }
     }
 
     /// Runs a row, and returns the tokens that it draws.
     pub fn run(&mut self, row: &Row, solo: &Solo) -> Vec<TokenId> {
-        let block_size = self.blocks[0].len();
-        let locate = |position: usize| (row.tables[0].blocks[position / block_size].index(), position % block_size);
-        for position in 0..row.position {
-            let (block, slot) = locate(position);
-            assert_eq!(self.blocks[block][slot], Some(solo.entries[position]), "position {position} of {row:?}");
-        }
+        let CacheShape { block_size, groups, .. } = self.cache;
+        let locate = |group: usize, position: usize| {
+            let table = &row.tables[group];
+            (table.blocks[position / block_size - table.skipped].index(), position % block_size)
+        };
         let input = match &row.input {
             Input::Tokens(tokens) => tokens.clone(),
             Input::LastSampled => vec![self.last_sampled[&row.sequence]],
@@ -71,12 +95,23 @@ impl Device {
         let mut entry = row.position.checked_sub(1).map_or(solo.root, |before| solo.entries[before]);
         let mut entries = Vec::new();
         for (position, &token) in (row.position..).zip(&input) {
-            let (block, slot) = locate(position);
             entry = hash((entry, token));
-            // Whatever followed a position is void once that position is written again.
-            self.blocks[block][slot..].fill(None);
-            self.blocks[block][slot] = Some(entry);
+            for group in 0..groups.count() {
+                let (block, slot) = locate(group, position);
+                // Whatever followed a position is void once that position is written again.
+                self.blocks[block][slot..].fill(None);
+                self.blocks[block][slot] = Some((group, entry));
+            }
             entries.push(entry);
+        }
+        // A layer writes all of a row's positions before it reads any.
+        for group in 0..groups.count() {
+            for position in groups.first_seen(group, row.position)..row.position + input.len() {
+                let (block, slot) = locate(group, position);
+                let entry =
+                    position.checked_sub(row.position).map_or_else(|| solo.entries[position], |own| entries[own]);
+                assert_eq!(self.blocks[block][slot], Some((group, entry)), "position {position} of {row:?}");
+            }
         }
 
         let Some(draw) = &row.draw else { return Vec::new() };

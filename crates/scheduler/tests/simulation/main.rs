@@ -1,8 +1,11 @@
 //! The scheduler on a virtual clock, against a device that checks every read of its KV cache.
 
 mod device;
+mod keeping;
 mod order;
 mod pacing;
 mod properties;
 mod scenarios;
+mod speculation;
+mod windows;
 mod world;

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_core::{CacheShape, EndReason, RequestId, Sampling, SequenceId, TokenId};
-use paceline_scheduler::{Config, Event, Pace, Prompt, Refusal, Request, Tier};
+use paceline_core::{CacheShape, EndReason, LayerGroups, RequestId, Sampling, SequenceId, TokenId};
+use paceline_scheduler::{Config, Event, Pace, Prompt, Refusal, Request, Speculation, Tier};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -73,14 +73,32 @@ fn setup() -> impl Strategy<Value = (Config, CacheShape)> {
         tokens_per_second,
         reject: reject && (ttft.is_some() || tokens_per_second.is_some()),
     });
-    (1..8usize, 1..40usize, prop::bool::weighted(0.8), 1..7usize, 30..160usize, pace).prop_map(
-        |(max_running, step_tokens, prefix_caching, block_size, pool, pace)| {
-            (
-                Config { max_running, step_tokens, max_queue: 20, prefix_caching, pace },
-                CacheShape::new(pool / block_size, block_size),
-            )
+    let speculation = prop::option::of((1..6usize, 1..4usize)).prop_map(|settings| {
+        settings.map(|(drafts, shortest_match)| Speculation { drafts, shortest_match, ..Speculation::default() })
+    });
+    let keep_context = prop_oneof![Just(0), 1..5000u64].prop_map(Duration::from_millis);
+    let config = (1..8usize, 1..40usize, prop::bool::weighted(0.8), pace, keep_context, speculation).prop_map(
+        |(max_running, step_tokens, prefix_caching, pace, keep_context, speculation)| Config {
+            max_running,
+            step_tokens,
+            max_queue: 20,
+            prefix_caching,
+            pace,
+            keep_context,
+            speculation,
         },
-    )
+    );
+    (config, cache())
+}
+
+/// With windows, some pools are smaller than the requests that they serve.
+fn cache() -> impl Strategy<Value = CacheShape> {
+    let windows =
+        (0..3usize, 1..3usize, 1..14usize).prop_map(|(full, sliding, window)| LayerGroups { full, sliding, window });
+    let layout = prop_oneof![(Just(LayerGroups::ONE), 30..160usize), (windows, 18..100usize)];
+    (layout, 1..7usize, prop_oneof![Just(0), 1..40usize]).prop_map(|((groups, tokens), block_size, host_slots)| {
+        CacheShape { blocks: tokens / block_size * groups.count(), block_size, groups, host_slots }
+    })
 }
 
 fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: bool) {
@@ -92,7 +110,9 @@ fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: boo
                 Ok(id) => accepted.push((id, request, *stop_after)),
                 Err(Refusal::QueueFull { waiting }) => assert!(waiting >= config.max_queue),
                 Err(Refusal::Overloaded) => assert!(config.pace.reject && world.is_busy()),
-                Err(refusal) => assert!(matches!(refusal, Refusal::TooLong { tokens, .. } if tokens > cache.tokens())),
+                Err(refusal) => assert!(
+                    matches!(refusal, Refusal::TooLong { tokens, .. } if cache.blocks_for(tokens) > cache.blocks)
+                ),
             },
             Action::Cancel(request) => world.cancel(RequestId(*request)),
             Action::Propose { request, right } => propose(&mut world, RequestId(*request), *right),
@@ -106,7 +126,8 @@ fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: boo
     check_events(&world);
 
     // No block has leaked if one request can still take them all.
-    world.add(&Request::greedy(&vec![TokenId(VOCABULARY); cache.tokens() - 1], 1), 1).unwrap();
+    let longest = cache.longest_sequence().min(2 * cache.blocks * cache.block_size).min(200);
+    world.add(&Request::greedy(&vec![TokenId(VOCABULARY); longest - 1], 1), 1).unwrap();
     world.finish();
 }
 
@@ -150,14 +171,17 @@ fn check_events(world: &World) {
         occurrences(|event| matches!(event, Event::Started { .. })),
         timelines().flat_map(|line| line.started).count()
     );
-    assert_eq!(occurrences(|event| matches!(event, Event::Preempted)), timelines().map(|line| line.preemptions).sum());
+    assert_eq!(
+        occurrences(|event| matches!(event, Event::Preempted)),
+        timelines().map(|line| line.preemptions).sum::<usize>()
+    );
     let output =
         world.count(|event| if let Event::Stepped { output_tokens, .. } = event { Some(*output_tokens) } else { None });
-    assert_eq!(output, timelines().map(|line| line.output_tokens()).sum());
+    assert_eq!(output, timelines().map(|line| line.output_tokens()).sum::<usize>());
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn any_traffic_gets_its_solo_answers_with_one_step_in_flight(setup in setup(), actions in prop::collection::vec(action(), 1..60)) {

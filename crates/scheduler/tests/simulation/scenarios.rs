@@ -1,5 +1,7 @@
 //! The policies, each on a small example, with one and with two steps in flight.
 
+use std::time::Duration;
+
 use paceline_core::{CacheShape, RequestId, TokenId};
 use paceline_scheduler::{Config, Pace, Refusal, Request};
 
@@ -11,6 +13,8 @@ pub const CONFIG: Config = Config {
     max_queue: 1000,
     prefix_caching: true,
     pace: Pace { ttft: None, tokens_per_second: None, reject: false },
+    keep_context: Duration::ZERO,
+    speculation: None,
 };
 
 pub fn worlds(config: Config, pool_tokens: usize) -> [World; 2] {
@@ -26,7 +30,8 @@ pub fn add(world: &mut World, request: &Request) -> RequestId {
     world.add(request, usize::MAX).unwrap()
 }
 
-fn serve(world: &mut World, request: &Request) -> usize {
+/// Returns its cached tokens.
+pub fn serve(world: &mut World, request: &Request) -> usize {
     let id = add(world, request);
     world.finish();
     world.ended[&id].cached_tokens

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use paceline_core::{CacheShape, EndReason, RequestId, SequenceId, Step, TokenId};
+use paceline_core::{CacheShape, EndReason, LayerGroups, RequestId, SequenceId, Step, TokenId, TokenMask};
 use paceline_scheduler::{Config, CostModel, Event, Load, Refusal, Request, RowResult, Scheduler, Timeline, Work};
 
 use crate::device::{Device, Solo};
@@ -18,7 +18,12 @@ pub struct World {
     pub events: Vec<Event>,
     /// How long a step takes on this device.
     pub step_time: Box<dyn FnMut(Work) -> Duration>,
+    /// Why a reply ends before its limit.
+    pub stop_reason: EndReason,
+    /// Every row has a mask.
+    pub masked: bool,
     config: Config,
+    groups: LayerGroups,
     overlap: bool,
     device: Device,
     in_flight: VecDeque<Step>,
@@ -26,7 +31,7 @@ pub struct World {
 
 pub struct Choice {
     pub solo: Solo,
-    /// It ends with `Stop` at this many tokens, unless `max_tokens` comes first.
+    /// It stops at this many tokens, unless `max_tokens` comes first.
     stop_after: usize,
     pub received: Vec<TokenId>,
     pub scored: Vec<TokenId>,
@@ -48,7 +53,10 @@ impl World {
             ended,
             events,
             step_time: Box::new(|_| STEP_TIME),
+            stop_reason: EndReason::Stop,
+            masked: false,
             config,
+            groups: cache.groups,
             overlap,
             device,
             in_flight,
@@ -86,6 +94,8 @@ impl World {
         if let Some(step) = &planned {
             assert!(step.token_count() <= self.config.step_tokens && step.rows.len() <= self.config.max_running);
             assert!(step.rows.iter().all(|row| row.input.token_count() > 0));
+            let rows: Vec<SequenceId> = step.rows.iter().map(|row| row.sequence).collect();
+            self.scheduler.note_masks(&rows, &vec![self.masked.then(|| TokenMask::all_except(&[], 1)); rows.len()]);
         }
         let stays_in_flight = usize::from(self.overlap && planned.is_some());
         self.in_flight.extend(planned);
@@ -108,6 +118,7 @@ impl World {
     fn complete(&mut self) {
         let step = self.in_flight.pop_front().unwrap();
         let mut results = Vec::new();
+        self.device.copy(&step);
         for row in &step.rows {
             let choice = self.choices.get_mut(&row.sequence).unwrap();
             let mut tokens = self.device.run(row, &choice.solo);
@@ -121,11 +132,11 @@ impl World {
             }
             results.push(RowResult {
                 tokens,
-                end: (choice.received.len() == choice.stop_after).then_some(EndReason::Stop),
+                end: (choice.received.len() == choice.stop_after).then_some(self.stop_reason),
                 ..RowResult::default()
             });
         }
-        self.now += (self.step_time)(step.rows.iter().map(Work::of_row).sum());
+        self.now += (self.step_time)(Work::of_step(self.groups, &step));
         for (row, end) in step.rows.iter().zip(self.scheduler.commit(&results, self.now)) {
             let earlier = end.and_then(|end| self.choices.get_mut(&row.sequence).unwrap().end.replace(end));
             assert_eq!(earlier, None, "{:?} ended twice", row.sequence);

@@ -51,7 +51,7 @@ impl Server {
             step_tokens: 128,
             max_queue: setup.max_queue,
             prefix_caching: true,
-            pace: Default::default(),
+            ..Config::default()
         };
         let options = Options {
             scheduler,

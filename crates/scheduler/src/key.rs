@@ -1,0 +1,37 @@
+//! What the index knows a block by.
+
+use std::hash::{Hash, Hasher};
+
+use paceline_core::TokenId;
+
+/// A cryptographic hash of a cache salt and every token up to the end of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key([u8; 32]);
+
+impl Key {
+    pub fn root(cache_salt: &str) -> Self {
+        Self(blake3::hash(cache_salt.as_bytes()).into())
+    }
+
+    pub fn child(self, tokens: &[TokenId]) -> Self {
+        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
+        Self(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+
+    /// For the block that holds the same tokens in a group of layers.
+    pub fn in_group(mut self, group: usize) -> Self {
+        self.0.iter_mut().zip(group.to_le_bytes()).for_each(|(byte, other)| *byte ^= other);
+        self
+    }
+
+    /// Enough of it for uses where a collision does no harm.
+    pub fn short(self) -> u64 {
+        u64::from_le_bytes(*self.0.first_chunk().expect("32 bytes"))
+    }
+}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.short());
+    }
+}

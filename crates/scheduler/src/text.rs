@@ -1,0 +1,31 @@
+//! The tokens of a sequence that the host knows.
+
+use std::ops::{Index, Range};
+use std::sync::Arc;
+
+use paceline_core::TokenId;
+
+pub struct Text {
+    pub prompt: Arc<[TokenId]>,
+    pub output: Vec<TokenId>,
+}
+
+impl Text {
+    pub fn len(&self) -> usize {
+        self.prompt.len() + self.output.len()
+    }
+
+    pub fn copy(&self, positions: Range<usize>) -> Vec<TokenId> {
+        let (Range { start, end }, split) = (positions, self.prompt.len());
+        let of_output = &self.output[start.saturating_sub(split)..end.saturating_sub(split)];
+        [&self.prompt[start.min(split)..end.min(split)], of_output].concat()
+    }
+}
+
+impl Index<usize> for Text {
+    type Output = TokenId;
+
+    fn index(&self, position: usize) -> &TokenId {
+        self.prompt.get(position).unwrap_or_else(|| &self.output[position - self.prompt.len()])
+    }
+}
