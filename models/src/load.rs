@@ -48,10 +48,16 @@ pub struct LoadOptions {
 impl ModelRunner {
     pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
         let (processor, on_gpu, precision) = (&options.processor, options.processor.gpu().is_some(), options.precision);
+        let checkpoint = (!options.random_weights).then(|| Checkpoint::open(folder, config)).transpose()?;
+        if config.quantisation.as_ref().is_some_and(|quantisation| quantisation.is_only_beside)
+            && checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.has_awq_or_gptq_codes())
+        {
+            return Self::load(folder, &ModelConfig { quantisation: None, ..config.clone() }, options);
+        }
         let conversion = precision.conversion(config)?;
-        let source: Box<dyn TensorSource> = match options.random_weights {
-            true => Box::new(RandomWeights::new(config)?),
-            false => Box::new(Checkpoint::open(folder, config)?),
+        let source: Box<dyn TensorSource> = match checkpoint {
+            Some(checkpoint) => Box::new(checkpoint),
+            None => Box::new(RandomWeights::new(config)?),
         };
         let dtype = precision.resolve_dtype(config, source.dtype(), on_gpu)?;
         let plan = Plan::new(&*source, config, conversion)?;

@@ -83,8 +83,7 @@ impl Precision {
             (Some(stored), _) => match (stored.has(Width::Fp8), stored.has(Width::Int4)) {
                 (true, true) => "fp8+int4",
                 (true, false) => "fp8",
-                (false, true) => "int4",
-                (false, false) => "none",
+                (false, _) => "int4",
             },
             (None, WeightChoice::Width(width)) => width.name(),
             (None, _) => "none",

@@ -78,7 +78,8 @@ impl TensorSource for RandomWeights<'_> {
     fn matrix(&self, module: &Module) -> Result<Weight> {
         let windows = Windows { noise: Arc::clone(&self.noise), module: module.clone() };
         let verdict = self.config.quantisation.as_ref().map(|rules| rules.verdict(module)).transpose()?;
-        Ok(match verdict.filter(|verdict| !verdict.may_be_plain).and_then(|verdict| verdict.scheme) {
+        let scheme = verdict.filter(|verdict| !verdict.may_be_plain).and_then(|verdict| verdict.scheme);
+        Ok(match scheme.filter(|scheme| scheme.stays_quantised()) {
             Some(scheme) => Weight::Quantised(Box::new(CodeWindows(windows, scheme.format(module.inputs)))),
             None => Weight::Floats(Box::new(windows)),
         })

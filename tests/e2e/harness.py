@@ -60,6 +60,9 @@ class Server:
         assert done == "[DONE]"
         return [json.loads(chunk) for chunk in chunks]
 
+    def weight_bytes(self):
+        return int(re.search(r"the weights take .* \((\d+) bytes\)", self.start_log)[1])
+
     def samples(self):
         families = text_string_to_metric_families(self.request("/metrics")[1])
         return [sample for family in families for sample in family.samples]
@@ -118,6 +121,13 @@ def replace(path, content):
 def together(function, items):
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))
+
+
+def scores(server, prompt=tuple(position * position % 251 for position in range(60))):
+    """The log-probability of each token of a prompt, from the second on."""
+    return server.complete(prompt, max_tokens=1, echo=True, logprobs=0)["choices"][0]["logprobs"]["token_logprobs"][
+        1:-1
+    ]
 
 
 def answer(reply):

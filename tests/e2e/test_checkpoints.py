@@ -1,10 +1,10 @@
 """Model folders as people have them, whole or not."""
 
 import json
-import struct
 
 import pytest
 from harness import COUNTING, RIVERS, SMOLLM2, TINY, answer, refusal, replace, serving, variant
+from tensor_files import numbers, read, safetensors, tensor
 
 WEIGHTS = (TINY / "model.safetensors").read_bytes()
 
@@ -13,26 +13,10 @@ def scored(server, prompt=(3, 1, 4, 1, 5, 9, 2, 6)):
     return answer(server.complete(list(prompt), max_tokens=3, logprobs=2, ignore_eos=True))
 
 
-def tensors():
-    """The tiny model's tensors: name to dtype, shape and bytes."""
-    start = 8 + struct.unpack("<Q", WEIGHTS[:8])[0]
-    entries = {name: entry for name, entry in json.loads(WEIGHTS[8:start]).items() if name != "__metadata__"}
-    return {name: (e["dtype"], e["shape"], WEIGHTS[start:][slice(*e["data_offsets"])]) for name, e in entries.items()}
-
-
-def safetensors(named):
-    header, data = {}, b""
-    for name, (dtype, shape, values) in named.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(data), len(data) + len(values)]}
-        data += values
-    text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
-
-
 def sharded(folder):
     variant(TINY, folder)
     (folder / "model.safetensors").unlink()
-    everything = tensors()
+    everything = read(TINY)
     weight_map = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(everything)}
     for file in set(weight_map.values()):
         (folder / file).write_bytes(
@@ -49,13 +33,9 @@ def test_shards_give_the_same_answer_and_a_missing_one_is_named(tiny, tmp_path):
     assert "model-1.safetensors" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "code", "name"), [("F32", "f", "float32"), ("F16", "e", "float16")])
-def test_files_of_another_type_are_served_in_it(tmp_path, dtype, code, name):
-    def convert(values):
-        numbers = [struct.unpack("<f", b"\0\0" + values[at : at + 2])[0] for at in range(0, len(values), 2)]
-        return struct.pack(f"<{len(numbers)}{code}", *numbers)
-
-    converted = {key: (dtype, shape, convert(values)) for key, (_, shape, values) in tensors().items()}
+@pytest.mark.parametrize(("dtype", "name"), [("F32", "float32"), ("F16", "float16")])
+def test_files_of_another_type_are_served_in_it(tmp_path, dtype, name):
+    converted = {key: tensor(numbers(stored), dtype) for key, stored in read(TINY).items()}
     replace(variant(TINY, tmp_path) / "model.safetensors", safetensors(converted))
     with serving(tmp_path) as stored, serving(TINY, "--dtype", name) as converted_at_load:
         assert stored.metric("paceline_info", dtype=name) == 1
@@ -100,7 +80,8 @@ def test_a_missing_or_broken_file_is_named(tmp_path, file, content, named):
     [
         ({"num_hidden_layers": 3}, "model.layers.2"),
         ({"num_hidden_layers": 1}, "model.layers.1"),
-        ({"vocab_size": 4_000_000_000}, "shape"),
+        ({"vocab_size": 4_000_000}, "shape"),
+        ({"vocab_size": 4_000_000_000}, "vocab_size"),
         ({"attention_bias": True}, "q_proj.bias"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
     ],

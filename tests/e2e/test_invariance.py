@@ -1,7 +1,7 @@
 """A reply has the same bits whatever else the server is doing."""
 
 import pytest
-from harness import COUNTING, SMOLLM2, TINY, answer, serving, together
+from harness import COUNTING, DATA, SMOLLM2, TINY, answer, serving, together
 
 STORY = "The lighthouse keeper counted the ships as they came round the cape, and wrote each one down. "
 REQUESTS = [
@@ -33,6 +33,28 @@ def test_in_a_batch_with_a_cold_and_a_warm_cache(solo, flags):
         cold, warm = (together(lambda fields: ask(server, fields), REQUESTS) for _ in range(2))
     assert [answer(reply) for reply in cold] == [answer(reply) for reply in warm] == solo
     assert warm[1]["timings"]["prompt_n"] <= 16 < warm[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "llama3-fp8-block",
+        "llama3-gptq-act-order",
+        "qwen3-moe",
+        "qwen3-moe -q int4",
+        "mistral --kv-cache-dtype fp8",
+        "gemma3 -q fp8",
+    ],
+)
+def test_with_quantised_weights_experts_windows_and_an_fp8_cache(command):
+    model, *flags = command.split()
+    prompts = [[(index // 2 + position**2) % 256 for position in range(1 + 45 * index)] for index in range(5)]
+    requests = [{"prompt": prompt, "echo": len(prompt) < 50} for prompt in prompts]
+    with serving(DATA / f"tiny-{model}", *flags, "--no-enable-prefix-caching", "--max-num-seqs", 1) as server:
+        alone = [answer(ask(server, fields)) for fields in requests]
+    with serving(DATA / f"tiny-{model}", *flags, "--max-num-batched-tokens", 37, "--threads", 1) as server:
+        for _cache in ["cold", "warm"]:
+            assert together(lambda fields: answer(ask(server, fields)), requests) == alone
 
 
 def test_across_preemption(server):

@@ -20,8 +20,10 @@ use crate::source::{TensorSource, Weight};
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// What is computed anew here, and the scales of activations, keys and values, which are never rounded with them.
-const NOT_NEEDED: [&str; 12] = [
+const NOT_NEEDED: [&str; 14] = [
     "inv_freq",
+    "cos_cached",
+    "sin_cached",
     "weight_shape",
     "activation_scale",
     "input_scale",
@@ -99,6 +101,10 @@ impl<'a> Checkpoint<'a> {
         self.has(&module.tensor_name(part)).then(|| self.tensor(module, part)).transpose()
     }
 
+    pub fn has_awq_or_gptq_codes(&self) -> bool {
+        self.tensors.keys().any(|name| name.ends_with(".qweight"))
+    }
+
     /// The tensor with a matrix's values or codes, in whatever format.
     fn values(&self, name: &str) -> Option<&Stored> {
         let names = [".qweight", ".weight_packed", ".weight", ""].map(|part| format!("{name}{part}"));
@@ -149,7 +155,7 @@ impl TensorSource for Checkpoint<'_> {
             Some(_) if is_plain => {
                 bail!("{values} is {dtype:?}, but quantization_config does not leave it unquantised")
             }
-            Some((Some(scheme), _)) => scheme.open(self, module).map(Weight::Quantised),
+            Some((Some(scheme), _)) => scheme.open(self, module),
         }
     }
 

@@ -5,7 +5,7 @@ use super::*;
 fn parse(changes: Value) -> Result<ModelConfig> {
     let mut config = json!({
         "model_type": "llama", "vocab_size": 10, "hidden_size": 16, "intermediate_size": 128,
-        "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 100,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": null, "max_position_embeddings": 100,
     });
     config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     ModelConfig::parse(&config, None)
@@ -45,4 +45,36 @@ fn both_rope_layouts_give_the_base_and_the_scaling() {
     assert_eq!(frequencies(json!({"rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 2}})), [0.5, 0.05]);
     let mixed = json!({"rope_parameters": {"rope_theta": 100}, "rope_scaling": {"rope_type": "linear", "factor": 2}});
     assert_eq!(frequencies(mixed), [0.5, 0.05]);
+}
+
+#[test]
+fn scaling_stretches_the_context_unless_the_config_counts_it_already() {
+    let context = |model_type: &str, scaling: Value| {
+        parse(json!({"model_type": model_type, "rope_scaling": scaling})).unwrap().context_len
+    };
+    let yarn = json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 80});
+    assert_eq!(context("qwen2", yarn), 320);
+    assert_eq!(context("qwen2", json!({"rope_type": "yarn", "factor": 4})), 400);
+    assert_eq!(context("llama", json!({"rope_type": "linear", "factor": 2})), 200);
+    assert_eq!(context("gemma3_text", json!({"rope_type": "linear", "factor": 8})), 100);
+    let llama3 = json!({"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4});
+    assert_eq!(context("llama", llama3), 100);
+}
+
+#[test]
+fn gemma_3_4b_leaves_most_fields_to_their_defaults() {
+    let file = json!({
+        "architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "torch_dtype": "bfloat16",
+        "text_config": {
+            "hidden_size": 2560, "intermediate_size": 10240, "model_type": "gemma3_text", "num_hidden_layers": 34,
+            "rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024,
+        },
+        "vision_config": {"hidden_size": 1152},
+    });
+    let config = ModelConfig::parse(&file, None).unwrap();
+    assert_eq!((config.heads.query, config.heads.kv, config.heads.size), (8, 4, 256));
+    assert_eq!((config.vocab_size, config.context_len, config.window), (262_208, 131_072, 1024));
+    assert_eq!(config.layers.iter().filter(|layer| layer.sliding).count(), 29);
+    assert_eq!(config.ropes.map(|rope| rope.frequencies[0]), [0.125, 1.0]);
+    assert!(config.tied_embeddings && config.score_scale == 1.0 / 16.0);
 }

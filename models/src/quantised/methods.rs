@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Packing, Pattern, Rules, Scheme, block_size, group_size, refuse};
+use super::{Packing, Pattern, Rules, Scheme, Version, block_size, group_size, refuse};
 use crate::config::fields;
+use crate::module::HEAD;
 use crate::precision::Method;
 
 #[derive(Deserialize)]
@@ -16,8 +17,8 @@ struct Fp8 {
 
 #[derive(Deserialize)]
 struct Int4 {
-    bits: Option<u32>,
-    w_bit: Option<u32>,
+    bits: Option<usize>,
+    w_bit: Option<usize>,
     group_size: Option<i64>,
     q_group_size: Option<i64>,
     sym: Option<bool>,
@@ -48,15 +49,16 @@ pub fn fp8_rules(json: &Value) -> Result<Rules> {
         ensure!(fmt.to_lowercase().contains("e4m3") && !fmt.contains("uz"), "fmt {fmt:?} is not supported; e4m3 is");
     }
     let block = weight_block_size.map(|block| block_size("weight_block_size", block)).transpose()?;
-    rules(json, &|_| Ok(Scheme::Fp8 { block }))
+    rules(json, &|_, _| Ok(Scheme::Fp8 { block }))
 }
 
 pub fn int4_rules(json: &Value, method: Method) -> Result<Rules> {
-    rules(json, &|settings| int4_scheme(settings, method))
+    rules(json, &|settings, is_head| int4_scheme(settings, method, is_head))
 }
 
-fn rules(json: &Value, scheme: &dyn Fn(&Value) -> Result<Scheme>) -> Result<Rules> {
-    let (usual, lists, mut rules) = (Some(scheme(json)?), fields::<Lists>(json)?, Rules::default());
+/// `scheme` takes settings, and whether they are for the head alone.
+fn rules(json: &Value, scheme: &dyn Fn(&Value, bool) -> Result<Scheme>) -> Result<Rules> {
+    let (usual, lists, mut rules) = (Some(scheme(json, false)?), fields::<Lists>(json)?, Rules::default());
     for name in lists.modules_to_not_convert.iter().chain(&lists.ignored_layers) {
         rules.ordered.push((Pattern::parts(name), None));
         // AutoAWQ takes an entry for a substring, and transformers for a regular expression.
@@ -72,7 +74,8 @@ fn rules(json: &Value, scheme: &dyn Fn(&Value) -> Result<Scheme>) -> Result<Rule
         for (name, value) in changes.as_object().context("it is not an object").with_context(in_entry)? {
             changed[name] = value.clone();
         }
-        let scheme = (changed["bits"] != 16).then(|| scheme(&changed)).transpose().with_context(in_entry)?;
+        let scheme =
+            (changed["bits"] != 16).then(|| scheme(&changed, key.contains(HEAD))).transpose().with_context(in_entry)?;
         rules.ordered.push((Pattern::regex(key.strip_prefix("+:").unwrap_or(key))?, scheme));
     }
     match lists.modules_in_block_to_quantize {
@@ -84,30 +87,33 @@ fn rules(json: &Value, scheme: &dyn Fn(&Value) -> Result<Scheme>) -> Result<Rule
     Ok(rules)
 }
 
-fn int4_scheme(json: &Value, method: Method) -> Result<Scheme> {
+fn int4_scheme(json: &Value, method: Method, is_head: bool) -> Result<Scheme> {
     refuse(json, &["is_marlin_format", "rotation", "adapter"])?;
     let given: Int4 = fields(json)?;
     let bits = given.bits.or(given.w_bit).context("it lacks bits")?;
-    ensure!(bits == 4, "bits is {bits}; only 4-bit {method} weights are supported");
+    ensure!(
+        bits == 4 || bits == 8 && is_head && method == Method::Gptq,
+        "bits is {bits}; only 4-bit {method} weights are supported"
+    );
     if let Some(dtype) = given.pack_dtype {
         ensure!(dtype.ends_with("int32"), "pack_dtype {dtype:?} is not supported; int32 is");
     }
     let version = json["version"].as_str().filter(|_| method == Method::Awq);
     let mut formats = [version, given.checkpoint_format.as_deref(), given.format.as_deref()].into_iter().flatten();
-    let packing_of = |format: &str| match (method, format.to_lowercase().as_str()) {
-        (Method::Awq, "gemm") => Ok(Packing::Awq),
+    let version_of = |format: &str| match (method, format.to_lowercase().as_str()) {
+        (Method::Awq, "gemm") => Ok(Version::Awq),
         (Method::Awq, _) => bail!("the AWQ version {format:?} is not supported; gemm is"),
-        (_, "gptq") => Ok(Packing::Gptq),
-        (_, "gptq_v2") => Ok(Packing::GptqV2),
+        (_, "gptq") => Ok(Version::Gptq),
+        (_, "gptq_v2") => Ok(Version::GptqV2),
         _ => bail!("the checkpoint_format {format:?} is not supported; gptq and gptq_v2 are"),
     };
-    let packing = packing_of(formats.next().unwrap_or(if method == Method::Awq { "gemm" } else { "gptq" }))?;
+    let version = version_of(formats.next().unwrap_or(if method == Method::Awq { "gemm" } else { "gptq" }))?;
     for other in formats {
-        ensure!(packing_of(other)? == packing, "checkpoint_format and format differ, so the zero points are unknown");
+        ensure!(version_of(other)? == version, "checkpoint_format and format differ, so the zero points are unknown");
     }
     ensure!(json["backend"] != "llm-awq", "the AWQ backend llm-awq is not supported");
     Ok(Scheme::Transposed {
-        packing,
+        packing: Packing { version, bits },
         group: group_size("group_size", given.group_size.or(given.q_group_size).unwrap_or(128))?,
         symmetric: if method == Method::Awq { given.zero_point == Some(false) } else { given.sym.unwrap_or(true) },
         reordered: method == Method::Gptq && given.desc_act == Some(true),

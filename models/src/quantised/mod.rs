@@ -15,10 +15,11 @@ use serde_json::{Map, Value};
 
 pub use self::dequantised::Dequantised;
 use self::pattern::Pattern;
-use self::transposed::Packing;
+use self::transposed::{Packing, Version};
 use crate::checkpoint::Checkpoint;
 use crate::module::{Module, Role};
 use crate::precision::{Method, Width};
+use crate::source::Weight;
 
 /// As a group's or a block's size: all that there is.
 const WHOLE: usize = usize::MAX;
@@ -26,6 +27,8 @@ const WHOLE: usize = usize::MAX;
 #[derive(Clone, Debug)]
 pub struct Quantisation {
     pub method: Method,
+    /// `config.json` does not mention it, so the file beside it may be left over from another checkpoint.
+    pub is_only_beside: bool,
     rules: Rules,
     is_multimodal: bool,
 }
@@ -67,7 +70,12 @@ impl Quantisation {
             settings.extend(beside);
         }
         match own {
-            Some(Value::Object(own)) => settings.extend(own.clone()),
+            Some(Value::Object(own)) => {
+                if own.get("quant_method").is_some_and(|method| Some(method) != settings.get("quant_method")) {
+                    settings.clear();
+                }
+                settings.extend(own.clone());
+            }
             Some(other) => bail!("{other} is not an object"),
             None => {}
         }
@@ -86,7 +94,9 @@ impl Quantisation {
             ),
         };
         rules.unsure.push(Pattern::NotAlwaysLinear);
-        Ok(Some(Self { method, rules, is_multimodal }))
+        // Some configs describe only the KV cache.
+        let has_weights = rules.ordered.iter().any(|(_, scheme)| scheme.is_some());
+        Ok(has_weights.then_some(Self { method, is_only_beside: own.is_none(), rules, is_multimodal }))
     }
 
     pub fn verdict(&self, module: &Module) -> Result<Verdict> {
@@ -120,9 +130,14 @@ impl Scheme {
         }
     }
 
-    pub fn open(self, checkpoint: &Checkpoint, module: &Module) -> Result<Box<dyn QuantisedSource>> {
+    /// Whether the kernels have its width.
+    pub fn stays_quantised(self) -> bool {
+        !matches!(self, Self::Transposed { packing: Packing { bits: 8, .. }, .. })
+    }
+
+    pub fn open(self, checkpoint: &Checkpoint, module: &Module) -> Result<Weight> {
         let group = self.format(module.inputs).group();
-        Ok(match self {
+        let codes: Box<dyn QuantisedSource> = match self {
             Self::Fp8 { block } => Box::new(fp8::Fp8::open(checkpoint, module, block)?),
             Self::Packed { symmetric, reordered, .. } => {
                 let order = order::read(checkpoint, module, "weight_g_idx", group, reordered)?;
@@ -132,7 +147,8 @@ impl Scheme {
                 let order = order::read(checkpoint, module, "g_idx", group, reordered)?;
                 Box::new(transposed::Transposed::open(checkpoint, module, packing, group, symmetric, order)?)
             }
-        })
+        };
+        Ok(if self.stays_quantised() { Weight::Quantised(codes) } else { Weight::Floats(Box::new(Dequantised(codes))) })
     }
 }
 

@@ -1,5 +1,6 @@
 //! AWQ's and GPTQ's INT4. Scales are `[group][output]` and zero points `[group][output / 8]` words. Codes are
-//! `[input][output / 8]` words in AWQ, and `[input / 8][output]` words in GPTQ.
+//! `[input][output / 8]` words in AWQ, and `[input / 8][output]` words in GPTQ. With 8 bits, which
+//! GPTQModel gives the head, a word has 4 values.
 //!
 //! A few outputs are spread over a whole tensor, so a matrix is held from the first read of its rows to the last.
 
@@ -16,10 +17,15 @@ use crate::module::Module;
 
 /// Where in its word AWQ puts each of 8 outputs.
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
-const ONE_IN_EACH_NIBBLE: u32 = 0x1111_1111;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packing {
+pub struct Packing {
+    pub version: Version,
+    pub bits: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
     Awq,
     /// Zero points are stored less 1.
     Gptq,
@@ -45,6 +51,21 @@ struct Held {
     zeros: Vec<u8>,
 }
 
+impl Packing {
+    fn per_word(self) -> usize {
+        32 / self.bits
+    }
+
+    fn value(self, bytes: &[u8], index: usize) -> u8 {
+        if self.bits == 4 { nibble(bytes, index) } else { bytes[index] }
+    }
+
+    /// An output's index in a line of words that are packed by output.
+    fn place(self, output: usize) -> usize {
+        if self.version == Version::Awq { output / 8 * 8 + AWQ_PLACES[output % 8] } else { output }
+    }
+}
+
 impl Transposed {
     pub fn open(
         checkpoint: &Checkpoint,
@@ -56,12 +77,13 @@ impl Transposed {
     ) -> Result<Self> {
         let (outputs, inputs, groups) = (module.outputs, module.inputs, module.inputs.div_ceil(group));
         let words = |part, shape: [usize; 2]| checkpoint.tensor(module, part)?.checked(&[Dtype::I32], &shape);
-        let shape = if packing == Packing::Awq { [inputs, outputs.div_ceil(8)] } else { [inputs.div_ceil(8), outputs] };
+        let [across, down] = [outputs, inputs].map(|values| values.div_ceil(packing.per_word()));
+        let shape = if packing.version == Version::Awq { [inputs, across] } else { [down, outputs] };
         let mut matrix = Self {
             packing,
             codes: words("qweight", shape)?,
             scales: checkpoint.tensor(module, "scales")?.checked(FLOATS, &[groups, outputs])?,
-            zeros: words("qzeros", [groups, outputs.div_ceil(8)])?,
+            zeros: words("qzeros", [groups, across])?,
             shape: (outputs, inputs),
             group,
             zero_points: true,
@@ -74,14 +96,14 @@ impl Transposed {
 
     /// Tools write `sym: true` by default, so the zero points themselves decide.
     fn zeros_vary(&self) -> Result<bool> {
-        let (words, outputs) = (self.read_zeros()?, self.shape.0);
-        let lines = words.chunks_exact(4 * outputs.div_ceil(8));
-        let mut zeros = lines.flat_map(|line| (0..outputs).map(move |output| nibble(line, self.place(output))));
-        let first = zeros.next().unwrap_or(8);
+        let (words, packing, middle) = (self.read_zeros()?, self.packing, 1 << (self.packing.bits - 1));
+        let lines = words.chunks_exact(4 * self.zeros.shape[1]);
+        let mut zeros = lines.flat_map(|line| (0..self.shape.0).map(|row| packing.value(line, packing.place(row))));
+        let first = zeros.next().unwrap_or(middle);
         let vary = zeros.any(|zero| zero != first);
         ensure!(
-            vary || first == 8,
-            "{} gives symmetric weights the zero point {first}, not 8; is checkpoint_format right?",
+            vary || first == middle,
+            "{} gives symmetric weights the zero point {first}, not {middle}; is checkpoint_format right?",
             self.zeros
         );
         Ok(vary)
@@ -89,18 +111,14 @@ impl Transposed {
 
     fn read_zeros(&self) -> candle_core::Result<Vec<u8>> {
         let mut bytes = self.zeros.bytes(0..self.zeros.count())?;
-        if self.packing == Packing::Gptq {
+        if self.packing.version == Version::Gptq {
+            let ones = u32::MAX / ((1 << self.packing.bits) - 1);
             // GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
             for word in bytes.as_chunks_mut().0 {
-                *word = u32::from_le_bytes(*word).wrapping_add(ONE_IN_EACH_NIBBLE).to_le_bytes();
+                *word = u32::from_le_bytes(*word).wrapping_add(ones).to_le_bytes();
             }
         }
         Ok(bytes)
-    }
-
-    /// An output's nibble in a line of words that are packed by output.
-    fn place(&self, output: usize) -> usize {
-        if self.packing == Packing::Awq { output / 8 * 8 + AWQ_PLACES[output % 8] } else { output }
     }
 
     fn hold_for(&self, rows: usize) -> candle_core::Result<Arc<Held>> {
@@ -134,23 +152,26 @@ impl QuantisedSource for Transposed {
     fn read(&self, rows: Range<usize>) -> candle_core::Result<Codes> {
         const ROWS_AT_ONCE: usize = 32;
         let (held, (outputs, inputs)) = (self.hold_for(rows.len())?, self.shape);
-        let (line, is_awq) = (outputs.next_multiple_of(8), self.packing == Packing::Awq);
+        let (packing, per_word) = (self.packing, self.packing.per_word());
+        let (line, is_awq) = (outputs.next_multiple_of(per_word), packing.version == Version::Awq);
         let mut out = Codes { codes: vec![0; rows.len() * inputs], ..Codes::default() };
-        // A code's nibble is the sum of a term for its input and one for its output.
-        let by_output: Vec<usize> = rows.clone().map(|row| if is_awq { self.place(row) } else { row * 8 }).collect();
+        // A code's index is the sum of a term for its input and one for its output.
+        let by_output: Vec<usize> =
+            rows.clone().map(|row| if is_awq { packing.place(row) } else { row * per_word }).collect();
         for (codes, by_output) in out.codes.chunks_mut(ROWS_AT_ONCE * inputs).zip(by_output.chunks(ROWS_AT_ONCE)) {
             for column in 0..inputs {
                 let input = self.order.as_ref().map_or(column, |order| order[column] as usize);
-                let by_input = if is_awq { input * line } else { input / 8 * 8 * outputs + input % 8 };
+                let by_input =
+                    if is_awq { input * line } else { (input - input % per_word) * outputs + input % per_word };
                 for (row, by_output) in by_output.iter().enumerate() {
-                    codes[row * inputs + column] = nibble(&held.codes, by_input + by_output);
+                    codes[row * inputs + column] = packing.value(&held.codes, by_input + by_output);
                 }
             }
         }
         for row in rows {
             for group in 0..inputs.div_ceil(self.group) {
                 out.scales.push(held.scales[group * outputs + row]);
-                out.zeros.push(nibble(&held.zeros, group * line + self.place(row)));
+                out.zeros.push(packing.value(&held.zeros, group * line + packing.place(row)));
             }
         }
         Ok(out)
