@@ -11,9 +11,9 @@ mod text_file;
 
 pub use cache::{BlockCopy, BlockTable, CacheShape, LayerGroups};
 pub use ids::{BlockId, RequestId, SequenceId, TokenId};
-pub use output::{Delta, EndReason, Output};
+pub use output::{Delta, EndReason, Output, Part};
 pub use runner::{Runner, RunnerError};
-pub use sampling::{Sampling, TokenMask};
+pub use sampling::{MaskPromise, Sampling, TokenMask};
 pub use sensors::{GpuReadings, GpuSensors};
 pub use step::{Draw, History, Input, Row, RowOutput, Sampled, Scores, Scoring, Step, StepOutput};
 pub use text_file::read_text_file;

@@ -28,13 +28,61 @@ impl EndReason {
 /// What some tokens add to a reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
-    /// Empty while text is held back.
-    pub text: String,
+    /// In the order in which the model wrote them. There is none while text is held back.
+    pub parts: Vec<Part>,
+    /// Tokens that have turned out to be thinking, its markers included.
+    pub reasoning_tokens: usize,
+    /// Those of the new tokens that are thinking, or that may be the start of its marker.
+    pub unseen_tokens: usize,
+    /// The stop string that ended the reply.
+    pub stop_string: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Part {
+    Reasoning(String),
+    Text(String),
+    /// A whole call of a tool. `arguments` is a JSON object.
+    Call {
+        name: String,
+        arguments: String,
+    },
 }
 
 impl Delta {
+    /// Joins `part` to the last one where both are text, or both are reasoning.
+    pub fn push(&mut self, part: Part) {
+        match (self.parts.last_mut(), part) {
+            (_, Part::Reasoning(more) | Part::Text(more)) if more.is_empty() => {}
+            (Some(Part::Reasoning(text)), Part::Reasoning(more)) | (Some(Part::Text(text)), Part::Text(more)) => {
+                text.push_str(&more);
+            }
+            (_, part) => self.parts.push(part),
+        }
+    }
+
     pub fn extend(&mut self, later: Self) {
-        self.text.push_str(&later.text);
+        later.parts.into_iter().for_each(|part| self.push(part));
+        self.reasoning_tokens += later.reasoning_tokens;
+        self.unseen_tokens += later.unseen_tokens;
+        self.stop_string = later.stop_string;
+    }
+
+    pub fn text(&self) -> String {
+        self.parts.iter().filter_map(|part| if let Part::Text(text) = part { Some(&**text) } else { None }).collect()
+    }
+
+    pub fn reasoning(&self) -> String {
+        let parts = self.parts.iter();
+        parts.filter_map(|part| if let Part::Reasoning(text) = part { Some(&**text) } else { None }).collect()
+    }
+
+    /// Each one's name and arguments.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.parts.iter().filter_map(|part| match part {
+            Part::Call { name, arguments } => Some((&**name, &**arguments)),
+            _ => None,
+        })
     }
 }
 
@@ -48,6 +96,11 @@ pub trait Output: Send {
     /// Appends whatever is still held back, once the sequence has ended.
     fn flush(&mut self, delta: &mut Delta);
 
-    /// The tokens that may come next, or `None` for all.
+    /// The tokens that may come next, or `None` for all. It returns at once, even if the mask is not ready.
     fn mask(&self) -> Option<TokenMask>;
+
+    /// Why no token may come next, if the output's own rules are the cause.
+    fn failure(&self) -> Option<String> {
+        None
+    }
 }

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::TokenId;
 
@@ -49,19 +49,56 @@ impl Default for Sampling {
 }
 
 /// The tokens that may be sampled: one bit each, lowest bit first. Cheap to clone.
+///
+/// Another thread may still be computing it, so that only the sampler waits for it, and holds no lock meanwhile.
 #[derive(Clone, Debug)]
-pub struct TokenMask(Arc<[u32]>);
+pub struct TokenMask(Arc<OnceLock<Vec<u32>>>);
+
+/// Fills in a [`TokenMask`]. If it is dropped instead, the mask allows no token.
+pub struct MaskPromise {
+    mask: TokenMask,
+    vocab_size: usize,
+}
 
 impl TokenMask {
     pub fn all_except(banned: &[TokenId], vocab_size: usize) -> Self {
-        let mut words = vec![u32::MAX; vocab_size.div_ceil(32)];
-        for token in banned.iter().filter(|token| token.index() < vocab_size) {
-            words[token.index() / 32] &= !(1 << (token.0 % 32));
-        }
-        Self(words.into())
+        Self::with_flipped(u32::MAX, banned, vocab_size)
     }
 
+    pub fn only(allowed: TokenId, vocab_size: usize) -> Self {
+        Self::with_flipped(0, &[allowed], vocab_size)
+    }
+
+    pub fn promised(vocab_size: usize) -> (Self, MaskPromise) {
+        let mask = Self(Arc::default());
+        (mask.clone(), MaskPromise { mask, vocab_size })
+    }
+
+    /// Waits for a mask that is promised.
     pub fn words(&self) -> &[u32] {
-        &self.0
+        self.0.wait()
+    }
+
+    fn with_flipped(usual: u32, tokens: &[TokenId], vocab_size: usize) -> Self {
+        let mut words = vec![usual; vocab_size.div_ceil(32)];
+        for token in tokens.iter().filter(|token| token.index() < vocab_size) {
+            let (word, bit) = (&mut words[token.index() / 32], 1 << (token.0 % 32));
+            *word = *word & !bit | !usual & bit;
+        }
+        Self(Arc::new(words.into()))
+    }
+}
+
+impl MaskPromise {
+    /// `words` is cut or filled up with zeros to the vocabulary's size.
+    pub fn keep(self, mut words: Vec<u32>) {
+        words.resize(self.vocab_size.div_ceil(32), 0);
+        self.mask.0.get_or_init(|| words);
+    }
+}
+
+impl Drop for MaskPromise {
+    fn drop(&mut self) {
+        self.mask.0.get_or_init(|| vec![0; self.vocab_size.div_ceil(32)]);
     }
 }

@@ -89,8 +89,8 @@ impl State {
             .iter()
             .map(|update| RowResult {
                 tokens: update.tokens.iter().map(|sampled| sampled.token).collect(),
+                reasoning_tokens: update.delta.unseen_tokens,
                 end: update.end,
-                ..RowResult::default()
             })
             .collect();
         for (update, end) in updates.iter_mut().zip(self.scheduler.commit(&results, now)) {
@@ -147,7 +147,8 @@ impl State {
         choice.prompt_scores.extend(row.scores);
         update.end = row.failed.then_some(EndReason::Error);
         for sampled in row.tokens {
-            if update.end.is_none() {
+            // The tokens after a row's first were drawn without the mask that the first may have brought on.
+            if update.end.is_none() && (update.tokens.is_empty() || choice.output.mask().is_none()) {
                 update.end = choice.output.push(sampled.token, &mut update.delta);
                 update.tokens.push(sampled);
             }
@@ -165,7 +166,11 @@ impl State {
         let timeline = update.timeline.as_ref().or(self.scheduler.timeline(request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
         let request_ended = update.timeline.is_some();
-        client.send(if update.end == Some(EndReason::Error) { Err(Failure::NoToken) } else { Ok(update) });
+        let message = match update.end {
+            Some(EndReason::Error) => Err(choice.output.failure().map_or(Failure::NoToken, Failure::Output)),
+            _ => Ok(update),
+        };
+        client.send(message);
         if request_ended {
             self.clients.remove(&request);
         }

@@ -34,4 +34,7 @@ pub enum Failure {
     EngineStopped(String),
     #[error("no token could be chosen: the model's logits are not finite, or every token is forbidden")]
     NoToken,
+    /// The request's own rules for its reply, such as a grammar, cannot be followed.
+    #[error("{0}")]
+    Output(String),
 }

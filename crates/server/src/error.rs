@@ -1,4 +1,4 @@
-//! Errors in OpenAI's shape.
+//! Errors in OpenAI's shape, or Anthropic's.
 
 use std::borrow::Cow;
 
@@ -19,11 +19,12 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     code: Option<&'static str>,
+    for_anthropic: bool,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None }
+        Self { status, message: message.into(), param: None, code: None, for_anthropic: false }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -33,6 +34,16 @@ impl ApiError {
     /// `problem` goes on from the field's name: "must be a number".
     pub fn field(param: &str, problem: impl std::fmt::Display) -> Self {
         Self::bad_request(format!("`{param}` {problem}")).about(param)
+    }
+
+    /// `expected` describes what should stand at `param`: "a string".
+    pub fn wrong(param: &str, expected: &str, found: &Value) -> Self {
+        Self::field(param, format_args!("must be {expected}, not {}", excerpt(&found.to_string())))
+    }
+
+    /// `hint` goes on from "is not supported".
+    pub fn unsupported(param: &str, hint: &str) -> Self {
+        Self::field(param, format_args!("is not supported{hint}")).with_code("unsupported_parameter")
     }
 
     pub fn not_found(message: impl Into<String>) -> Self {
@@ -67,19 +78,34 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    pub fn for_anthropic(self) -> Self {
+        Self { for_anthropic: true, ..self }
+    }
+
     pub fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_client_error() => "invalid_request_error",
-            _ => "server_error",
+        let kind = match (self.status, self.for_anthropic) {
+            (StatusCode::TOO_MANY_REQUESTS, _) => "rate_limit_error",
+            (StatusCode::NOT_FOUND, true) => "not_found_error",
+            (StatusCode::PAYLOAD_TOO_LARGE, true) => "request_too_large",
+            (StatusCode::SERVICE_UNAVAILABLE, true) => "overloaded_error",
+            (status, _) if status.is_client_error() => "invalid_request_error",
+            (_, true) => "api_error",
+            (_, false) => "server_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        match self.for_anthropic {
+            true => json!({"type": "error", "error": {"type": kind, "message": self.message}}),
+            false => json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}),
+        }
     }
 }
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, failure.to_string())
+        let is_clients = matches!(failure, Failure::Output(_));
+        Self::new(
+            if is_clients { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
+            failure.to_string(),
+        )
     }
 }
 

@@ -1,5 +1,5 @@
-//! The HTTP API, after OpenAI's. `request` checks what comes in, `reply` shapes what goes out, and
-//! `routes` has one file for each family of routes.
+//! The HTTP API, after OpenAI's and Anthropic's. `request` checks what comes in, `reply` shapes what goes
+//! out, and `routes` has one file for each family of routes.
 
 mod error;
 mod reply;

@@ -1,10 +1,10 @@
 //! A conversation as prompt tokens.
 
 use paceline_core::TokenId;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::control::unused_marks;
-use crate::{ModelText, TextError};
+use crate::control::{ControlTokens, unused_marks};
+use crate::{ModelText, Phase, TextError};
 
 /// Roles whose text is the application's or the model's own, and may hold control tokens.
 const TRUSTED_ROLES: [&str; 2] = ["system", "assistant"];
@@ -20,6 +20,17 @@ pub struct Chat {
     pub add_special_tokens: bool,
 }
 
+impl Chat {
+    /// What may hold the text of strangers. A call's arguments often quote it.
+    fn untrusted(&mut self) -> impl Iterator<Item = &mut Value> {
+        let of_messages = self.messages.iter_mut().filter_map(|message| {
+            let trusted = TRUSTED_ROLES.iter().any(|role| message["role"] == *role);
+            if trusted { message.get_mut("tool_calls") } else { Some(message) }
+        });
+        of_messages.chain(self.tools.iter_mut().flatten())
+    }
+}
+
 /// Where the prompt ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ending {
@@ -31,27 +42,55 @@ pub enum Ending {
     InsideLastMessage,
 }
 
+#[derive(Clone, Debug)]
+pub struct ChatPrompt {
+    pub tokens: Vec<TokenId>,
+    /// Where the prompt leaves the model's thinking.
+    pub phase: Phase,
+}
+
 impl ModelText {
     /// `limit` is as for [`crate::Tokenizer::encode`].
-    pub fn encode_chat(&self, mut chat: Chat, limit: usize) -> Result<Vec<TokenId>, TextError> {
+    pub fn encode_chat(&self, mut chat: Chat, limit: usize) -> Result<ChatPrompt, TextError> {
         let all_text = serde_json::to_string(&(&chat.messages, &chat.tools, &chat.variables)).unwrap_or_default();
         let mut marks = unused_marks(&all_text);
         let mut next_mark =
             || marks.next().ok_or_else(|| invalid("the messages use the reserved code points U+FDD0 to U+FDEF"));
 
-        let mut control_mark = None;
-        if let Some(control_tokens) = self.control_tokens.as_ref().filter(|tokens| tokens.occur_in(&chat.messages)) {
-            let mark = *control_mark.insert(next_mark()?);
-            let untrusted =
-                chat.messages.iter_mut().filter(|message| !TRUSTED_ROLES.iter().any(|role| message["role"] == *role));
-            untrusted.for_each(|message| control_tokens.mark(message, mark));
-        }
-        let add_special_tokens = chat.add_special_tokens;
-        let text = match chat.ending {
-            Ending::InsideLastMessage => self.render_up_to_last_text(chat, next_mark()?)?,
-            _ => self.render(chat)?,
+        self.tools.fit_ids(&mut chat.messages);
+        let in_use = |tokens: &&ControlTokens| {
+            tokens.occur_in(&chat.messages) || tokens.occur_in(chat.tools.as_deref().unwrap_or_default())
         };
-        self.tokenizer.encode_marked(&text, control_mark, add_special_tokens, limit)
+        let mut control_mark = None;
+        if let Some(control_tokens) = self.control_tokens.as_ref().filter(in_use) {
+            let mark = *control_mark.insert(next_mark()?);
+            chat.untrusted().for_each(|value| control_tokens.mark(value, mark));
+        }
+        self.tools.write_in(&mut chat, || self.shows_system_messages());
+
+        let add_special_tokens = chat.add_special_tokens;
+        let continued = chat.messages.last().filter(|_| chat.ending == Ending::InsideLastMessage);
+        let continued = continued.map(|message| message["content"].as_str().unwrap_or_default().to_owned());
+        let end_mark = continued.is_some().then(next_mark).transpose()?;
+        let render = |chat| match end_mark {
+            Some(mark) => self.render_up_to_last_text(chat, mark),
+            None => self.render(chat),
+        };
+        let simpler = self.tools.simplified(&chat);
+        let text = render(chat).or_else(|refusal| simpler.and_then(|chat| render(chat).ok()).ok_or(refusal))?;
+        Ok(ChatPrompt {
+            tokens: self.tokenizer.encode_marked(&text, control_mark, add_special_tokens, limit)?,
+            phase: self
+                .reasoning
+                .as_ref()
+                .map_or(Phase::Answer, |markers| markers.phase_after(&text, continued.as_deref())),
+        })
+    }
+
+    fn shows_system_messages(&self) -> bool {
+        const PROBE: &str = "Is this shown?";
+        let messages = vec![json!({"role": "system", "content": PROBE}), json!({"role": "user", "content": "Hello"})];
+        self.render(Chat { messages, ..Chat::default() }).is_ok_and(|text| text.contains(PROBE))
     }
 
     fn render(&self, chat: Chat) -> Result<String, TextError> {

@@ -25,17 +25,23 @@ impl ControlTokens {
         values.iter().any(|value| match value {
             Value::String(text) => self.0.is_match(text),
             Value::Array(items) => self.occur_in(items),
-            Value::Object(fields) => fields.values().any(|field| self.occur_in(std::slice::from_ref(field))),
+            Value::Object(fields) => {
+                fields.iter().any(|(key, field)| self.0.is_match(key) || self.occur_in(std::slice::from_ref(field)))
+            }
             _ => false,
         })
     }
 
-    /// Marks the control tokens in every string of `value`.
+    /// Marks the control tokens in every string and key of `value`.
     pub fn mark(&self, value: &mut Value, mark: char) {
         match value {
             Value::String(text) => *text = self.marked(text, mark),
             Value::Array(items) => items.iter_mut().for_each(|item| self.mark(item, mark)),
-            Value::Object(fields) => fields.values_mut().for_each(|field| self.mark(field, mark)),
+            Value::Object(fields) => {
+                fields.values_mut().for_each(|field| self.mark(field, mark));
+                *fields =
+                    std::mem::take(fields).into_iter().map(|(key, field)| (self.marked(&key, mark), field)).collect();
+            }
             _ => {}
         }
     }

@@ -31,7 +31,10 @@ impl GenerationDefaults {
         let cannot_use = |name: &str| format!("cannot use {}", files.folder.join(name).display());
         let mut defaults =
             Self::parse(&files.generation_config).with_context(|| cannot_use("generation_config.json"))?;
-        defaults.eos_tokens.extend(eos_tokens(&files.config).with_context(|| cannot_use("config.json"))?);
+        // A multimodal model keeps its language model's settings apart.
+        for config in [&files.config, &files.config["text_config"]] {
+            defaults.eos_tokens.extend(eos_tokens(config).with_context(|| cannot_use("config.json"))?);
+        }
         defaults.eos_tokens.extend(tokenizer_eos);
         defaults.eos_tokens.sort_unstable();
         defaults.eos_tokens.dedup();

@@ -1,29 +1,43 @@
-//! Between text and tokens: the tokenizer, chat templates, incremental decoding and stop strings.
+//! Between text and tokens: the tokenizer, chat templates, incremental decoding, stop strings, grammars,
+//! and the parsers of tool calls and reasoning.
 
 mod chat;
 mod control;
 mod defaults;
 mod files;
+mod grammar;
+mod marker;
 mod output;
 mod pieces;
+mod reasoning;
+mod rules;
+mod steering;
 mod stops;
 mod template;
 mod tojson;
 mod tokenizer;
+mod tools;
 mod utf8;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-pub use chat::{Chat, Ending};
+pub use chat::{Chat, ChatPrompt, Ending};
 pub use defaults::GenerationDefaults;
-pub use output::{OutputRules, TextOutput};
+pub use grammar::{Grammar, GrammarError, Shape};
+pub use output::TextOutput;
+pub use reasoning::{Phase, ReasoningFormat, ThinkingRules};
+pub use rules::{OutputRules, Reading};
 pub use tokenizer::Tokenizer;
+pub use tools::{CallRules, Tool, ToolFormat};
 pub use utf8::Utf8Stream;
 
 use crate::control::ControlTokens;
 use crate::files::Files;
+use crate::grammar::Compiler;
+use crate::reasoning::Markers;
 use crate::template::Templates;
+use crate::tools::ToolSupport;
 
 const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}";
 
@@ -35,6 +49,9 @@ pub struct TextOptions {
     pub allow_control_tokens: bool,
     /// For random weights: a folder without a tokenizer gets one token for each byte, and a plain template.
     pub tokenizer_optional: bool,
+    /// In place of the formats that the chat template shows.
+    pub tool_format: Option<ToolFormat>,
+    pub reasoning_format: Option<ReasoningFormat>,
 }
 
 /// All that a model's folder says about text.
@@ -46,6 +63,11 @@ pub struct ModelText {
     templates: Templates,
     /// `None` where users may type them.
     control_tokens: Option<ControlTokens>,
+    tools: ToolSupport,
+    /// `None` for a model that does not think.
+    reasoning: Option<Arc<Markers>>,
+    /// Built for the first request that needs it, since it reads the whole vocabulary.
+    compiler: OnceLock<Result<Compiler, String>>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -66,13 +88,22 @@ impl ModelText {
         };
         let named_tokens = files.named_tokens();
         let eos_token = named_tokens.get("eos_token").and_then(|token| tokenizer.id_of(token.as_str()?));
+        let templates = Templates::new(&files, template)?;
+        let reasoning = options.reasoning_format.or_else(|| ReasoningFormat::detect(templates.default_source()?));
         Ok(Self {
             defaults: GenerationDefaults::new(&files, eos_token)?,
-            templates: Templates::new(&files, template)?,
+            tools: ToolSupport::new(&templates, options.tool_format),
+            reasoning: reasoning.map(|format| Markers::new(format, &tokenizer)).transpose()?.map(Arc::new),
+            compiler: OnceLock::new(),
+            templates,
             control_tokens: (!options.allow_control_tokens).then(|| ControlTokens::new(&tokenizer)).transpose()?,
             tokenizer: Arc::new(tokenizer),
             named_tokens,
         })
+    }
+
+    pub fn tool_format(&self) -> ToolFormat {
+        self.tools.format
     }
 
     pub fn chat_template(&self) -> Option<&str> {

@@ -1,85 +1,135 @@
-//! One sequence's tokens as text, up to whatever stops it.
+//! One sequence's tokens as a reply: bytes → characters → thinking or answer → stop strings → tool calls.
 
 use std::sync::Arc;
 
-use paceline_core::{Delta, EndReason, Output, TokenId, TokenMask};
+use paceline_core::{Delta, EndReason, Output, Part, TokenId, TokenMask};
 
+use crate::reasoning::Thinking;
+use crate::steering::Steering;
 use crate::stops::StopScanner;
-use crate::{Tokenizer, Utf8Stream};
-
-/// What all choices of a request share.
-#[derive(Clone, Debug, Default)]
-pub struct OutputRules {
-    /// None of them is empty.
-    pub stop_strings: Vec<String>,
-    pub stop_tokens: Vec<TokenId>,
-    /// Whether the text ends with the string or token that stopped it.
-    pub include_stop: bool,
-    pub show_control_tokens: bool,
-    /// Nothing stops a sequence until it has this many tokens; the mask keeps stop tokens out.
-    pub min_tokens: Option<(usize, TokenMask)>,
-}
-
-impl OutputRules {
-    /// Whether a generated token's bytes go into the text.
-    pub fn shows(&self, token: TokenId, tokenizer: &Tokenizer) -> bool {
-        (self.show_control_tokens || !tokenizer.is_control(token))
-            && (self.include_stop || !self.stop_tokens.contains(&token))
-    }
-}
+use crate::tools::CallParser;
+use crate::{OutputRules, Phase, Tokenizer, Utf8Stream};
 
 pub struct TextOutput {
     tokenizer: Arc<Tokenizer>,
     rules: Arc<OutputRules>,
+    steering: Steering,
     characters: Utf8Stream,
+    /// A space before the first word is only the tokenizer's spelling.
+    drops_space: bool,
+    thinking: Option<Thinking>,
     scanner: StopScanner,
-    tokens: usize,
+    calls: Option<CallParser>,
 }
 
 impl TextOutput {
     pub fn new(tokenizer: &Arc<Tokenizer>, rules: &Arc<OutputRules>, prompt: &[TokenId]) -> Self {
+        let reading = &rules.reading;
+        let is_free = reading.grammar.is_none();
         // An unfinished character has at most three bytes, and so at most three tokens.
         let tail: Vec<u8> =
             prompt[prompt.len().saturating_sub(3)..].iter().flat_map(|&token| tokenizer.bytes(token)).collect();
+        let thinking = reading.thinking.as_ref().map(|rules| Thinking::new(rules, is_free));
         Self {
             tokenizer: Arc::clone(tokenizer),
             rules: Arc::clone(rules),
+            steering: Steering::new(rules, thinking.as_ref()),
             characters: Utf8Stream::after(&tail),
+            drops_space: reading.new_text && is_free && tokenizer.pads_first_word(),
+            thinking,
             scanner: StopScanner::default(),
-            tokens: 0,
+            calls: reading.calls.as_ref().map(CallParser::new),
         }
     }
 
-    fn mask_before_minimum(&self) -> Option<&TokenMask> {
-        self.rules.min_tokens.as_ref().filter(|(minimum, _)| self.tokens < *minimum).map(|(_, mask)| mask)
+    fn shows(&self, token: TokenId, is_end: bool) -> bool {
+        let is_marker = || {
+            let text = self.tokenizer.bytes(token);
+            self.thinking.as_ref().is_some_and(|thinking| thinking.awaits(&text))
+                || self.rules.reading.calls.as_ref().is_some_and(|calls| calls.format.has_marker(&text))
+        };
+        let is_wanted = self.rules.show_control_tokens || !self.tokenizer.is_control(token) || is_marker();
+        is_wanted && (!is_end || self.rules.include_stop && self.rules.reading.grammar.is_none())
+    }
+
+    /// What `token` adds to the answer.
+    fn answer_in(&mut self, token: TokenId, is_end: bool, delta: &mut Delta) -> String {
+        let mut text = String::new();
+        if self.shows(token, is_end) {
+            self.characters.push(&self.tokenizer.bytes(token), &mut text);
+        }
+        if !text.is_empty() && std::mem::take(&mut self.drops_space) && text.starts_with(' ') {
+            text.remove(0);
+        }
+        let Some(thinking) = &mut self.thinking else { return text };
+        let was_thinking = thinking.phase() == Phase::Thinking;
+        let answer = thinking.push(token, &text, delta);
+        if was_thinking && thinking.phase() == Phase::Answer && self.rules.reading.grammar.is_some() {
+            // The grammar begins with the next token, so it has not checked what follows the marker in this one.
+            self.characters = Utf8Stream::default();
+            return String::new();
+        }
+        answer
+    }
+
+    fn deliver(&mut self, text: String, delta: &mut Delta) {
+        match &mut self.calls {
+            Some(calls) => calls.push(&text, delta),
+            None => delta.push(Part::Text(text)),
+        }
+    }
+
+    /// `by_model` is false for a reply that was cut off.
+    fn finish(&mut self, by_model: bool, delta: &mut Delta) -> EndReason {
+        let (mut text, mut rest) = (String::new(), String::new());
+        self.scanner.flush(&mut text);
+        self.characters.flush(&mut rest);
+        text += &match &mut self.thinking {
+            Some(thinking) => thinking.finish(&rest, delta),
+            None => rest,
+        };
+        self.deliver(text, delta);
+        let called = self.calls.as_mut().is_some_and(|calls| calls.finish(by_model, delta));
+        if called { EndReason::ToolCalls } else { EndReason::Stop }
     }
 }
 
 impl Output for TextOutput {
-    fn push(&mut self, token: TokenId, Delta { text }: &mut Delta) -> Option<EndReason> {
-        let may_stop = self.mask_before_minimum().is_none();
-        self.tokens += 1;
+    fn push(&mut self, token: TokenId, delta: &mut Delta) -> Option<EndReason> {
+        let Some(is_end) = self.steering.is_end(token) else { return Some(EndReason::Error) };
+        let answer = self.answer_in(token, is_end, delta);
+        self.scanner.append(&answer);
+
         let rules = &*self.rules;
-        if rules.shows(token, &self.tokenizer) {
-            let mut new_text = String::new();
-            self.characters.push(&self.tokenizer.bytes(token), &mut new_text);
-            self.scanner.append(&new_text);
-        }
-        if may_stop && self.scanner.cut_at_stop(&rules.stop_strings, rules.include_stop, text) {
+        // A stop string would cut short what the grammar promises.
+        let stops = if rules.reading.grammar.is_none() { &rules.stop_strings[..] } else { &[] };
+        let mut text = String::new();
+        if self.steering.may_stop()
+            && let Some(stop) = self.scanner.cut_at_stop(stops, rules.include_stop, &mut text)
+        {
+            delta.stop_string = Some(stop.to_owned());
             // The start of a character after the stop string is no part of the reply.
             self.characters = Utf8Stream::default();
-            return Some(EndReason::Stop);
         }
-        self.scanner.release(&rules.stop_strings, text);
-        rules.stop_tokens.contains(&token).then_some(EndReason::Stop)
+        self.scanner.release(stops, &mut text);
+        self.deliver(text, delta);
+
+        if is_end || delta.stop_string.is_some() || self.calls.as_ref().is_some_and(CallParser::is_full) {
+            return Some(self.finish(true, delta));
+        }
+        self.steering.advance(token, self.thinking.as_ref());
+        None
     }
 
-    fn flush(&mut self, Delta { text }: &mut Delta) {
-        self.scanner.flush(text);
-        self.characters.flush(text);
+    fn flush(&mut self, delta: &mut Delta) {
+        self.finish(false, delta);
     }
 
     fn mask(&self) -> Option<TokenMask> {
-        self.mask_before_minimum().cloned()
+        self.steering.mask()
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.steering.failure()
     }
 }

@@ -13,16 +13,17 @@ impl StopScanner {
         self.held.push_str(text);
     }
 
-    /// If the newest text completes a stop string, moves what is before the earliest into `text`, and drops the rest.
-    pub fn cut_at_stop(&mut self, stops: &[String], include_stop: bool, text: &mut String) -> bool {
+    /// If the newest text completes a stop string, moves what is before the earliest into `text`, drops the rest,
+    /// and returns that stop string.
+    pub fn cut_at_stop<'a>(&mut self, stops: &'a [String], include_stop: bool, text: &mut String) -> Option<&'a str> {
         let matches = stops.iter().filter_map(|stop| {
             let from = self.held.ceil_char_boundary((self.newest + 1).saturating_sub(stop.len()));
-            Some((from + self.held[from..].find(stop.as_str())?, stop.len()))
+            Some((from + self.held[from..].find(stop.as_str())?, stop.as_str()))
         });
-        let Some((start, len)) = matches.min() else { return false };
-        text.push_str(&self.held[..if include_stop { start + len } else { start }]);
+        let (start, stop) = matches.min()?;
+        text.push_str(&self.held[..if include_stop { start + stop.len() } else { start }]);
         self.held.clear();
-        true
+        Some(stop)
     }
 
     /// Moves into `text` what can be no part of a stop string.
@@ -57,7 +58,7 @@ mod tests {
                 seen.push_str(piece);
                 scanner.append(piece);
                 let first_match = stops.iter().filter_map(|stop| seen.find(stop.as_str())).min();
-                prop_assert_eq!(scanner.cut_at_stop(&stops, false, &mut text), first_match.is_some());
+                prop_assert_eq!(scanner.cut_at_stop(&stops, false, &mut text).is_some(), first_match.is_some());
                 if let Some(start) = first_match {
                     seen.truncate(start);
                     break;

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error, ErrorKind, Template};
 use paceline_core::read_text_file;
 use serde_json::{Map, Value};
 
@@ -21,6 +21,7 @@ const FUEL: u64 = 50_000_000;
 pub struct Templates {
     environment: Environment<'static>,
     default_source: Option<String>,
+    tool_use_source: Option<String>,
 }
 
 impl Templates {
@@ -28,19 +29,28 @@ impl Templates {
     pub fn new(files: &Files, chosen: Option<&str>) -> Result<Self> {
         let (origin, sources) = find_sources(files, chosen)?;
         let mut environment = environment()?;
-        let mut default_source = None;
+        let (mut default_source, mut tool_use_source) = (None, None);
         for (name, source) in sources.into_iter().filter(|(name, _)| name == DEFAULT || name == TOOL_USE) {
             let added = environment.add_template_owned(name.clone(), without_generation_tags(&source));
             added.with_context(|| format!("the chat template in {origin} cannot be parsed"))?;
-            if name == DEFAULT {
-                default_source = Some(source);
-            }
+            *(if name == DEFAULT { &mut default_source } else { &mut tool_use_source }) = Some(source);
         }
-        Ok(Self { environment, default_source })
+        Ok(Self { environment, default_source, tool_use_source })
     }
 
     pub fn default_source(&self) -> Option<&str> {
         self.default_source.as_deref()
+    }
+
+    /// The template for requests with tools.
+    pub fn source_for_tools(&self) -> &str {
+        self.tool_use_source.as_deref().or(self.default_source()).unwrap_or_default()
+    }
+
+    /// Whether the model's own templates tell it of a request's tools.
+    pub fn describe_tools(&self) -> bool {
+        let reads_tools = |template: Template| template.undeclared_variables(false).contains("tools");
+        self.tool_use_source.is_some() || self.environment.get_template(DEFAULT).is_ok_and(reads_tools)
     }
 
     pub fn render(&self, variables: &Map<String, Value>, has_tools: bool) -> Result<String, TextError> {

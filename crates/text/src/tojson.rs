@@ -34,6 +34,14 @@ pub fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwa
     Ok(text)
 }
 
+/// What `value | tojson` gives.
+pub fn dumps(value: &Value) -> String {
+    let mut text = String::new();
+    let style = Style { ensure_ascii: false, indent: None, item_separator: ", ".into(), key_separator: ": ".into() };
+    style.write(&mut text, value, 0);
+    text
+}
+
 impl Style {
     fn write(&self, out: &mut String, value: &Value, depth: usize) {
         match value {

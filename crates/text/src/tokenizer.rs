@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow};
 use paceline_core::{TokenId, read_text_file};
-use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+use tokenizers::{Decoder, Encoding, Model, OffsetType, PreTokenizer};
 
 use crate::TextError;
 use crate::pieces::Spelling;
@@ -87,6 +87,29 @@ impl Tokenizer {
         }
         splits.tokenize(|split| self.inner.get_model().tokenize(split.get()))?;
         self.inner.post_process(splits.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
+    }
+
+    /// Tokens that spell just `text` in the middle of a reply, where no space is put before the first word.
+    pub(crate) fn spell(&self, text: &str) -> Option<Vec<TokenId>> {
+        ["", "\n"].into_iter().find_map(|before| {
+            let mut tokens = self.encode(&format!("{before}{text}"), false, usize::MAX).ok()?;
+            let (mut rest, mut first) = (text.as_bytes(), tokens.len());
+            while !rest.is_empty() {
+                first = first.checked_sub(1)?;
+                rest = rest.strip_suffix(&*self.bytes(tokens[first]))?;
+            }
+            Some(tokens.split_off(first))
+        })
+    }
+
+    /// Whether a text's first word is spelt with a space that is no part of the text, as in SentencePiece.
+    pub(crate) fn pads_first_word(&self) -> bool {
+        self.inner.get_decoder().is_some_and(|decoder| decoder.decode(vec!["▁a".into()]).is_ok_and(|text| text == "a"))
+    }
+
+    /// The control token that is spelt `text`.
+    pub(crate) fn control_token(&self, text: &str) -> Option<TokenId> {
+        self.id_of(text).filter(|&token| self.is_control(token))
     }
 
     /// Whole tokens as text, control tokens included.

@@ -1,161 +1,107 @@
-//! A request's updates as one JSON reply, or as a stream of chunks.
+//! A request's updates as one JSON reply, or as a stream of events.
 
+mod blocks;
+mod choices;
 mod logprobs;
 mod stream;
 mod timings;
 
 use std::sync::Arc;
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
-use paceline_core::{EndReason, TokenId};
+use axum::response::Response;
 use paceline_engine::{Failure, Timeline, Update, Updates};
-use paceline_text::Tokenizer;
-use serde::Serialize;
-use serde_json::{Value, json};
+use paceline_text::ToolFormat;
 
+pub use self::blocks::{Blocks, Change};
+pub use self::choices::{Choices, Format};
 pub use self::logprobs::{ChatLogprobs, TextLogprobs};
-use self::timings::Timings;
+pub use self::stream::{Events, stream};
+pub use self::timings::Timings;
+use crate::Service;
 use crate::error::ApiError;
-use crate::request::{Generation, blocking};
+use crate::request::{Fields, Generation, blocking};
 use crate::service::unix_seconds;
 
-/// How a route spells a choice. There is one value for each choice of a request.
-pub trait Format: Default + Send + 'static {
+/// How an API spells a reply.
+pub trait Writer: Sized + Send + 'static {
     const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
-    type Content: Serialize;
 
-    /// `first` is false only for a stream's later chunks.
-    fn content(
-        &mut self,
-        update: &Update,
-        first: bool,
-        generation: &Generation,
-        tokenizer: &Tokenizer,
-    ) -> Self::Content;
+    /// `fields` are the request's, which has been accepted.
+    fn new(context: Context, fields: &Fields) -> Self;
+
+    /// Each of `choices` is all of one choice's updates together.
+    fn whole(self, choices: Vec<Update>, timeline: &Timeline) -> Response;
+
+    /// The update that has the timeline is the last.
+    fn update(&mut self, update: Update, events: &mut Events);
+
+    /// Ends a stream that has begun.
+    fn fail(&mut self, error: ApiError, events: &mut Events);
 }
 
-pub struct Reply<F> {
-    generation: Generation,
-    tokenizer: Arc<Tokenizer>,
-    hourly_cost: Option<f64>,
-    created: u64,
-    /// `None` until a choice's first update.
-    formats: Vec<Option<F>>,
-    completion_tokens: usize,
-    cached_tokens: usize,
+/// What a reply is written from, beside its updates.
+pub struct Context {
+    pub generation: Generation,
+    pub service: Arc<Service>,
+    pub created: u64,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, C> {
-    id: &'a str,
-    object: &'static str,
-    created: u64,
-    model: &'a str,
-    service_tier: &'static str,
-    choices: Vec<Choice<C>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<TokenId>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    timings: Option<Timings>,
-}
+impl Context {
+    pub fn new(generation: Generation, service: Arc<Service>) -> Self {
+        Self { generation, service, created: unix_seconds() }
+    }
 
-#[derive(Serialize)]
-struct Choice<C> {
-    index: usize,
-    #[serde(flatten)]
-    content: C,
-    finish_reason: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<Vec<TokenId>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<Vec<TokenId>>,
-}
+    pub fn timings(&self, timeline: &Timeline) -> Timings {
+        Timings::new(timeline, self.generation.presentation.token_timings, self.service.engine.hourly_cost())
+    }
 
-impl<F: Format> Reply<F> {
-    pub fn new(generation: Generation, tokenizer: Arc<Tokenizer>, hourly_cost: Option<f64>) -> Self {
-        Self {
-            hourly_cost,
-            created: unix_seconds(),
-            formats: (0..generation.request.choices()).map(|_| None).collect(),
-            completion_tokens: 0,
-            cached_tokens: 0,
-            generation,
-            tokenizer,
+    /// The id of something at `place` in the reply. It is the same each time, and unlike any other.
+    pub fn id(&self, prefix: &str, place: &[usize]) -> String {
+        let hash = blake3::hash(format!("{}{prefix}{place:?}", self.generation.request.reply_id).as_bytes());
+        format!("{prefix}{}", &hash.to_hex()[..24])
+    }
+
+    pub fn call_id(&self, prefix: &str, place: &[usize]) -> String {
+        match self.service.text.tool_format().is_mistral() {
+            true => self.id("", place)[..ToolFormat::SHORT_ID_LEN].to_owned(),
+            false => self.id(prefix, place),
         }
     }
+}
 
-    pub async fn send(self, updates: Updates) -> Result<Response, ApiError> {
-        if self.generation.presentation.stream { Ok(self.stream(updates)) } else { self.whole(updates).await }
+/// Tokens so far. `prompt` includes `cached`, and `output` includes `reasoning`.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub output: usize,
+    pub reasoning: usize,
+}
+
+impl Usage {
+    pub fn new(generation: &Generation) -> Self {
+        Self { prompt: generation.prompts.iter().map(|prompt| prompt.tokens.len()).sum(), ..Self::default() }
     }
 
-    async fn whole(mut self, mut updates: Updates) -> Result<Response, ApiError> {
-        let mut merged = vec![Update::default(); self.formats.len()];
-        let timeline = loop {
-            let mut update = next_update(&mut updates).await?;
-            let timeline = update.timeline.take();
-            merged[update.choice].extend(update);
-            if let Some(timeline) = timeline {
-                break timeline;
-            }
-        };
-        // With log-probabilities, a reply can run to many megabytes.
-        blocking(move || {
-            let choices = merged.iter().map(|update| self.choice(update)).collect();
-            Json(self.envelope(F::OBJECT, choices, true, Some(&timeline))).into_response()
-        })
-        .await
+    pub fn add(&mut self, update: &Update) {
+        self.cached = self.cached.max(update.cached_tokens);
+        self.output += update.tokens.len();
+        self.reasoning += update.delta.reasoning_tokens;
     }
+}
 
-    fn choice(&mut self, update: &Update) -> Choice<F::Content> {
-        self.completion_tokens += update.tokens.len();
-        self.cached_tokens = self.cached_tokens.max(update.cached_tokens);
-        let (format, with_ids) = (&mut self.formats[update.choice], self.generation.presentation.token_ids);
-        let first = format.is_none();
-        Choice {
-            index: update.choice,
-            content: format.get_or_insert_default().content(update, first, &self.generation, &self.tokenizer),
-            finish_reason: update.end.map(EndReason::name),
-            token_ids: with_ids.then(|| update.tokens.iter().map(|sampled| sampled.token).collect()),
-            prompt_token_ids: (with_ids && first).then(|| self.generation.prompt_of(update.choice).tokens.to_vec()),
+pub async fn whole(writer: impl Writer, mut updates: Updates, choices: usize) -> Result<Response, ApiError> {
+    let mut merged = vec![Update::default(); choices];
+    let timeline = loop {
+        let mut update = next_update(&mut updates).await?;
+        let timeline = update.timeline.take();
+        merged[update.choice].extend(update);
+        if let Some(timeline) = timeline {
+            break timeline;
         }
-    }
-
-    fn envelope(
-        &self,
-        object: &'static str,
-        choices: Vec<Choice<F::Content>>,
-        with_usage: bool,
-        timeline: Option<&Timeline>,
-    ) -> Envelope<'_, F::Content> {
-        let presentation = &self.generation.presentation;
-        let of_only_prompt = choices.first().filter(|_| self.generation.prompts.len() == 1);
-        Envelope {
-            id: &self.generation.request.reply_id,
-            object,
-            created: self.created,
-            model: &presentation.model,
-            service_tier: self.generation.request.tier.name(),
-            usage: with_usage.then(|| self.usage()),
-            prompt_token_ids: of_only_prompt.and_then(|choice| choice.prompt_token_ids.clone()),
-            timings: timeline.map(|timeline| Timings::new(timeline, presentation.token_timings, self.hourly_cost)),
-            choices,
-        }
-    }
-
-    fn usage(&self) -> Value {
-        let prompt_tokens: usize = self.generation.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
-        json!({
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        })
-    }
+    };
+    // With log-probabilities, a reply can run to many megabytes.
+    blocking(move || writer.whole(merged, &timeline)).await
 }
 
 /// For use until an update has brought the timeline.

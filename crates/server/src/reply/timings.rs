@@ -14,6 +14,7 @@ pub struct Timings {
     queue_ms: Option<f64>,
     prompt_ms: Option<f64>,
     ttft_ms: Option<f64>,
+    first_visible_ms: Option<f64>,
     predicted_ms: Option<f64>,
     predicted_per_second: Option<f64>,
     itl_p50_ms: Option<f64>,
@@ -53,6 +54,7 @@ impl Timings {
             queue_ms: timeline.queue_time().map(ms),
             prompt_ms: timeline.prefill_time().map(ms),
             ttft_ms: timeline.time_to_first_token().map(ms),
+            first_visible_ms: timeline.time_to_first_visible_token().map(ms),
             predicted_ms: decode_time.map(ms),
             predicted_per_second: decode_time.filter(|time| !time.is_zero()).map(rate),
             itl_p50_ms: percentile(50),
@@ -92,6 +94,7 @@ mod tests {
             queue_ahead: 3,
             started: Some(at(1200)),
             first_token: Some(at(1250)),
+            first_visible_token: Some(at(1280)),
             prompt_tokens: 40,
             cached_tokens: 32,
             choices: vec![[1250, 1260, 1280, 1750].map(|ms| TokenTime { at: at(ms), batch: 2 }).into()],
@@ -104,7 +107,7 @@ mod tests {
             "cache_n": 32, "prompt_n": 8, "predicted_n": 4, "queue_ahead": 3,
             "queue_ms": 200.0, "prompt_ms": 50.0, "ttft_ms": 250.0, "predicted_ms": 500.0, "predicted_per_second": 6.0,
             "itl_p50_ms": 20.0, "itl_p99_ms": 470.0, "itl_max_ms": 470.0, "preemptions": 1,
-            "on_target": false, "cost_usd": 0.0025,
+            "first_visible_ms": 280.0, "on_target": false, "cost_usd": 0.0025,
             "tokens": ([250.0, 260.0, 280.0, 750.0].map(|ms| json!({"ms": ms, "batch": 2}))),
         });
         assert_eq!(json!(Timings::new(&timeline, true, Some(36.0))), expected);

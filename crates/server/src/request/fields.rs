@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::error::{ApiError, excerpt};
@@ -52,6 +53,11 @@ impl<'a> Fields<'a> {
         self.raw(name).map(parse).transpose()
     }
 
+    /// Null if it is absent.
+    pub fn value(&self, name: &str) -> Result<Value, ApiError> {
+        Ok(self.get(name, "JSON")?.unwrap_or_default())
+    }
+
     pub fn boolean(&self, name: &str) -> Result<Option<bool>, ApiError> {
         self.get(name, "true or false")
     }
@@ -95,7 +101,8 @@ impl<'a> Fields<'a> {
         ApiError::field(&self.path(name), format_args!("must be {expected}, not {found}"))
     }
 
-    fn path(&self, name: &str) -> String {
+    /// The field as messages name it.
+    pub fn path(&self, name: &str) -> String {
         format!("{}{}", self.prefix, excerpt(name))
     }
 }

@@ -1,9 +1,9 @@
-//! What chat and text completions have in common.
+//! What all routes that generate have in common.
 
 use std::sync::Arc;
 
 use paceline_engine::{Prompt, Request};
-use paceline_text::OutputRules;
+use paceline_text::{OutputRules, Reading};
 
 use super::sampling::{MAX_COUNT, output_rules, sampling};
 use super::unsupported::refuse_unsupported;
@@ -17,8 +17,25 @@ const MAX_CHOICES: usize = 4096;
 /// Odd and far from any other seed that a client would pick, so that choices and seeds never share a stream.
 const SEED_STRIDE: u64 = 0xD1B5_4A32_D192_ED03;
 
+/// How an API spells the fields that all have.
+pub struct Dialect {
+    /// The first that is given counts.
+    pub max_tokens: &'static [&'static str],
+    pub stop: &'static str,
+    pub max_choices: usize,
+}
+
+impl Dialect {
+    pub const COMPLETIONS: Self = Self {
+        max_tokens: &["max_completion_tokens", "max_tokens"],
+        stop: "stop",
+        max_choices: MAX_CHOICES_PER_PROMPT,
+    };
+}
+
 /// The part of a request that its route reads.
 pub struct Ask {
+    pub dialect: Dialect,
     /// The field that the prompts came from.
     pub param: &'static str,
     pub prompts: Vec<PromptInput>,
@@ -27,6 +44,7 @@ pub struct Ask {
     pub echo: bool,
     /// `None` fills the context.
     pub default_max_tokens: Option<usize>,
+    pub reading: Reading,
 }
 
 /// What is known of a request beside its body.
@@ -56,14 +74,15 @@ pub struct Presentation {
 
 impl Generation {
     pub fn new(fields: &Fields, service: &Service, model: &str, ask: Ask, caller: Caller) -> Result<Self, ApiError> {
-        let choices = fields.count("n", 1..=MAX_CHOICES_PER_PROMPT)?.unwrap_or(1);
+        let choices = fields.count("n", 1..=ask.dialect.max_choices)?.unwrap_or(1);
         if choices * ask.prompts.len() > MAX_CHOICES {
             return Err(ApiError::field("n", format_args!("times the number of prompts may be at most {MAX_CHOICES}")));
         }
         refuse_unsupported(fields, choices)?;
         let prompts: Vec<Prompt> =
             ask.prompts.iter().map(|input| fit(input, fields, service, &ask)).collect::<Result<_, _>>()?;
-        let rules = output_rules(fields, service, prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0))?;
+        let max_tokens = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
+        let rules = OutputRules { reading: ask.reading, ..output_rules(fields, service, &ask.dialect, max_tokens)? };
         let stream_options = fields.object("stream_options")?;
         let presentation = Presentation {
             model: model.to_owned(),
@@ -117,10 +136,12 @@ fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Re
 
     let room = context_len - prompt_len;
     let allowed = usize::from(!ask.echo)..=MAX_COUNT;
-    let given = |name| Ok::<_, ApiError>(fields.count(name, allowed.clone())?.map(|count| (name, count)));
-    let (name, max_tokens) = given("max_completion_tokens")?.or(given("max_tokens")?).unwrap_or_else(|| {
+    let names = ask.dialect.max_tokens;
+    let read = |&name| Ok::<_, ApiError>(fields.count(name, allowed.clone())?.map(|count| (name, count)));
+    let given: Vec<_> = names.iter().map(read).collect::<Result<_, _>>()?;
+    let (name, max_tokens) = given.into_iter().flatten().next().unwrap_or_else(|| {
         let usual = ask.default_max_tokens.or(service.text.defaults.max_tokens);
-        ("max_tokens", usual.unwrap_or(room).min(room).max(*allowed.start()))
+        (names[names.len() - 1], usual.unwrap_or(room).min(room).max(*allowed.start()))
     });
     if max_tokens > room {
         let message = format!(

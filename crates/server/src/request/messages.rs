@@ -1,32 +1,27 @@
 //! OpenAI's messages, in the one form that chat templates are written for.
 
-use paceline_core::TokenId;
-use paceline_text::{Chat, Ending};
+use paceline_text::Ending;
 use serde_json::{Map, Value};
 
-use super::{Fields, Limit};
-use crate::Service;
-use crate::error::{ApiError, excerpt};
+use super::{Conversation, Fields, Thinking, Tools};
+use crate::error::ApiError;
 
 const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
+const REASONING_KEYS: [&str; 2] = ["reasoning_content", "reasoning"];
 /// Between the text parts of one message.
-const PART_SEPARATOR: &str = "\n";
+pub const PART_SEPARATOR: &str = "\n";
 
-pub fn chat_prompt(fields: &Fields, service: &Service, limit: Limit) -> Result<Vec<TokenId>, ApiError> {
+/// What a chat completion's fields say.
+pub fn chat_conversation(fields: &Fields) -> Result<Conversation, ApiError> {
     let messages: Vec<Value> = fields.get("messages", "a list of messages")?.unwrap_or_default();
-    if messages.is_empty() {
-        return Err(ApiError::field("messages", "is required, with at least one message"));
-    }
     let normalize = |(index, message)| normalize(message, &format!("messages[{index}]"));
-    let tools: Option<Vec<Map<String, Value>>> = fields.get("tools", "a list of objects")?;
-    let chat = Chat {
+    Ok(Conversation {
+        param: "messages",
         messages: messages.into_iter().enumerate().map(normalize).collect::<Result<_, _>>()?,
-        tools: tools.filter(|tools| !tools.is_empty()).map(|tools| tools.into_iter().map(Value::Object).collect()),
+        tools: Tools::from_openai(fields)?,
         ending: ending(fields)?,
-        variables: fields.get("chat_template_kwargs", "an object")?.unwrap_or_default(),
-        add_special_tokens: fields.flag("add_special_tokens")?,
-    };
-    limit.apply("messages", |limit| service.text.encode_chat(chat, limit))
+        thinking: Thinking::new(fields, fields, "reasoning_effort")?,
+    })
 }
 
 fn ending(fields: &Fields) -> Result<Ending, ApiError> {
@@ -38,8 +33,8 @@ fn ending(fields: &Fields) -> Result<Ending, ApiError> {
     }
 }
 
-fn normalize(message: Value, path: &str) -> Result<Value, ApiError> {
-    let Value::Object(mut message) = message else { return Err(wrong(path, "an object", &message)) };
+pub fn normalize(message: Value, path: &str) -> Result<Value, ApiError> {
+    let Value::Object(mut message) = message else { return Err(ApiError::wrong(path, "an object", &message)) };
     // Templates ask whether a key is there, and clients send back every key of a reply, null or empty.
     message.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|items| !items.is_empty()));
 
@@ -47,30 +42,51 @@ fn normalize(message: Value, path: &str) -> Result<Value, ApiError> {
     let role = match ROLES.into_iter().find(|known| role == known) {
         Some("developer") => "system",
         Some(known) => known,
-        None => return Err(wrong(&format!("{path}.role"), "system, developer, user, assistant or tool", role)),
+        None => {
+            return Err(ApiError::wrong(&format!("{path}.role"), "system, developer, user, assistant or tool", role));
+        }
     };
     message.insert("role".into(), role.into());
     let content = message.entry("content").or_insert(Value::Null);
     *content = text_of(content.take(), &format!("{path}.content"))?.into();
     match message.get_mut("tool_calls") {
-        Some(Value::Array(calls)) => calls.iter_mut().for_each(parse_arguments),
-        Some(other) => return Err(wrong(&format!("{path}.tool_calls"), "a list", other)),
+        Some(Value::Array(calls)) => {
+            for (index, call) in calls.iter_mut().enumerate() {
+                required_string(&call["function"], "name", &format!("{path}.tool_calls[{index}].function"))?;
+                parse_arguments(&mut call["function"]["arguments"]);
+            }
+        }
+        Some(other) => return Err(ApiError::wrong(&format!("{path}.tool_calls"), "a list", other)),
         None => {}
+    }
+    // Clients and templates each know only one of the names.
+    if let Some(reasoning) =
+        REASONING_KEYS.iter().find_map(|&key| message.get(key).filter(|text| text.is_string()).cloned())
+    {
+        message.extend(REASONING_KEYS.map(|key| (key.to_owned(), reasoning.clone())));
     }
     Ok(message.into())
 }
 
-fn text_of(content: Value, path: &str) -> Result<String, ApiError> {
+/// `path` is that of `object`.
+pub fn required_string<'a>(object: &'a Value, key: &str, path: &str) -> Result<&'a str, ApiError> {
+    object[key].as_str().ok_or_else(|| ApiError::wrong(&format!("{path}.{key}"), "a string", &object[key]))
+}
+
+/// A string, or text parts.
+pub fn text_of(content: Value, path: &str) -> Result<String, ApiError> {
     let part_text = |(index, part): (usize, &Value)| {
         let text = match part["type"].as_str() {
-            Some("text" | "input_text" | "output_text") => &part["text"],
+            Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => &part["text"],
             Some("refusal") => &part["refusal"],
-            Some(_) => return Err(wrong(&format!("{path}[{index}].type"), "\"text\" for this model", &part["type"])),
+            Some(_) => {
+                return Err(ApiError::wrong(&format!("{path}[{index}].type"), "\"text\" for this model", &part["type"]));
+            }
             None => part,
         };
         text.as_str()
             .map(str::to_owned)
-            .ok_or_else(|| wrong(&format!("{path}[{index}]"), "an object with `type` and `text`", part))
+            .ok_or_else(|| ApiError::wrong(&format!("{path}[{index}]"), "an object with `type` and `text`", part))
     };
     match content {
         Value::Null => Ok(String::new()),
@@ -78,19 +94,15 @@ fn text_of(content: Value, path: &str) -> Result<String, ApiError> {
         Value::Array(parts) => {
             Ok(parts.iter().enumerate().map(part_text).collect::<Result<Vec<_>, _>>()?.join(PART_SEPARATOR))
         }
-        other => Err(wrong(path, "a string or a list of text parts", &other)),
+        other => Err(ApiError::wrong(path, "a string or a list of text parts", &other)),
     }
 }
 
 /// The API has a call's arguments as JSON text; templates expect an object.
-fn parse_arguments(call: &mut Value) {
-    if let Some(arguments) = call.pointer_mut("/function/arguments")
-        && let Some(Ok(parsed)) = arguments.as_str().map(serde_json::from_str::<Map<String, Value>>)
-    {
+fn parse_arguments(arguments: &mut Value) {
+    let text = if arguments.is_null() { Some("") } else { arguments.as_str().map(str::trim) };
+    let parse = |text: &str| if text.is_empty() { Some(Map::new()) } else { serde_json::from_str(text).ok() };
+    if let Some(parsed) = text.and_then(parse) {
         *arguments = parsed.into();
     }
-}
-
-fn wrong(path: &str, expected: &str, found: &Value) -> ApiError {
-    ApiError::field(path, format_args!("must be {expected}, not {}", excerpt(&found.to_string())))
 }

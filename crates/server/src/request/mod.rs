@@ -1,17 +1,27 @@
 //! From a body to a request that nothing downstream needs to check again.
 
 mod body;
+mod conversation;
 mod fields;
 mod generation;
 mod messages;
 mod prompt;
 mod sampling;
 mod standing;
+mod structured;
+mod thinking;
+mod tools;
 mod unsupported;
 
 pub use body::{blocking, with_fields};
+pub use conversation::Conversation;
 pub use fields::Fields;
-pub use generation::{Ask, Caller, Generation, MAX_TOP_LOGPROBS};
-pub use messages::chat_prompt;
+pub use generation::{Ask, Caller, Dialect, Generation, MAX_TOP_LOGPROBS};
+pub use messages::{PART_SEPARATOR, chat_conversation, normalize, required_string, text_of};
 pub use prompt::{Limit, PromptInput, completion_prompts, token_ids};
+pub use sampling::MAX_COUNT;
 pub use standing::key_name;
+pub use structured::{Constraint, compile, constraint, response_format};
+pub use thinking::Thinking;
+pub use tools::{Mode, Tools, function};
+pub use unsupported::{refuse_any, refuse_calls};

@@ -1,9 +1,9 @@
 //! The fields that say how tokens are chosen, and what stops them.
 
-use paceline_core::{Sampling, TokenId, TokenMask};
-use paceline_text::OutputRules;
+use paceline_core::{Sampling, TokenId};
+use paceline_text::{OutputRules, Reading};
 
-use super::{Fields, token_ids};
+use super::{Dialect, Fields, token_ids};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 
@@ -47,35 +47,44 @@ fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(TokenId, f32)>,
 }
 
 /// `max_tokens` is the least that any of the request's prompts may generate.
-pub fn output_rules(fields: &Fields, service: &Service, max_tokens: usize) -> Result<OutputRules, ApiError> {
+pub fn output_rules(
+    fields: &Fields,
+    service: &Service,
+    dialect: &Dialect,
+    max_tokens: usize,
+) -> Result<OutputRules, ApiError> {
     let vocab_size = service.model.vocab_size;
     let mut stop_tokens = token_ids(fields, "stop_token_ids", vocab_size)?.unwrap_or_default();
     if stop_tokens.len() > MAX_STOP_TOKENS {
         return Err(ApiError::field("stop_token_ids", format_args!("has more than {MAX_STOP_TOKENS} entries")));
     }
+    let eos_tokens = service.text.defaults.eos_tokens.iter().copied();
+    let eos_tokens: Vec<TokenId> = eos_tokens.filter(|token| token.index() < vocab_size).collect();
     if !fields.flag("ignore_eos")? {
-        stop_tokens.extend(&service.text.defaults.eos_tokens);
+        stop_tokens.extend(&eos_tokens);
     }
-    let min_tokens = fields.count("min_tokens", 0..=max_tokens)?.filter(|&minimum| minimum > 0);
     Ok(OutputRules {
-        stop_strings: stop_strings(fields)?,
+        stop_strings: stop_strings(fields, dialect.stop)?,
         include_stop: fields.flag("include_stop_str_in_output")? | fields.flag("no_stop_trim")?,
         show_control_tokens: fields.boolean("skip_special_tokens")? == Some(false),
-        min_tokens: min_tokens.map(|minimum| (minimum, TokenMask::all_except(&stop_tokens, vocab_size))),
+        min_tokens: fields.count("min_tokens", 0..=max_tokens)?.unwrap_or(0),
         stop_tokens,
+        eos_tokens,
+        vocab_size,
+        reading: Reading::default(),
     })
 }
 
-fn stop_strings(fields: &Fields) -> Result<Vec<String>, ApiError> {
+fn stop_strings(fields: &Fields, name: &str) -> Result<Vec<String>, ApiError> {
     let expected = "a string or a list of strings";
-    let mut stops: Vec<String> = match fields.raw("stop") {
-        Some(text) if text.starts_with('"') => fields.get("stop", expected)?.into_iter().collect(),
-        _ => fields.get("stop", expected)?.unwrap_or_default(),
+    let mut stops: Vec<String> = match fields.raw(name) {
+        Some(text) if text.starts_with('"') => fields.get(name, expected)?.into_iter().collect(),
+        _ => fields.get(name, expected)?.unwrap_or_default(),
     };
     stops.retain(|stop| !stop.is_empty());
     if stops.len() > MAX_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
         return Err(ApiError::field(
-            "stop",
+            name,
             format_args!("takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"),
         ));
     }

@@ -12,7 +12,7 @@ const MAX_TENANT_BYTES: usize = 256;
 
 pub fn tier(fields: &Fields) -> Result<Tier, ApiError> {
     match fields.string("service_tier")?.as_deref() {
-        None | Some("auto" | "default" | "scale") => Ok(Tier::Default),
+        None | Some("auto" | "default" | "scale" | "standard_only") => Ok(Tier::Default),
         Some("priority") => Ok(Tier::Priority),
         Some("flex") => Ok(Tier::Flex),
         Some(_) => Err(fields.wrong("service_tier", "\"auto\", \"default\", \"priority\" or \"flex\"")),
@@ -31,7 +31,9 @@ pub fn key_name(headers: &HeaderMap, secret: &[u8; 32]) -> Option<String> {
 
 /// The tenant, and the user within it.
 pub fn names(fields: &Fields, key_name: Option<&str>) -> Result<[Arc<str>; 2], ApiError> {
-    let user = fields.string("user")?.unwrap_or_default();
+    // Anthropic's API has the user here; OpenAI's takes any metadata.
+    let in_metadata = || fields.object("metadata").ok()?.string("user_id").ok()?;
+    let user = fields.string("user")?.or_else(in_metadata).unwrap_or_default();
     let user = &user[..user.floor_char_boundary(MAX_TENANT_BYTES)];
     Ok(key_name.map_or([user, ""], |key_name| [key_name, user]).map(Arc::from))
 }

@@ -6,54 +6,51 @@ use super::Fields;
 use crate::error::ApiError;
 
 /// Refused unless they are empty or false.
-const ALWAYS: [&str; 19] = [
+const ALWAYS: [&str; 15] = [
     "allowed_token_ids",
     "audio",
     "bad_words",
     "chat_template",
     "documents",
     "grammar",
-    "guided_choice",
-    "guided_grammar",
-    "guided_json",
-    "guided_regex",
     "logits_processors",
     "prompt_embeds",
     "prompt_logprobs",
     "return_hidden_states",
     "return_tokens_as_token_ids",
-    "structured_outputs",
+    "structural_tag",
     "suffix",
     "truncate_prompt_tokens",
     "use_beam_search",
 ];
 
 pub fn refuse_unsupported(fields: &Fields, choices: usize) -> Result<(), ApiError> {
-    let value = |name| Ok::<Value, ApiError>(fields.get(name, "JSON")?.unwrap_or_default());
-    let refuse_if = |refused: bool, name: &str, hint: &str| match refused {
-        true => Err(ApiError::field(name, format_args!("is not supported{hint}")).with_code("unsupported_parameter")),
-        false => Ok(()),
-    };
-    for name in ALWAYS {
-        refuse_if(asks_for_something(&value(name)?), name, "")?;
-    }
+    refuse_any(fields, &ALWAYS, "")?;
+    let refuse_if =
+        |refused: bool, name: &str, hint: &str| if refused { Err(ApiError::unsupported(name, hint)) } else { Ok(()) };
     refuse_if(fields.raw("web_search_options").is_some(), "web_search_options", "")?;
-    for (list, choice) in [("tools", "tool_choice"), ("functions", "function_call")] {
-        let chosen = value(choice)?;
-        refuse_if(
-            !chosen.is_null() && chosen != "none" && chosen != "auto",
-            choice,
-            " other than as \"none\" or \"auto\"",
-        )?;
-        let hint = format!(" unless `{choice}` is \"none\": this server does not parse calls");
-        refuse_if(asks_for_something(&value(list)?) && chosen != "none", list, &hint)?;
-    }
-    let format = value("response_format")?;
-    refuse_if(!format.is_null() && format["type"] != "text", "response_format", " with a type other than \"text\"")?;
-    let modalities = value("modalities")?;
+    refuse_calls(fields, "functions", "function_call", "; use `tools` and `tool_choice`")?;
+    let modalities = fields.value("modalities")?;
     refuse_if(asks_for_something(&modalities) && modalities != json!(["text"]), "modalities", " beyond \"text\"")?;
     let best_of = fields.count("best_of", 1..=super::sampling::MAX_COUNT)?;
     refuse_if(best_of.is_some_and(|best_of| best_of > choices), "best_of", " above `n`")
+}
+
+/// Refuses those of `names` that are neither empty nor false.
+pub fn refuse_any(fields: &Fields, names: &[&str], hint: &str) -> Result<(), ApiError> {
+    names.iter().try_for_each(|name| match asks_for_something(&fields.value(name)?) {
+        true => Err(ApiError::unsupported(&fields.path(name), hint)),
+        false => Ok(()),
+    })
+}
+
+/// Refuses a `list` of tools and a `choice` among them, unless they rule out any call.
+pub fn refuse_calls(fields: &Fields, list: &str, choice: &str, hint: &str) -> Result<(), ApiError> {
+    match fields.value(choice)? {
+        chosen if chosen == "none" => Ok(()),
+        chosen if chosen == "auto" || chosen.is_null() => refuse_any(fields, &[list], hint),
+        _ => Err(ApiError::unsupported(choice, hint)),
+    }
 }
 
 fn asks_for_something(value: &Value) -> bool {

@@ -6,7 +6,6 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use paceline_engine::Update;
-use paceline_text::Tokenizer;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,17 +13,18 @@ use super::Shared;
 use super::generate::generate;
 use crate::Service;
 use crate::error::ApiError;
-use crate::reply::{ChatLogprobs, Format};
-use crate::request::{Ask, Fields, Generation, Limit, MAX_TOP_LOGPROBS, PromptInput, chat_prompt, with_fields};
+use crate::reply::{ChatLogprobs, Choices, Context, Format};
+use crate::request::{Ask, Dialect, Fields, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format, with_fields};
 
 pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    generate::<ChatFormat>(service, &headers, body, read).await
+    generate::<Choices<ChatFormat>>(service, &headers, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
     with_fields(body, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
-        Ok(Json(json!({"token_ids": chat_prompt(fields, &service, Limit::Context(service.model.context_len))?})))
+        let limit = Limit::Context(service.model.context_len);
+        Ok(Json(json!({"token_ids": chat_conversation(fields)?.tokens(fields, &service, limit)?})))
     })
     .await
 }
@@ -37,13 +37,14 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
     if fields.flag("echo")? {
         return Err(ApiError::field("echo", "is supported only by /v1/completions").with_code("unsupported_parameter"));
     }
-    let tokens = chat_prompt(fields, service, Limit::Context(service.model.context_len))?.into();
-    let prompts = vec![PromptInput { tokens, text: None }];
-    Ok(Ask { param: "messages", prompts, logprobs: wanted.then_some(top), echo: false, default_max_tokens: None })
+    let ask = chat_conversation(fields)?.ask(fields, service, Dialect::COMPLETIONS, response_format(fields)?)?;
+    Ok(Ask { logprobs: wanted.then_some(top), ..ask })
 }
 
 #[derive(Default)]
-struct ChatFormat;
+struct ChatFormat {
+    calls: usize,
+}
 
 #[derive(Serialize)]
 struct Content {
@@ -63,7 +64,13 @@ enum Wrapped {
 struct Message {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    content: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
 }
 
 impl Format for ChatFormat {
@@ -72,10 +79,30 @@ impl Format for ChatFormat {
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     type Content = Content;
 
-    fn content(&mut self, update: &Update, first: bool, generation: &Generation, tokenizer: &Tokenizer) -> Content {
-        let message = Message { role: first.then_some("assistant"), content: update.delta.text.clone() };
+    fn content(&mut self, update: &Update, first: bool, context: &Context) -> Content {
+        let (generation, tokenizer) = (&context.generation, &context.service.text.tokenizer);
+        let (stream, text, reasoning) = (generation.presentation.stream, update.delta.text(), update.delta.reasoning());
+        let spell_call = |(name, arguments)| {
+            let id = context.call_id("call_", &[update.choice, self.calls]);
+            let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+            if stream {
+                call["index"] = self.calls.into();
+            }
+            self.calls += 1;
+            call
+        };
+        let tool_calls: Vec<Value> = update.delta.calls().map(spell_call).collect();
+        // Some clients take any content in a chunk for the end of the thinking.
+        let has_other = !tool_calls.is_empty() || stream && !reasoning.is_empty();
+        let message = Message {
+            role: first.then_some("assistant"),
+            content: Some(text).filter(|text| !text.is_empty() || !has_other),
+            reasoning_content: reasoning.clone(),
+            reasoning,
+            tool_calls,
+        };
         Content {
-            message: if generation.presentation.stream { Wrapped::Delta(message) } else { Wrapped::Message(message) },
+            message: if stream { Wrapped::Delta(message) } else { Wrapped::Message(message) },
             logprobs: generation.request.sampling.logprobs.map(|_| ChatLogprobs::new(&update.tokens, tokenizer)),
         }
     }

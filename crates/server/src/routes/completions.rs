@@ -7,7 +7,7 @@ use axum::http::HeaderMap;
 use axum::response::Response;
 use paceline_core::TokenId;
 use paceline_engine::Update;
-use paceline_text::{Tokenizer, Utf8Stream};
+use paceline_text::{Reading, Tokenizer, Utf8Stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -15,14 +15,17 @@ use super::Shared;
 use super::generate::generate;
 use crate::Service;
 use crate::error::ApiError;
-use crate::reply::{Format, TextLogprobs};
-use crate::request::{Ask, Fields, Generation, MAX_TOP_LOGPROBS, PromptInput, completion_prompts, with_fields};
+use crate::reply::{Choices, Context, Format, TextLogprobs};
+use crate::request::{
+    Ask, Dialect, Fields, MAX_TOP_LOGPROBS, PromptInput, compile, completion_prompts, refuse_calls, response_format,
+    with_fields,
+};
 
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    generate::<TextFormat>(service, &headers, body, read).await
+    generate::<Choices<TextFormat>>(service, &headers, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
@@ -40,7 +43,10 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
     let logprobs =
         if fields.raw("logprobs") == Some("false") { None } else { fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)? };
     let (echo, prompts) = (fields.flag("echo")?, completion_prompts(fields, service)?);
-    Ok(Ask { param: "prompt", prompts, logprobs, echo, default_max_tokens: Some(DEFAULT_MAX_TOKENS) })
+    refuse_calls(fields, "tools", "tool_choice", " by /v1/completions")?;
+    let reading = Reading { grammar: compile(service, response_format(fields)?, None)?, ..Reading::default() };
+    let (dialect, default_max_tokens) = (Dialect::COMPLETIONS, Some(DEFAULT_MAX_TOKENS));
+    Ok(Ask { dialect, param: "prompt", prompts, logprobs, echo, default_max_tokens, reading })
 }
 
 #[derive(Default)]
@@ -61,7 +67,8 @@ impl Format for TextFormat {
     const CHUNK_OBJECT: &str = "text_completion";
     type Content = Content;
 
-    fn content(&mut self, update: &Update, first: bool, generation: &Generation, tokenizer: &Tokenizer) -> Content {
+    fn content(&mut self, update: &Update, first: bool, context: &Context) -> Content {
+        let (generation, tokenizer) = (&context.generation, &*context.service.text.tokenizer);
         let echoed = (first && generation.presentation.echo).then(|| generation.prompt_of(update.choice));
         let mut text = echoed.map_or_else(String::new, |prompt| prompt_text(prompt, tokenizer));
         let logprobs = generation.request.sampling.logprobs.map(|_| {
@@ -77,7 +84,7 @@ impl Format for TextFormat {
             }
             logprobs
         });
-        text.push_str(&update.delta.text);
+        text.push_str(&update.delta.text());
         Content { text, logprobs }
     }
 }

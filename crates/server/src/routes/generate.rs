@@ -10,18 +10,18 @@ use paceline_text::TextOutput;
 
 use crate::Service;
 use crate::error::ApiError;
-use crate::reply::{Format, Reply};
+use crate::reply::{self, Context, Writer};
 use crate::request::{Ask, Caller, Fields, Generation, key_name, with_fields};
 
 /// Headers go out only once the queue has accepted the request, so a stream can still get a 4xx.
-pub async fn generate<F: Format>(
+pub async fn generate<W: Writer>(
     service: Arc<Service>,
     headers: &HeaderMap,
     body: Body,
     read: fn(&Fields, &Service) -> Result<Ask, ApiError>,
 ) -> Result<Response, ApiError> {
     let arrived = Instant::now();
-    let reply_id = format!("{}{:032x}", F::ID_PREFIX, rand::random::<u128>());
+    let reply_id = format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>());
     let caller = Caller { reply_id, key_name: key_name(headers, &service.secret) };
     let for_work = Arc::clone(&service);
     let accepted = with_fields(body, move |fields| {
@@ -33,8 +33,9 @@ pub async fn generate<F: Format>(
             Box::new(TextOutput::new(tokenizer, &generation.rules, &generation.prompt_of(choice).tokens))
         });
         let updates = updates.map_err(|error| ApiError::from_submit(error, service.overload))?;
-        Ok((Reply::<F>::new(generation, Arc::clone(tokenizer), service.engine.hourly_cost()), updates))
+        let (stream, choices) = (generation.presentation.stream, generation.request.choices());
+        Ok((W::new(Context::new(generation, Arc::clone(&for_work)), fields), updates, stream, choices))
     });
-    let (reply, updates) = accepted.await.inspect_err(|_| service.engine.count_rejection())?;
-    reply.send(updates).await
+    let (writer, updates, stream, choices) = accepted.await.inspect_err(|_| service.engine.count_rejection())?;
+    if stream { Ok(reply::stream(writer, updates)) } else { reply::whole(writer, updates, choices).await }
 }

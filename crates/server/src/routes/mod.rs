@@ -2,6 +2,8 @@ mod chat;
 mod completions;
 mod dashboard;
 mod generate;
+mod messages;
+mod responses;
 mod stats;
 mod status;
 mod tokenize;
@@ -23,6 +25,10 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/v1/chat/completions/render", post(chat::render))
         .route("/v1/completions", post(completions::create))
         .route("/v1/completions/render", post(completions::render))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/render", post(responses::render))
+        .route("/v1/messages", post(messages::create))
+        .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
         .route("/tokenizer_info", get(tokenize::info))
@@ -34,9 +40,16 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/stats", get(stats::stats))
         .route("/stats/requests/{id}", get(stats::request))
         .merge(dashboard::routes())
-        .fallback(async |uri: Uri| ApiError::not_found(format!("there is no route {}", excerpt(uri.path()))))
+        .fallback(async |uri: Uri| {
+            no_route(&uri, StatusCode::NOT_FOUND, format!("there is no route {}", excerpt(uri.path())))
+        })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", excerpt(uri.path())))
+            no_route(&uri, StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", excerpt(uri.path())))
         })
         .with_state(service)
+}
+
+fn no_route(uri: &Uri, status: StatusCode, message: String) -> ApiError {
+    let error = ApiError::new(status, message);
+    if uri.path().starts_with("/v1/messages") { error.for_anthropic() } else { error }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Shared;
 use crate::error::ApiError;
-use crate::request::{Limit, chat_prompt, token_ids, with_fields};
+use crate::request::{Limit, chat_conversation, token_ids, with_fields};
 
 pub async fn tokenize(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
     with_fields(body, move |fields| {
@@ -18,7 +18,7 @@ pub async fn tokenize(State(service): Shared, body: Body) -> Result<Json<Value>,
                 Limit::Tokenize
                     .apply("prompt", |limit| service.text.tokenizer.encode(&text, add_special_tokens, limit))?
             }
-            (None, Some(_)) => chat_prompt(fields, &service, Limit::Tokenize)?,
+            (None, Some(_)) => chat_conversation(fields)?.tokens(fields, &service, Limit::Tokenize)?,
             _ => return Err(ApiError::field("prompt", "or `messages` is required, and not both")),
         };
         Ok(Json(json!({"count": tokens.len(), "max_model_len": service.model.context_len, "tokens": tokens})))

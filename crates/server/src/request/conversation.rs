@@ -1,0 +1,73 @@
+//! What each API with messages is translated into.
+
+use paceline_core::TokenId;
+use paceline_text::{Chat, Ending, Phase, Reading};
+use serde_json::{Map, Value};
+
+use super::{Ask, Constraint, Dialect, Fields, Limit, Mode, PromptInput, Thinking, Tools, compile};
+use crate::Service;
+use crate::error::ApiError;
+
+pub struct Conversation {
+    /// The field that the messages came from.
+    pub param: &'static str,
+    /// As [`super::normalize`] gives them.
+    pub messages: Vec<Value>,
+    pub tools: Tools,
+    pub ending: Ending,
+    pub thinking: Thinking,
+}
+
+impl Conversation {
+    /// The prompt, for routes that do not run it.
+    pub fn tokens(mut self, fields: &Fields, service: &Service, limit: Limit) -> Result<Vec<TokenId>, ApiError> {
+        Ok(self.encode(fields, service, limit)?.0)
+    }
+
+    pub fn ask(
+        mut self,
+        fields: &Fields,
+        service: &Service,
+        dialect: Dialect,
+        answer: Option<Constraint>,
+    ) -> Result<Ask, ApiError> {
+        let (tokens, phase) = self.encode(fields, service, Limit::Context(service.model.context_len))?;
+        let calls = self.tools.rules(service.text.tool_format());
+        let grammar = match (self.tools.mode, answer) {
+            (Mode::Required, _) => compile(service, None, calls.as_ref())?,
+            (_, Some(answer)) => compile(service, Some(answer), calls.as_ref())?,
+            (_, None) => None,
+        };
+        let thinking = service.text.thinking_rules(phase, self.thinking.budget, self.thinking.hidden);
+        Ok(Ask {
+            dialect,
+            param: self.param,
+            prompts: vec![PromptInput { tokens: tokens.into(), text: None }],
+            logprobs: None,
+            echo: false,
+            default_max_tokens: None,
+            reading: Reading { thinking, calls, grammar, new_text: self.ending == Ending::NewTurn },
+        })
+    }
+
+    fn encode(&mut self, fields: &Fields, service: &Service, limit: Limit) -> Result<(Vec<TokenId>, Phase), ApiError> {
+        if self.messages.is_empty() {
+            return Err(ApiError::field(self.param, "is required, with at least one message"));
+        }
+        let given: Option<Map<String, Value>> = fields.get("chat_template_kwargs", "an object")?;
+        let chat = Chat {
+            messages: std::mem::take(&mut self.messages),
+            tools: Some(std::mem::take(&mut self.tools.definitions)).filter(|tools| !tools.is_empty()),
+            ending: self.ending,
+            variables: self.thinking.variables().chain(given.into_iter().flatten()).collect(),
+            add_special_tokens: fields.flag("add_special_tokens")?,
+        };
+        let mut phase = Phase::Answer;
+        let tokens = limit.apply(self.param, |limit| {
+            let prompt = service.text.encode_chat(chat, limit)?;
+            phase = prompt.phase;
+            Ok(prompt.tokens)
+        })?;
+        Ok((tokens, phase))
+    }
+}

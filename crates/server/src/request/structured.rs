@@ -1,0 +1,98 @@
+//! The fields that give an answer its shape.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use paceline_text::{CallRules, Grammar, GrammarError, Shape};
+use serde_json::{Value, json};
+
+use super::{Fields, refuse_any};
+use crate::Service;
+use crate::error::ApiError;
+
+pub struct Constraint {
+    /// The field that it came from.
+    param: String,
+    shape: Shape,
+}
+
+/// For chat and text completions.
+pub fn response_format(fields: &Fields) -> Result<Option<Constraint>, ApiError> {
+    constraint(fields, fields.object("response_format")?)
+}
+
+/// The one constraint among an API's own `format` and vLLM's fields.
+pub fn constraint(fields: &Fields, format: Fields) -> Result<Option<Constraint>, ApiError> {
+    let vllm = fields.object("structured_outputs")?;
+    refuse_any(&vllm, &["structural_tag", "whitespace_pattern", "disable_additional_properties"], "")?;
+    let mut given = Vec::from_iter(from_format(&format)?);
+    for (holder, prefix) in [(&vllm, ""), (fields, "guided_")] {
+        for kind in ["json", "json_object", "regex", "choice", "grammar"] {
+            let name = format!("{prefix}{kind}");
+            given.extend(read_shape(holder, &name, kind)?.map(|shape| Constraint { param: holder.path(&name), shape }));
+        }
+    }
+    if let [first, second, ..] = &given[..] {
+        return Err(ApiError::field(&second.param, format_args!("cannot go with `{}`", first.param)));
+    }
+    Ok(given.pop())
+}
+
+/// A grammar for a reply that is `answer` or `calls`, if either is given.
+pub fn compile(
+    service: &Service,
+    answer: Option<Constraint>,
+    calls: Option<&CallRules>,
+) -> Result<Option<Arc<Grammar>>, ApiError> {
+    let (param, shape) = answer.map(|answer| (answer.param, answer.shape)).unzip();
+    let others = if param.is_some() && calls.is_some() { "with `tools` " } else { "" };
+    let Some(param) = param.or(calls.map(|_| "tools".into())) else { return Ok(None) };
+    match service.text.compile(shape, calls, service.model.vocab_size) {
+        Ok(grammar) => Ok(Some(grammar)),
+        Err(GrammarError::Unusable(cause)) => {
+            Err(ApiError::field(&param, format_args!("{others}cannot be used: {cause}")))
+        }
+        Err(busy @ GrammarError::Busy) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, busy.to_string())),
+    }
+}
+
+fn from_format(format: &Fields) -> Result<Option<Constraint>, ApiError> {
+    let shape = match format.string("type")?.as_deref() {
+        Some("text") => return Ok(None),
+        None if format.names().next().is_none() => return Ok(None),
+        Some("json_object") => any_object(),
+        Some("json_schema") => {
+            // Chat completions have the schema one level further in than the other APIs.
+            let inner = format.raw("json_schema").map(|_| format.object("json_schema")).transpose()?;
+            let holder = inner.as_ref().unwrap_or(format);
+            read_shape(holder, "schema", "json")?.ok_or_else(|| holder.wrong("schema", "a JSON schema"))?
+        }
+        _ => return Err(format.wrong("type", "\"text\", \"json_object\" or \"json_schema\"")),
+    };
+    Ok(Some(Constraint { param: format.path("").trim_end_matches('.').to_owned(), shape }))
+}
+
+fn read_shape(holder: &Fields, name: &str, kind: &str) -> Result<Option<Shape>, ApiError> {
+    Ok(match kind {
+        "json_object" => holder.flag(name)?.then(any_object),
+        "regex" => holder.string(name)?.map(Shape::Regex),
+        "grammar" => holder.string(name)?.map(Shape::Lark),
+        "choice" => match holder.get::<Vec<String>>(name, "a list of strings")? {
+            Some(choices) if choices.is_empty() => return Err(holder.wrong(name, "a list of at least one string")),
+            choices => choices.map(Shape::Choice),
+        },
+        _ => {
+            let given = holder.value(name)?;
+            match given.as_str().map(serde_json::from_str) {
+                None if given.is_null() => None,
+                None if given.is_object() || given.is_boolean() => Some(Shape::Json(given)),
+                Some(Ok(schema @ Value::Object(_))) => Some(Shape::Json(schema)),
+                _ => return Err(holder.wrong(name, "a JSON schema")),
+            }
+        }
+    })
+}
+
+fn any_object() -> Shape {
+    Shape::Json(json!({"type": "object"}))
+}

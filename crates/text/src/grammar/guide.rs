@@ -1,0 +1,135 @@
+//! Follows one sequence through its grammar. Each mask is computed on another thread, during the next forward pass.
+
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use llguidance::Matcher;
+use paceline_core::{TokenId, TokenMask};
+use parking_lot::Mutex;
+
+use super::{Grammar, cause};
+
+const MAX_WORKERS: usize = 8;
+const WORKER_STACK_BYTES: usize = 64 << 20;
+/// A whole step waits for its slowest mask. So a request's masks may take this long on average,
+const MASK_TIME: Duration = Duration::from_millis(20);
+/// and may run this far ahead of that.
+const MASK_TIME_AHEAD: Duration = Duration::from_secs(2);
+
+/// What a grammar allows after some text.
+#[derive(Clone)]
+pub struct Allowed {
+    pub words: Vec<u32>,
+    /// No token is allowed.
+    pub is_empty: bool,
+    /// The text may end here.
+    pub is_whole: bool,
+}
+
+impl Allowed {
+    pub(super) fn after(matcher: &mut Matcher, vocab_size: usize) -> anyhow::Result<Self> {
+        let (mut tokens, end) = (matcher.compute_mask_or_eos()?, vocab_size as u32);
+        let is_whole = tokens.is_allowed(end);
+        tokens.disallow_token(end);
+        Ok(Self { is_whole, is_empty: tokens.is_zero(), words: tokens.as_slice().to_vec() })
+    }
+
+    pub fn contains(&self, token: TokenId) -> bool {
+        self.words.get(token.index() / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1)
+    }
+}
+
+pub struct Guide {
+    grammar: Arc<Grammar>,
+    /// `None` before the first token.
+    matcher: Arc<Mutex<Option<Matcher>>>,
+    /// Set before the mask that is made from it.
+    next: Arc<OnceLock<Result<Allowed, String>>>,
+}
+
+impl Guide {
+    pub fn new(grammar: &Arc<Grammar>) -> Self {
+        Self { grammar: Arc::clone(grammar), matcher: Arc::default(), next: Arc::default() }
+    }
+
+    /// Goes to the grammar's start. `words` turns what it allows into the mask.
+    pub fn begin(&mut self, words: impl FnOnce(&Allowed) -> Vec<u32>) -> TokenMask {
+        let (mask, promise) = TokenMask::promised(self.grammar.vocab_size);
+        promise.keep(words(&self.grammar.first));
+        (self.matcher, self.next) = (Arc::default(), Arc::new(Ok(self.grammar.first.clone()).into()));
+        mask
+    }
+
+    /// Returns at once. If the grammar fails, the mask allows no token.
+    pub fn advance(&mut self, token: TokenId, words: impl FnOnce(&Allowed) -> Vec<u32> + Send + 'static) -> TokenMask {
+        let (mask, promise) = TokenMask::promised(self.grammar.vocab_size);
+        self.next = Arc::default();
+        let (grammar, matcher, next) = (Arc::clone(&self.grammar), Arc::clone(&self.matcher), Arc::clone(&self.next));
+        self.grammar.workers.run(move || {
+            let allowed = grammar.credit.spend(|| {
+                let mut matcher = matcher.lock();
+                let matcher = matcher.get_or_insert_with(|| grammar.start.lock().clone());
+                matcher.consume_token(token.0)?;
+                Allowed::after(matcher, grammar.vocab_size)
+            });
+            if let Ok(allowed) = next.get_or_init(|| allowed.map_err(cause)) {
+                promise.keep(words(allowed));
+            }
+        });
+        mask
+    }
+
+    /// `None` if the grammar has failed. Once a token has been drawn with the newest mask, this does not wait.
+    pub fn allowed(&self) -> Option<&Allowed> {
+        self.next.wait().as_ref().ok()
+    }
+
+    pub fn failure(&self) -> Option<&String> {
+        self.next.get()?.as_ref().err()
+    }
+}
+
+/// How far a request's masks are ahead of their time.
+#[derive(Default)]
+pub struct TimeCredit(Mutex<Duration>);
+
+impl TimeCredit {
+    fn spend<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        ensure!(*self.0.lock() <= MASK_TIME_AHEAD, "it is too complex, and takes over {MASK_TIME:?} for a token");
+        let started = Instant::now();
+        let result = work();
+        // One long pause says more about the machine than about the grammar.
+        let took = started.elapsed().min(MASK_TIME_AHEAD / 2);
+        let mut ahead = self.0.lock();
+        *ahead = (*ahead + took).saturating_sub(MASK_TIME);
+        result
+    }
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// The threads end when the last clone is dropped.
+#[derive(Clone)]
+pub struct Workers(Sender<Job>);
+
+impl Workers {
+    pub fn start() -> std::io::Result<Self> {
+        let (sender, receiver) = mpsc::channel::<Job>();
+        let receiver = Arc::new(Mutex::new(receiver));
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS) {
+            let receiver = Arc::clone(&receiver);
+            let jobs = std::iter::from_fn(move || receiver.lock().recv().ok());
+            let builder = thread::Builder::new().name("masks".into()).stack_size(WORKER_STACK_BYTES);
+            builder.spawn(move || jobs.for_each(|job| job()))?;
+        }
+        Ok(Self(sender))
+    }
+
+    fn run(&self, job: impl FnOnce() + Send + 'static) {
+        // A job that is dropped leaves a mask that allows no token, which fails its request.
+        let _ = self.0.send(Box::new(job));
+    }
+}

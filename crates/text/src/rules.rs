@@ -1,0 +1,46 @@
+//! What all choices of a request share: what ends them, and how their text is read.
+
+use std::sync::Arc;
+
+use paceline_core::{TokenId, TokenMask};
+
+use crate::{CallRules, Grammar, ThinkingRules, Tokenizer};
+
+#[derive(Default)]
+pub struct OutputRules {
+    /// None of them is empty. They apply to the answer, and not under a grammar.
+    pub stop_strings: Vec<String>,
+    pub stop_tokens: Vec<TokenId>,
+    /// The model's own end tokens. They end a reply whose grammar allows nothing more, even if they are no stop tokens.
+    pub eos_tokens: Vec<TokenId>,
+    /// Whether the text ends with the string or token that stopped it.
+    pub include_stop: bool,
+    pub show_control_tokens: bool,
+    /// No stop string or stop token ends a sequence until it has this many tokens.
+    pub min_tokens: usize,
+    pub vocab_size: usize,
+    pub reading: Reading,
+}
+
+/// What a reply may hold beside free text.
+#[derive(Default)]
+pub struct Reading {
+    pub thinking: Option<ThinkingRules>,
+    pub calls: Option<CallRules>,
+    /// For all that comes after the thinking.
+    pub grammar: Option<Arc<Grammar>>,
+    /// The reply is a text of its own, and does not go on from the prompt's.
+    pub new_text: bool,
+}
+
+impl OutputRules {
+    /// Whether a generated token's bytes go into the text.
+    pub fn shows(&self, token: TokenId, tokenizer: &Tokenizer) -> bool {
+        (self.show_control_tokens || !tokenizer.is_control(token))
+            && (self.include_stop || !self.stop_tokens.contains(&token))
+    }
+
+    pub(crate) fn mask_without_stops(&self) -> TokenMask {
+        TokenMask::all_except(&self.stop_tokens, self.vocab_size)
+    }
+}
