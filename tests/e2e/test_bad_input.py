@@ -30,9 +30,10 @@ BAD_VALUES = {
     "best_of": [2],
     "suffix": ["after"],
     "use_beam_search": [True],
-    "response_format": [{"type": "json_object"}, "json"],
-    "tools": [[{"type": "function", "function": {"name": "f"}}]],
-    "tool_choice": ["required"],
+    "response_format": [{"type": "xml"}, {"type": "json_schema"}, {"schema": {}}, "json"],
+    "tools": [[5], [{"type": "web_search"}], [{"function": {}}], [{"function": {"name": "f"}}] * 2],
+    "tool_choice": ["required", "any", {"type": "function", "function": {"name": "f"}}],
+    "functions": [[{"name": "f"}]],
 }
 BAD_FIELDS = [
     *((path, name, value) for path in (CHAT, TEXT) for name, values in BAD_VALUES.items() for value in values),
@@ -47,7 +48,10 @@ BAD_FIELDS = [
         (CHAT, "messages", [{"role": "user", "content": value}])
         for value in [5, [5], [{"type": "image_url"}], "a b " * 5000]
     ),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [5]}]),
     (CHAT, "top_logprobs", 3),
+    (CHAT, "reasoning_effort", "some"),
+    (CHAT, "thinking_token_budget", -2),
     (CHAT, "chat_template_kwargs", [1]),
     ("/tokenize", "prompt", [1]),
     ("/detokenize", "tokens", [49152]),

@@ -127,4 +127,8 @@ def test_a_sentencepiece_tokenizer_keeps_spaces_bytes_and_its_first_token(smollm
         assert (
             server.complete([hi, first_byte], max_tokens=1, logit_bias={second_byte: 100})["choices"][0]["text"] == "é"
         )
+        chat = [{"role": "user", "content": "hi"}]
+        assert server.chat(chat, max_tokens=2, logit_bias={hi: 100})["choices"][0]["message"]["content"] == "hi hi"
+        # Most of the model's vocabulary is beyond this tokenizer's.
+        assert server.chat(chat, guided_choice=["hi hé"])["choices"][0]["message"]["content"] == "hi hé"
         assert server.render([{"role": "user", "content": " hi</s>"}]) == [1, hi, *(3 + byte for byte in b"</s>"), 2]
