@@ -1,8 +1,9 @@
-//! Compiles the CUDA kernels to PTX for the oldest supported GPU. The driver translates that for the one at hand.
+//! Compiles the CUDA kernels to PTX, each module for the oldest GPU that it runs on. The driver translates that for
+//! the one at hand.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -11,15 +12,20 @@ fn main() {
     }
     println!("cargo::rerun-if-changed=cuda");
     let (nvcc, out_dir) = (find_nvcc(), PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")));
-    let start = |(file, define): (&str, &str)| {
-        let mut command = Command::new(&nvcc);
-        command.args(["--options-file", "cuda/nvcc.options", define, "cuda/all.cu", "-o"]);
-        command.arg(out_dir.join(file)).spawn().unwrap_or_else(|error| {
-            panic!("cannot run {}: {error}; install the CUDA toolkit, or build with scripts/with-nvcc", nvcc.display())
-        })
-    };
-    for mut compiler in [("bf16.ptx", "-UFLOAT16"), ("f16.ptx", "-DFLOAT16")].map(start) {
-        assert!(compiler.wait().is_ok_and(|status| status.success()), "nvcc cannot compile the kernels");
+    let modules = fs::read_to_string("cuda/modules").expect("the list of modules is part of the source");
+    for (module, architecture) in modules.lines().filter_map(|line| line.split_once(' ')) {
+        let start = |(element, define): (&str, &str)| {
+            let mut command = Command::new(&nvcc);
+            command.args(["--options-file", "cuda/nvcc.options", define, &format!("-arch=compute_{architecture}")]);
+            command.arg(format!("cuda/{module}.cu")).arg("-o").arg(out_dir.join(format!("{module}_{element}.ptx")));
+            command.spawn().unwrap_or_else(|error| {
+                let nvcc = nvcc.display();
+                panic!("cannot run {nvcc}: {error}; install the CUDA toolkit, or build with scripts/with-nvcc")
+            })
+        };
+        for mut compiler in [("bf16", "-UFLOAT16"), ("f16", "-DFLOAT16")].map(start) {
+            assert!(compiler.wait().is_ok_and(|status| status.success()), "nvcc cannot compile the kernels");
+        }
     }
 }
 

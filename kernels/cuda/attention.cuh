@@ -4,8 +4,10 @@
 // KV head, so keys and values are read once for all of them. They come KEYS at a time through two stages of shared
 // memory. A narrow block has one warp, for decoding; a wide one has four, for prompts. A head is padded with zeros to
 // HEAD. Where the host has split a context, each part leaves a partial result for `attention_merge`.
+// An FP8 cache stays FP8 in shared memory, and is widened in registers.
 #pragma once
 
+#include "e4m3.cuh"
 #include "plan.cuh"
 #include "reduce.cuh"
 #include "tile.cuh"
@@ -45,10 +47,35 @@ struct Softmax {
     }
 };
 
-template <int HEAD, int WARPS, int KEYS>
-__device__ inline void attend(Element* out, float* partials, const Element* qkv, const Element* cache, const Task* tasks,
-                              const int* tables, Heads heads, float scale) {
-    constexpr int CHUNKS = Tile<HEAD>::CHUNKS, OWN_KEYS = KEYS / WARPS;
+// What a group of layers sees. The block tables of groups that see the same positions are interleaved.
+struct View {
+    const int* tables;
+    int table_stride;
+    int window;
+};
+
+// Part `part` of the dimensions of 16 keys, as the B operands for keys 0 to 7 and 8 to 15.
+template <typename Cached, typename Keys>
+__device__ inline uint4 read_keys(Keys keys, int part, int lane) {
+    if constexpr (sizeof(Cached) == 2) return keys.matrices(lane / 16 * 8 + lane % 8, 2 * part + lane / 8 % 2);
+    uint2 codes = keys.two_matrices(lane % 16, part);
+    return {widen_even(codes.x), widen_odd(codes.x), widen_even(codes.y), widen_odd(codes.y)};
+}
+
+// The same of 16 values, as the B operands for dimensions 0 to 7 and 8 to 15.
+template <typename Cached, typename Values>
+__device__ inline uint4 read_values(Values values, int part, int lane) {
+    if constexpr (sizeof(Cached) == 2) return values.transposed_matrices(lane % 16, 2 * part + lane / 16);
+    uint2 codes = values.two_transposed_matrices(lane % 16, part);
+    return {widen_even(codes.x), widen_even(codes.y), widen_odd(codes.x), widen_odd(codes.y)};
+}
+
+template <typename Cached, int HEAD, int WARPS, int KEYS>
+__device__ inline void attend(Element* out, float* partials, const Element* qkv, const Cached* cache, const Task* tasks,
+                              View view, Heads heads, float scale) {
+    using Queries = Tile<HEAD * sizeof(Element)>;
+    using Lines = Tile<HEAD * sizeof(Cached)>;
+    constexpr int CHUNKS = Queries::CHUNKS, PER_CHUNK = 16 / sizeof(Cached), OWN_KEYS = KEYS / WARPS;
     // The largest heads need the registers for their sums.
     constexpr bool KEEPS_QUERIES = HEAD <= 128;
     const Task task = tasks[blockIdx.x / heads.kv];
@@ -56,22 +83,23 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
     int kv_head = blockIdx.x % heads.kv, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
     extern __shared__ __align__(128) char shared[];
-    Tile<HEAD> all_queries = {unsigned(__cvta_generic_to_shared(shared))};
-    Tile<HEAD> queries = all_queries.after(16 * warp), stages = all_queries.after(16 * WARPS);
+    Queries all_queries = {shared_address(shared)}, queries = all_queries.after(16 * warp);
+    Lines stages = {all_queries.after(16 * WARPS).address};
 
     // Each lane looks up the cache line of one key that its warp copies; -1 past the end.
     auto find_line = [&](int base) {
         int key = base + warp * OWN_KEYS + lane;
         if (lane >= OWN_KEYS || key >= task.end) return -1;
-        int block = tables[task.table + key / heads.block_size];
+        int block = view.tables[task.table + key / heads.block_size * view.table_stride];
         return (block * heads.kv + kv_head) * 2 * heads.block_size + key % heads.block_size;
     };
-    auto fetch = [&](Tile<HEAD> keys, int lines) {
+    auto fetch = [&](Lines keys, int lines) {
 #pragma unroll 4
-        for (int turn = 0; turn < OWN_KEYS * CHUNKS / 32; turn++) {
-            int key = (turn * 32 + lane) / CHUNKS, chunk = lane % CHUNKS, line = __shfl_sync(ALL_LANES, lines, key);
-            bool wanted = line >= 0 && chunk * 8 < heads.size;
-            const Element* from = cache + (wanted ? size_t(line) * heads.size + chunk * 8 : 0);
+        for (int turn = 0; turn < OWN_KEYS * Lines::CHUNKS / 32; turn++) {
+            int key = (turn * 32 + lane) / Lines::CHUNKS, chunk = lane % Lines::CHUNKS;
+            int line = __shfl_sync(ALL_LANES, lines, key);
+            bool wanted = line >= 0 && chunk * PER_CHUNK < heads.size;
+            const Cached* from = cache + (wanted ? size_t(line) * heads.size + chunk * PER_CHUNK : 0);
             keys.fill(warp * OWN_KEYS + key, chunk, from, wanted);
             keys.after(KEYS).fill(warp * OWN_KEYS + key, chunk, from + heads.block_size * heads.size, wanted);
         }
@@ -99,6 +127,7 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
     int upper_query = 16 * warp + lane / 4;
     auto position = [&](int index) { return task.first_position + (task.first_query + index) / heads.sharing(); };
     int first_position = position(0), upper_position = position(upper_query), lower_position = position(upper_query + 8);
+    int last_unseen = position(task.queries - 1) - view.window;
     Softmax upper, lower;
     float4 sums[HEAD / 8] = {};
 
@@ -108,7 +137,7 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
             fetch(stages.after((stage ^ 1) * 2 * KEYS), lines);
             lines = find_line(base + 2 * KEYS);
         }
-        Tile<HEAD> keys = stages.after(stage * 2 * KEYS), values = keys.after(KEYS);
+        Lines keys = stages.after(stage * 2 * KEYS), values = keys.after(KEYS);
 
         float4 scores[KEYS / 8] = {};
 #pragma unroll
@@ -116,20 +145,22 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
             uint4 query = KEEPS_QUERIES ? kept_queries[part] : read_queries(part);
 #pragma unroll
             for (int group = 0; group < KEYS / 16; group++) {
-                uint4 key = keys.after(16 * group).matrices(lane / 16 * 8 + lane % 8, 2 * part + lane / 8 % 2);
+                uint4 key = read_keys<Cached>(keys.after(16 * group), part, lane);
                 multiply_add(scores[2 * group], query, key.x, key.y);
                 multiply_add(scores[2 * group + 1], query, key.z, key.w);
             }
         }
-        // A part ends at a multiple of KEYS or after its last query, so this also hides what lies past the end.
-        if (base + KEYS > first_position + 1) {
+        // A part is a multiple of KEYS long or ends after its last query, so this also hides what lies past the end.
+        if (base + KEYS > first_position + 1 || base <= last_unseen) {
+            // A later key is a huge distance back.
+            auto is_hidden = [&](int key, int position) { return unsigned(position - key) >= unsigned(view.window); };
 #pragma unroll
             for (int group = 0; group < KEYS / 8; group++) {
                 int key = base + 8 * group + lane % 4 * 2;
-                if (key > upper_position) scores[group].x = -INFINITY;
-                if (key >= upper_position) scores[group].y = -INFINITY;
-                if (key > lower_position) scores[group].z = -INFINITY;
-                if (key >= lower_position) scores[group].w = -INFINITY;
+                if (is_hidden(key, upper_position)) scores[group].x = -INFINITY;
+                if (is_hidden(key + 1, upper_position)) scores[group].y = -INFINITY;
+                if (is_hidden(key, lower_position)) scores[group].z = -INFINITY;
+                if (is_hidden(key + 1, lower_position)) scores[group].w = -INFINITY;
             }
         }
 
@@ -151,7 +182,7 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
                              upper.weigh(right.x, right.y, scale), lower.weigh(right.z, right.w, scale)};
 #pragma unroll
             for (int part = 0; part < HEAD / 16; part++) {
-                uint4 value = values.after(16 * group).transposed_matrices(lane % 16, 2 * part + lane / 16);
+                uint4 value = read_values<Cached>(values.after(16 * group), part, lane);
                 multiply_add(sums[2 * part], weights, value.x, value.y);
                 multiply_add(sums[2 * part + 1], weights, value.z, value.w);
             }
@@ -181,12 +212,16 @@ __device__ inline void attend(Element* out, float* partials, const Element* qkv,
 }
 
 // The tile sizes here are those that src/cuda/attention.rs gives shared memory for.
-#define ATTENTION(name, HEAD, WARPS, KEYS)                                                                          \
+#define ATTENTION_FOR(name, Cached, HEAD, WARPS, KEYS)                                                              \
     extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) name(                                               \
-        Element* out, float* partials, const Element* qkv, const Element* cache, const Task* tasks,                 \
-        const int* tables, Heads heads, float scale) {                                                              \
-        attend<HEAD, WARPS, KEYS>(out, partials, qkv, cache, tasks, tables, heads, scale);                          \
+        Element* out, float* partials, const Element* qkv, const Cached* cache, const Task* tasks, View view,       \
+        Heads heads, float scale) {                                                                                 \
+        attend<Cached, HEAD, WARPS, KEYS>(out, partials, qkv, cache, tasks, view, heads, scale);                    \
     }
+
+#define ATTENTION(name, HEAD, WARPS, KEYS)                                                                          \
+    ATTENTION_FOR(name, Element, HEAD, WARPS, KEYS)                                                                 \
+    ATTENTION_FOR(name##_fp8, unsigned char, HEAD, WARPS, KEYS)
 
 ATTENTION(attention_narrow_64, 64, 1, 32)
 ATTENTION(attention_narrow_128, 128, 1, 32)

@@ -7,11 +7,13 @@
 #ifdef FLOAT16
 #define ELEMENT "f16"
 using Element = __half;
+constexpr unsigned MANTISSA_BITS = 10, EXPONENT_BIAS = 15;
 
 __device__ inline float2 widen(unsigned pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
 #else
 #define ELEMENT "bf16"
 using Element = __nv_bfloat16;
+constexpr unsigned MANTISSA_BITS = 7, EXPONENT_BIAS = 127;
 
 __device__ inline float2 widen(unsigned pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
 #endif
@@ -21,6 +23,17 @@ __device__ inline unsigned narrow(float first, float second) {
     asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
 }
+
+__device__ constexpr unsigned twice(unsigned bits) { return bits * 0x10001; }
+
+// On pairs of elements. Before sm_90, this is all the arithmetic that bf16 has.
+__device__ inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn." ELEMENT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+__device__ inline unsigned pair_sum(unsigned a, unsigned b) { return pair_fma(a, twice(EXPONENT_BIAS << MANTISSA_BITS), b); }
+__device__ inline unsigned pair_product(unsigned a, unsigned b) { return pair_fma(a, b, twice(0x8000)); }
 
 // Four values at an address that is aligned to their size.
 __device__ inline float4 load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
@@ -49,7 +62,23 @@ __device__ inline float power_of_2(float exponent) {
 
 constexpr float LOG2_E = 1.44269504f;
 
-__device__ inline float silu(float value) { return __fdividef(value, 1.0f + power_of_2(-value * LOG2_E)); }
+__device__ inline float sum_of_squares(float4 a) { return a.x * a.x + a.y * a.y + a.z * a.z + a.w * a.w; }
+
+// SiLU and GELU are both x / (1 + 2^(-x * (linear + cubic * x * x))).
+struct Activation {
+    float linear, cubic;
+
+    __device__ float operator()(float x) const { return __fdividef(x, 1.0f + power_of_2(-x * (linear + cubic * x * x))); }
+    __device__ float4 operator()(float4 a) const { return {(*this)(a.x), (*this)(a.y), (*this)(a.z), (*this)(a.w)}; }
+};
+
+// Without a weight, there is none.
+struct Norm {
+    const float* weight;
+    float epsilon;
+
+    __device__ float factor(float squares, int width) const { return rsqrtf(squares / width + epsilon); }
+};
 
 // sums (16 x 8) += a (16 x 16) times b (16 x 8). With g = lane / 4 and t = lane % 4, a lane holds:
 //   a: (row g, columns 2t, 2t + 1), the same of row g + 8, and then both 8 columns further on;

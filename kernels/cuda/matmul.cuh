@@ -32,7 +32,7 @@ __device__ inline uint4 load_if(bool wanted, const Element* from) {
 // GROUPS is the number of groups of 8 tokens. With GATED, `weights` has 2 * `outputs` rows.
 template <typename Out, int GROUPS, bool GATED>
 __device__ inline void multiply(Out* out, const Element* input, const Element* weights, const float* bias, int tokens,
-                                int outputs, int inputs) {
+                                int outputs, int inputs, int out_width, Activation activation) {
     int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
     int upper_row = blockIdx.x * (GATED ? 8 : 16) + lane / 4, lower_row = upper_row + (GATED ? outputs : 8);
     bool has_upper = upper_row < outputs, has_lower = GATED ? has_upper : lower_row < outputs;
@@ -74,8 +74,8 @@ __device__ inline void multiply(Out* out, const Element* input, const Element* w
         for (int other = 0; other < warps; other++) sum = sum + of_warp[other][group][lane];
         auto store = [&](int token, float above, float below) {
             if (token >= tokens) return;
-            if (has_upper) out[token * outputs + upper_row] = Out(GATED ? silu(above) * below : above);
-            if (has_lower && !GATED) out[token * outputs + lower_row] = Out(below);
+            if (has_upper) out[token * out_width + upper_row] = Out(GATED ? activation(above) * below : above);
+            if (has_lower && !GATED) out[token * out_width + lower_row] = Out(below);
         };
         store(group * 8 + lane % 4 * 2, sum.x, sum.z);
         store(group * 8 + lane % 4 * 2 + 1, sum.y, sum.w);
@@ -86,8 +86,8 @@ __device__ inline void multiply(Out* out, const Element* input, const Element* w
 #define MATMUL(name, Out, GROUPS, GATED)                                                                            \
     extern "C" __global__ void __launch_bounds__(MATMUL_WARPS * 32, 4 - GROUPS) name(                               \
         Out* out, const Element* input, const Element* weights, const float* bias, int tokens, int outputs,         \
-        int inputs) {                                                                                               \
-        multiply<Out, GROUPS, GATED>(out, input, weights, bias, tokens, outputs, inputs);                           \
+        int inputs, int out_width, Activation activation) {                                                         \
+        multiply<Out, GROUPS, GATED>(out, input, weights, bias, tokens, outputs, inputs, out_width, activation);    \
     }
 
 MATMUL(matmul_8, Element, 1, false)

@@ -1,12 +1,10 @@
 // What the host uploads for a forward pass. The records mirror those in src/cuda/plan.rs.
 #pragma once
 
-struct alignas(16) Row {
+struct alignas(8) Row {
     // Below zero, -1 - i stands for the token of choice i of the step before.
     int token;
     int position;
-    // The cache line of its first KV head's key; -1 for padding.
-    int line;
 };
 
 // The queries of a sequence for one KV head are counted token by token, then head by head.
@@ -16,13 +14,21 @@ struct alignas(16) Task {
     int first_query;
     // 0 for padding.
     int queries;
-    // Where the sequence's block table starts.
+    // Where the entry for the sequence's first block is, or would be if its window had not left it behind.
     int table;
     // The keys to attend to. For a merge, the partial results to combine.
     int start;
     int end;
     // Where a part of a split context puts its result; -1 for a whole context.
     int partial;
+};
+
+// Some members of one expert, which one block multiplies. The device plans these itself.
+struct alignas(16) Visit {
+    int expert;
+    int first;
+    // 0 for padding.
+    int count;
 };
 
 // A layer's cache is [block][KV head][keys, values][slot] lines, each of one head's size.

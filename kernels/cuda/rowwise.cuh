@@ -1,16 +1,37 @@
 // Kernels with one block for each row. Widths are multiples of 8, and a thread moves 4 values at a time.
 #pragma once
 
-#include "element.cuh"
 #include "plan.cuh"
 #include "reduce.cuh"
+#include "strips.cuh"
 
-extern "C" __global__ void embed(float* out, const Element* table, const Row* rows, const int* chosen, int width) {
+__device__ inline int token_of_row(const Row* rows, const int* chosen) {
     int token = rows[blockIdx.x].token;
     // A choice that failed is -1, and nothing reads the row that follows it.
-    if (token < 0) token = max(chosen[-1 - token], 0);
+    return token < 0 ? max(chosen[-1 - token], 0) : token;
+}
+
+extern "C" __global__ void embed(float* out, const Weights table, const Row* rows, const int* chosen, float scale) {
+    int width = table.inputs;
+    const Element* row = reinterpret_cast<const Element*>(table.data) + size_t(token_of_row(rows, chosen)) * width;
     for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
-        store4(out + size_t(blockIdx.x) * width + at, load4(table + size_t(token) * width + at));
+        store4(out + size_t(blockIdx.x) * width + at, load4(row + at) * scale);
+    }
+}
+
+// Picks a token's words out of a matmul's layout. A word has two neighbouring values, and the two that are 8 further on.
+extern "C" __global__ void embed_fp8(float* out, const Weights table, const Row* rows, const int* chosen, float scale) {
+    int token = token_of_row(rows, chosen), output = token % STRIP;
+    const char* strip = table.data + size_t(token / STRIP) * table.strip_bytes;
+    const float* scales = reinterpret_cast<const float*>(strip + table.inputs * STRIP) + output;
+    for (int word = threadIdx.x; word < table.inputs / 4; word += blockDim.x) {
+        int unit = word / 8, half = word / 4 % 2, reader = output / 4 * 4 + word % 4, tile = output / 2 % 2;
+        unsigned codes = reinterpret_cast<const unsigned*>(strip)[((2 * unit + tile) * 32 + reader) * 4 + 2 * half + output % 2];
+        float factor = scales[unit / table.group_units * STRIP];
+        float2* to = reinterpret_cast<float2*>(out + size_t(blockIdx.x) * table.inputs + word / 4 * 16) + word % 4;
+        auto scaled = [&](unsigned pair) { return float2{widen(pair).x * factor * scale, widen(pair).y * factor * scale}; };
+        to[0] = scaled(widen_even(codes));
+        to[4] = scaled(widen_odd(codes));
     }
 }
 
@@ -18,32 +39,35 @@ extern "C" __global__ void embed(float* out, const Element* table, const Row* ro
 constexpr int NORM_TURNS = 4;
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    add_norm(Element* out, float* residual, const Element* delta, const float* weight, int width, float epsilon) {
+    add_norm(Element* out, float* residual, const Element* delta, Norm delta_norm, Norm norm, int width) {
     size_t row = size_t(blockIdx.x) * width;
-    float4 weighted[NORM_TURNS];
-    float squares = 0;
+    auto for_own = [&](auto action) {
 #pragma unroll
-    for (int turn = 0; turn < NORM_TURNS; turn++) {
-        int at = (turn * blockDim.x + threadIdx.x) * 4;
-        if (at < width) {
-            float4 values = load4(residual + row + at), weights = load4(weight + at);
-            if (delta) {
-                values = values + load4(delta + row + at);
-                store4(residual + row + at, values);
-            }
-            squares += values.x * values.x + values.y * values.y + values.z * values.z + values.w * values.w;
-            weighted[turn] = values * weights;
+        for (int turn = 0; turn < NORM_TURNS; turn++) {
+            int at = (turn * blockDim.x + threadIdx.x) * 4;
+            if (at < width) action(turn, at);
         }
+    };
+    float4 values[NORM_TURNS] = {};
+    float squares = 0;
+    if (delta) for_own([&](int turn, int at) { values[turn] = load4(delta + row + at); });
+    if (delta_norm.weight) {
+        for_own([&](int turn, int) { squares += sum_of_squares(values[turn]); });
+        float factor = delta_norm.factor(across_block(squares, 0.0f, Sum()), width);
+        for_own([&](int turn, int at) { values[turn] = values[turn] * factor * load4(delta_norm.weight + at); });
+        squares = 0;
     }
-    float scale = rsqrtf(across_block(squares, 0.0f, Sum()) / width + epsilon);
-#pragma unroll
-    for (int turn = 0; turn < NORM_TURNS; turn++) {
-        int at = (turn * blockDim.x + threadIdx.x) * 4;
-        if (at < width) store4(out + row + at, weighted[turn] * scale);
-    }
+    for_own([&](int turn, int at) {
+        float4 sum = load4(residual + row + at) + values[turn], weights = load4(norm.weight + at);
+        if (delta) store4(residual + row + at, sum);
+        squares += sum_of_squares(sum);
+        values[turn] = sum * weights;
+    });
+    float factor = norm.factor(across_block(squares, 0.0f, Sum()), width);
+    for_own([&](int turn, int at) { store4(out + row + at, values[turn] * factor); });
 }
 
-extern "C" __global__ void gated_silu(Element* out, const Element* gate_up, const float* bias, int width) {
+extern "C" __global__ void gate(Element* out, const Element* gate_up, const float* bias, int width, Activation activation) {
     size_t row = size_t(blockIdx.x) * width;
     for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
         float4 gate = load4(gate_up + 2 * row + at), up = load4(gate_up + 2 * row + width + at);
@@ -51,7 +75,7 @@ extern "C" __global__ void gated_silu(Element* out, const Element* gate_up, cons
             gate = gate + load4(bias + at);
             up = up + load4(bias + width + at);
         }
-        store4(out + row + at, float4{silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w)} * up);
+        store4(out + row + at, activation(gate) * up);
     }
 }
 

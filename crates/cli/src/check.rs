@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use paceline_models::Processor;
-use paceline_models::check::{self, Bound, Comparison, Speed, Timing};
+use paceline_models::check::{self, Bound, Comparison, Decode, Speed, Timing};
 use serde_json::{Value, json};
 
 use crate::device::DeviceFlags;
@@ -66,7 +66,12 @@ fn print_speed(out: &mut impl Write, speed: &Speed, simulated: bool) -> Result<(
     let (gigabytes, teraflops) = (speed.bytes_per_second / 1e9, speed.flops_per_second / 1e12);
     writeln!(out, "\nMeasured limits: {gigabytes:.1} GB/s in a copy, {teraflops:.3} TFLOP/s in a bfloat16 matmul\n")?;
     for Timing { kernel, time, bound, share } in &speed.timings {
-        writeln!(out, "{kernel:44} {time:>10.1?} {:5.1}% of the {} limit", share * 100.0, name(*bound))?;
+        writeln!(out, "{kernel:48} {time:>10.1?} {:5.1}% of the {} limit", share * 100.0, name(*bound))?;
+    }
+    let shape = if simulated { "a toy shape" } else { "the 8B shape" };
+    writeln!(out, "\nOne user's decode on {shape}, from the sum of these kernels' times:\n")?;
+    for Decode { weights, tokens_per_second, h100_target } in &speed.decode {
+        writeln!(out, "{weights:6} {tokens_per_second:7.1} tokens/s; the target for 8B on an H100 is {h100_target}")?;
     }
     Ok(())
 }
@@ -77,6 +82,7 @@ fn report(processor: &Processor, comparisons: &[Comparison], speed: Option<&Spee
         json!({"kernel": kernel, "case": case, "error": error, "tolerance": tolerance, "passed": comparison.passed()})
     };
     let timing = |Timing { kernel, time, bound, share }: &Timing| json!({"kernel": kernel, "seconds": time.as_secs_f64(), "bound": name(*bound), "share_of_limit": share});
+    let decode = |Decode { weights, tokens_per_second, h100_target }: &Decode| json!({"weights": weights, "tokens_per_second": tokens_per_second, "h100_target": h100_target});
     json!({
         "format_version": FORMAT_VERSION,
         "paceline_version": env!("CARGO_PKG_VERSION"),
@@ -87,6 +93,7 @@ fn report(processor: &Processor, comparisons: &[Comparison], speed: Option<&Spee
         "bytes_per_second": speed.map(|speed| speed.bytes_per_second),
         "flops_per_second": speed.map(|speed| speed.flops_per_second),
         "timings": speed.iter().flat_map(|speed| &speed.timings).map(timing).collect::<Value>(),
+        "decode": speed.iter().flat_map(|speed| &speed.decode).map(decode).collect::<Value>(),
     })
 }
 

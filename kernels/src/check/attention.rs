@@ -3,9 +3,9 @@
 use candle_core::{DType, Device, Result, Tensor};
 use paceline_core::{BlockId, BlockTable, TokenId};
 
-use super::cases::frequencies;
+use super::cases::{frequencies, norm};
 use super::{Pair, Rows, download, poisoned, random, upload};
-use crate::{Attention, Batch, Heads, Kernels, Setup, Token};
+use crate::{Attention, Batch, HeadNorms, Heads, Kernels, Setup, Token};
 
 /// Each sequence's tokens in a first batch, and in a second.
 type Traffic = &'static [(usize, usize)];
@@ -15,30 +15,39 @@ const EDGES: Traffic = &[(0, 1), (1, 1), (15, 1), (16, 1), (31, 2), (32, 1), (63
 const DECODING: Traffic = &[(290, 1), (3, 1)];
 /// Splits a prompt's context too, so that the last part lies beyond some of its queries.
 const LONG: Traffic = &[(1085, 9)];
+/// Enough for the norms, which work on each token alone.
+const SHORT: Traffic = &[(6, 1), (3, 1)];
 
 pub fn compare_all(pair: &mut Pair, with_long: bool) -> Result<()> {
-    let shape = (pair.setup.heads, pair.setup.block_size);
+    let setup = pair.setup;
+    let shape = (setup.heads, setup.block_size, setup.groups, if setup.fp8_cache { "FP8" } else { "16-bit" });
     for (name, traffic) in
         [("edges", EDGES), ("decoding", DECODING)].into_iter().chain(with_long.then_some(("long", LONG)))
     {
-        compare(pair, (name, shape), traffic)?;
-        let setup = pair.setup;
+        compare(pair, (name, shape), traffic, false)?;
         pair.compare("attention", (name, "counting", shape), pair.one_rounding(), |kernels| {
-            attend(kernels, &setup, traffic, counting)
+            attend(kernels, &setup, traffic, false, counting)
         })?;
     }
-    Ok(())
+    compare_head_norms(pair)
 }
 
 pub fn compare_briefly(pair: &mut Pair) -> Result<()> {
-    compare(pair, "decoding", DECODING)
+    compare(pair, "decoding", DECODING, false)?;
+    compare_head_norms(pair)
 }
 
-fn compare(pair: &mut Pair, case: impl std::fmt::Debug, traffic: Traffic) -> Result<()> {
+/// Not with an FP8 cache, where a key's last bit could decide which way it is rounded.
+fn compare_head_norms(pair: &mut Pair) -> Result<()> {
+    if pair.setup.fp8_cache { Ok(()) } else { compare(pair, ("head norms", pair.setup.heads), SHORT, true) }
+}
+
+fn compare(pair: &mut Pair, case: impl std::fmt::Debug, traffic: Traffic, normed: bool) -> Result<()> {
     let setup = pair.setup;
     let sharp = |heads: Heads, rows| random(rows, heads.qkv_width(), 1)? * 2.0;
     // Queries, keys, weights and the output are each rounded, and the exponential magnifies the first two.
-    pair.compare("attention", case, 6.0 * pair.one_rounding(), |kernels| attend(kernels, &setup, traffic, sharp))
+    let tolerance = 6.0 * pair.one_rounding();
+    pair.compare("attention", case, tolerance, |kernels| attend(kernels, &setup, traffic, normed, sharp))
 }
 
 /// With equal scores and one 1 in each value, the output counts keys. One that is missed or read twice shows
@@ -50,45 +59,71 @@ fn counting(heads: Heads, rows: usize) -> Result<Tensor> {
     Tensor::from_iter((0..rows * width).map(|index| f32::from(value(index))), &Device::Cpu)?.reshape((rows, width))
 }
 
+/// All groups of layers share one cache, and differ in their inputs.
 fn attend(
     kernels: &dyn Kernels,
-    &Setup { heads, block_size, .. }: &Setup,
+    setup @ &Setup { heads, fp8_cache, groups, .. }: &Setup,
     traffic: Traffic,
+    normed: bool,
     inputs: impl Fn(Heads, usize) -> Result<Tensor>,
 ) -> Result<Rows> {
-    let longest = traffic.iter().map(|(first, second)| (first + second).div_ceil(block_size)).max().unwrap_or(0);
-    let (cache, frequencies) = (kernels.kv_cache(longest * traffic.len())?, frequencies(kernels, heads.size)?);
-    let layer = Attention { cache: &cache, group: 0, scale: (heads.size as f32).sqrt().recip(), head_norms: None };
-    let mut results = Vec::new();
+    let cache = kernels.kv_cache(longest_table(setup, traffic) * traffic.len() * groups.count())?;
+    let norms = HeadNorms { query: norm(kernels, heads.size, 1)?, key: norm(kernels, heads.size, 9)? };
+    let (scale, head_norms) = (0.9 / (heads.size as f32).sqrt(), normed.then_some(&norms));
+    let (frequencies, mut results) = (frequencies(kernels, heads.size)?, Vec::new());
     for is_second in [false, true] {
-        let mut batch = Batch::default();
-        for (sequence, &(first, second)) in traffic.iter().enumerate() {
-            let (position, tokens) = if is_second { (first, second) } else { (0, first) };
-            let table: Vec<_> =
-                (0..longest).rev().map(|block| BlockId((block * traffic.len() + sequence) as u32)).collect();
-            if tokens > 0 {
-                batch.push(vec![Token::Known(TokenId(0)); tokens], position, &[BlockTable::whole(table)]);
-            }
-        }
+        let mut batch = batch(setup, traffic, is_second);
         let real_rows = batch.rows();
         batch.pick(0..real_rows);
         let replayed = batch.only_decodes();
         batch.pad_to(real_rows + 2 * usize::from(replayed));
 
         let (rows, dtype) = (batch.rows(), kernels.activation_dtype());
-        let qkv = upload(kernels, &inputs(heads, rows + 1)?.narrow(0, is_second.into(), rows)?, dtype)?;
-        let rotations = poisoned(kernels, DType::F32, rows, heads.size)?;
-        let out = poisoned(kernels, dtype, rows, heads.query_width())?;
+        let values = inputs(heads, rows + groups.count())?;
+        let buffers = |group| {
+            let qkv = upload(kernels, &values.narrow(0, usize::from(is_second) + group, rows)?, dtype)?;
+            Ok((qkv, poisoned(kernels, dtype, rows, heads.query_width())?))
+        };
+        let layers = (0..groups.count()).map(buffers).collect::<Result<Vec<_>>>()?;
+        // With an FP8 cache these stay, so that keys are exact and both sides round them alike.
+        let rotations = upload(kernels, &random(rows, heads.size, 2)?, DType::F32)?;
         let pass = |batch: &Batch| {
-            kernels.rotations(&rotations, &frequencies, batch)?;
-            kernels.attention(&out, &qkv, &rotations, layer, batch)
+            if !fp8_cache {
+                kernels.rotations(&rotations, &frequencies, batch)?;
+            }
+            layers.iter().enumerate().try_for_each(|(group, (qkv, out))| {
+                kernels.attention(out, qkv, &rotations, Attention { cache: &cache, group, scale, head_norms }, batch)
+            })
         };
         if replayed {
             let blank = Batch::blank(rows);
             kernels.record(&blank, &|| pass(&blank))?;
         }
         kernels.run(&batch, &|| pass(&batch))?;
-        results.extend(download(&out)?.into_iter().take(real_rows));
+        for (_, out) in &layers {
+            results.extend(download(out)?.into_iter().take(real_rows));
+        }
     }
     Ok(results)
+}
+
+fn longest_table(setup: &Setup, traffic: Traffic) -> usize {
+    traffic.iter().map(|(first, second)| (first + second).div_ceil(setup.block_size)).max().unwrap_or(0)
+}
+
+fn batch(setup @ &Setup { block_size, groups, .. }: &Setup, traffic: Traffic, is_second: bool) -> Batch {
+    let mut batch = Batch::default();
+    for (sequence, &(first, second)) in traffic.iter().enumerate() {
+        let (position, tokens) = if is_second { (first, second) } else { (0, first) };
+        let table = |group| {
+            let skipped = groups.first_seen(group, position) / block_size;
+            let id = |block| BlockId(((block * traffic.len() + sequence) * groups.count() + group) as u32);
+            BlockTable { skipped, blocks: (0..longest_table(setup, traffic)).rev().skip(skipped).map(id).collect() }
+        };
+        if tokens > 0 {
+            let tables: Vec<_> = (0..groups.count()).map(table).collect();
+            batch.push(vec![Token::Known(TokenId(0)); tokens], position, &tables);
+        }
+    }
+    batch
 }

@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 use paceline_core::{BlockId, BlockTable, TokenId};
 
+use super::matrices::Storage;
 use super::{Pair, download, poisoned, random, upload};
 use crate::{Activation, Batch, Choice, Kernels, Linear, Norm, Source, Token};
 
@@ -48,16 +49,11 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
             kernels.linear(&out, &input, &linear)?;
             download(&out)
         })?;
-        pair.compare("gated matmul", case, 6.0 * rounding, |kernels| {
+        let gate = if with_bias { Activation::GeluTanh } else { Activation::Silu };
+        pair.compare("gated matmul", (case, gate), 6.0 * rounding, |kernels| {
             let (input, linear) = operands(kernels, outputs, with_bias)?;
             let out = poisoned(kernels, input.dtype(), rows, outputs)?;
-            kernels.gated_linear(
-                &out,
-                &poisoned(kernels, input.dtype(), rows, 2 * outputs)?,
-                &input,
-                &linear,
-                Activation::Silu,
-            )?;
+            kernels.gated_linear(&out, &poisoned(kernels, input.dtype(), rows, 2 * outputs)?, &input, &linear, gate)?;
             download(&out)
         })?;
     }
@@ -65,29 +61,48 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
 }
 
 fn rowwise(pair: &mut Pair, rows: usize, width: usize) -> Result<()> {
-    for with_delta in [false, true] {
-        pair.compare("residual and norm", (rows, width, with_delta), pair.one_rounding(), |kernels| {
+    for (with_delta, with_norm) in [(false, false), (true, false), (true, true)] {
+        pair.compare("residual and norm", (rows, width, with_delta, with_norm), pair.one_rounding(), |kernels| {
             let residual = upload(kernels, &random(rows, width, 1)?, DType::F32)?;
             let delta = upload(kernels, &random(rows, width, 2)?, kernels.activation_dtype())?;
-            let weight = upload(kernels, &random(1, width, 3)?.flatten_all()?, DType::F32)?;
+            let (delta_norm, last_norm) = (norm(kernels, width, 4)?, norm(kernels, width, 3)?);
             let out = poisoned(kernels, delta.dtype(), rows, width)?;
-            kernels.add_norm(&out, &residual, with_delta.then_some(&delta), None, &Norm { weight, epsilon: 0.01 })?;
+            kernels.add_norm(
+                &out,
+                &residual,
+                with_delta.then_some(&delta),
+                with_norm.then_some(&delta_norm),
+                &last_norm,
+            )?;
             Ok([download(&out)?, download(&residual)?].concat())
         })?;
     }
-    pair.compare("embed and gather", (rows, width), 0.0, |kernels| {
-        let table = kernels.load_matrices(&[Source::Floats(&random(5, width, 1)?)])?.remove(0);
+    embed(pair, Storage::Floats, rows, width)
+}
+
+pub fn norm(kernels: &dyn Kernels, width: usize, seed: u64) -> Result<Norm> {
+    Ok(Norm {
+        weight: upload(kernels, &random(1, width, seed)?.flatten_all()?, DType::F32)?,
+        epsilon: 0.01 * seed as f32,
+    })
+}
+
+pub fn embed(pair: &mut Pair, storage: Storage, rows: usize, width: usize) -> Result<()> {
+    let groups = pair.setup.groups.count();
+    // A CPU rounds subnormal FP8 weights.
+    let (tolerance, vocab_size) = if storage.format().is_some() { (1e-3, 39) } else { (0.0, 5) };
+    pair.compare_sides("embed and gather", (rows, width, storage), tolerance, |side| {
+        let (kernels, table) = (side.kernels, storage.load(side, (vocab_size, width), 1)?);
+        let tables = vec![BlockTable::whole(vec![BlockId(0)]); groups];
         let given = [1, 3].map(|token| Choice::Given { token: TokenId(token), top: 0 });
         kernels.choose(&given, 2, &|_| kernels.buffer(DType::F32, 2, 5))?;
         let mut batch = Batch::default();
-        batch.push([Token::Chosen(1)], 0, &[BlockTable::whole(vec![BlockId(0)])]);
-        (0..rows).for_each(|row| {
-            batch.push([Token::Known(TokenId(4 - row as u32))], 0, &[BlockTable::whole(vec![BlockId(0)])])
-        });
+        batch.push([Token::Chosen(1)], 0, &tables);
+        (1..=rows).for_each(|row| batch.push([Token::Known(TokenId((vocab_size - row) as u32))], 0, &tables));
         batch.pick([0, rows]);
         let (all, picked) = (poisoned(kernels, DType::F32, rows + 1, width)?, poisoned(kernels, DType::F32, 2, width)?);
         kernels.run(&batch, &|| {
-            kernels.embed(&all, &table, 1.0, &batch)?;
+            kernels.embed(&all, &table, 1.5, &batch)?;
             kernels.gather_picks(&picked, &all, &batch)
         })?;
         Ok([download(&all)?, download(&picked)?].concat())
@@ -96,13 +111,10 @@ fn rowwise(pair: &mut Pair, rows: usize, width: usize) -> Result<()> {
 
 fn rotations(pair: &mut Pair) -> Result<()> {
     let (size, position) = (pair.setup.heads.size, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
+    let tables = vec![BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES]); pair.setup.groups.count()];
     pair.compare("rotations", (size, position), 1e-5, |kernels| {
         let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);
-        batch.push(
-            [Token::Known(TokenId(0)); 3],
-            position,
-            &[BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES])],
-        );
+        batch.push([Token::Known(TokenId(0)); 3], position, &tables);
         let frequencies = frequencies(kernels, size)?;
         kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, &batch))?;
         download(&out)

@@ -2,14 +2,23 @@
 
 mod attention;
 mod cases;
+mod experts;
+mod first_use;
+mod matrices;
+mod offload;
+mod quantised;
 mod sampling;
 mod speed;
 
 use candle_core::{DType, Device, Result, Tensor};
+use paceline_core::LayerGroups;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-pub use self::speed::{Bound, Speed, Timing, time};
+use self::first_use::checking;
+#[cfg(feature = "cuda")]
+pub(crate) use self::first_use::{Extra, FirstUse};
+pub use self::speed::{Bound, Decode, Speed, Timing, time};
 use crate::{Heads, Isa, Kernels, Processor, Setup};
 
 /// Enough for every case.
@@ -33,30 +42,60 @@ impl Comparison {
 
 /// Every kernel and variant in both 16-bit types, on odd sizes and at the edges of tiles and blocks.
 pub fn compare_all(processor: &Processor) -> Result<Vec<Comparison>> {
+    let of_type = |dtype| checking(|| compare_type(processor, dtype));
+    Ok([of_type(DType::BF16)?, of_type(DType::F16)?].concat())
+}
+
+fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> {
     let mut all = Vec::new();
-    for dtype in [DType::BF16, DType::F16] {
-        let variants =
-            [(4, 2, 64, 16), (7, 1, 128, 5), (2, 1, 256, 32), (3, 3, 80, 16), (20, 1, 24, 1), (2, 2, 192, 7)];
-        for (index, (query, kv, size, block_size)) in variants.into_iter().enumerate() {
-            let mut pair = Pair::new(processor, dtype, Heads { query, kv, size }, block_size)?;
-            if index == 0 {
-                cases::compare_all(&mut pair)?;
-                [5, 288, 1001, 33_333].into_iter().try_for_each(|vocab| sampling::compare(&mut pair, vocab))?;
-            }
-            attention::compare_all(&mut pair, index < 3)?;
-            all.append(&mut pair.comparisons);
-        }
+    let mut with = |setup, cases: &dyn Fn(&mut Pair) -> Result<()>| {
+        let mut pair = Pair::new(processor, setup)?;
+        cases(&mut pair).map(|()| all.append(&mut pair.comparisons))
+    };
+    let variants = [(4, 2, 64, 16), (7, 1, 128, 5), (2, 1, 256, 32), (3, 3, 80, 16), (20, 1, 24, 1), (2, 2, 192, 7)];
+    let setups = variants.map(|(query, kv, size, block_size)| Setup::new(dtype, Heads { query, kv, size }, block_size));
+    with(setups[0], &|pair| {
+        cases::compare_all(pair)?;
+        quantised::compare_all(pair)?;
+        [5, 288, 1001, 33_333].into_iter().try_for_each(|vocab| sampling::compare(pair, vocab))
+    })?;
+    with(setups[0], &experts::compare_all)?;
+    // More caches and blocks than one launch moves.
+    with(Setup { block_size: 1, ..setups[4] }, &|pair| offload::compare(pair, 67, 70))?;
+    for (index, setup) in setups.into_iter().enumerate() {
+        with(setup, &|pair| attention::compare_all(pair, index < 3))?;
+    }
+    // Windows within a block, and windows that are split in decoding and in a prompt.
+    for (index, fp8_cache, [full, sliding, window]) in [
+        (0, false, [0, 1, 1030]),
+        (1, false, [0, 1, 1]),
+        (2, false, [1, 2, 12]),
+        (0, true, [2, 1, 270]),
+        (1, true, [1, 0, 0]),
+        (2, true, [0, 1, 33]),
+        (3, true, [1, 0, 0]),
+    ] {
+        let setup = Setup { fp8_cache, groups: LayerGroups { full, sliding, window }, ..setups[index] };
+        with(setup, &|pair| attention::compare_all(pair, window > 1000))?;
     }
     Ok(all)
 }
 
-/// A few cases for each kernel that a model with this setup uses.
+/// A few cases for each kernel that any model with this setup uses. A GPU checks the others at their first use.
 pub fn compare_briefly(processor: &Processor, setup: &Setup) -> Result<Vec<Comparison>> {
-    let mut pair = Pair::new(processor, setup.dtype, setup.heads, setup.block_size)?;
+    let LayerGroups { full, sliding, window } = setup.groups;
+    let groups = LayerGroups { full: full.min(1), sliding: sliding.min(1), window: window.min(37) };
+    let mut pair = Pair::new(processor, Setup { groups, ..*setup })?;
     cases::compare_briefly(&mut pair)?;
     sampling::compare(&mut pair, 1001)?;
     attention::compare_briefly(&mut pair)?;
     Ok(pair.comparisons)
+}
+
+#[derive(Clone, Copy)]
+struct Side<'a> {
+    kernels: &'a dyn Kernels,
+    is_reference: bool,
 }
 
 struct Pair {
@@ -69,9 +108,8 @@ struct Pair {
 type Rows = Vec<Vec<f32>>;
 
 impl Pair {
-    fn new(processor: &Processor, dtype: DType, heads: Heads, block_size: usize) -> Result<Self> {
-        let setup =
-            Setup { max_rows: MAX_ROWS, max_table_entries: MAX_TABLE_ENTRIES, ..Setup::new(dtype, heads, block_size) };
+    fn new(processor: &Processor, setup: Setup) -> Result<Self> {
+        let setup = Setup { max_rows: MAX_ROWS, max_table_entries: MAX_TABLE_ENTRIES, ..setup };
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
         let reference = Processor::Cpu { isa: Isa::Portable, threads }.kernels(Setup { dtype: DType::F32, ..setup })?;
         Ok(Self { subject: processor.kernels(setup)?, reference, setup, comparisons: Vec::new() })
@@ -89,7 +127,18 @@ impl Pair {
         tolerance: f32,
         run: impl Fn(&dyn Kernels) -> Result<Rows>,
     ) -> Result<()> {
-        let error = largest_error(&run(&*self.subject)?, &run(&*self.reference)?);
+        self.compare_sides(kernel, case, tolerance, |side| run(side.kernels))
+    }
+
+    fn compare_sides(
+        &mut self,
+        kernel: &'static str,
+        case: impl std::fmt::Debug,
+        tolerance: f32,
+        run: impl Fn(Side) -> Result<Rows>,
+    ) -> Result<()> {
+        let actual = run(Side { kernels: &*self.subject, is_reference: false })?;
+        let error = largest_error(&actual, &run(Side { kernels: &*self.reference, is_reference: true })?);
         let case = format!("{} {case:?}", self.setup.dtype.as_str()).replace('"', "");
         self.comparisons.push(Comparison { kernel, case, error, tolerance });
         Ok(())

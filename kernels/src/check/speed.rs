@@ -7,10 +7,13 @@ use candle_core::{DType, Result, Tensor, bail};
 use paceline_core::{BlockId, BlockTable, Sampling, TokenId};
 
 use super::cases::frequencies;
-use super::random;
+use super::first_use::checking;
+use super::matrices::Storage;
+use super::quantised::INT4_ZEROS;
+use super::{Side, random};
 use crate::{
-    Activation, Attention, Batch, Choice, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm, Processor, Setup,
-    Source, Token,
+    Activation, Attention, Batch, Choice, Format, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm, Processor,
+    Setup, Source, Token,
 };
 
 const BLOCK_SIZE: usize = 16;
@@ -23,7 +26,22 @@ pub struct Speed {
     /// Of a large matmul through cuBLAS.
     pub flops_per_second: f64,
     pub timings: Vec<Timing>,
+    pub decode: Vec<Decode>,
 }
+
+/// One user's speed with a short context, if a step took no more than the sum of its kernels' times.
+#[derive(Clone, Debug)]
+pub struct Decode {
+    pub weights: &'static str,
+    pub tokens_per_second: f64,
+    /// What a whole server should reach with the 8B shape on an H100.
+    pub h100_target: f64,
+}
+
+/// As `--quantization` makes them, with their targets. An FP8 group that is longer than any row is one scale for each.
+const WEIGHTS: [(&str, Storage, f64); 3] =
+    [("16-bit", Storage::Floats, 170.0), ("FP8", FP8_ROWS, 280.0), ("INT4", Storage::Quantised(INT4_ZEROS), 400.0)];
+const FP8_ROWS: Storage = Storage::Quantised(Format::Fp8 { group: 1 << 20 });
 
 #[derive(Clone, Debug)]
 pub struct Timing {
@@ -43,6 +61,7 @@ pub enum Bound {
 
 #[derive(Clone, Copy)]
 struct Sizes {
+    layers: usize,
     hidden: usize,
     inner: usize,
     vocab: usize,
@@ -54,6 +73,7 @@ struct Sizes {
 }
 
 const LLAMA_8B: Sizes = Sizes {
+    layers: 32,
     hidden: 4096,
     inner: 14336,
     vocab: 128_256,
@@ -64,6 +84,7 @@ const LLAMA_8B: Sizes = Sizes {
 };
 /// What a simulator gets through.
 const TOY: Sizes = Sizes {
+    layers: 2,
     hidden: 128,
     inner: 256,
     vocab: 512,
@@ -79,15 +100,18 @@ pub fn time(processor: &Processor) -> Result<Speed> {
     let (heads, max_rows) = (sizes.heads, 2 * sizes.prompt);
     let setup = Setup { max_rows, max_table_entries: 4 * sizes.prompt, ..Setup::new(DTYPE, heads, BLOCK_SIZE) };
     let noise = random(1, sizes.inner * sizes.hidden / 8, 1)?.flatten_all()?.affine(0.02, 0.0)?.to_dtype(DTYPE)?;
-    let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new() };
+    let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new(), decode: Vec::new() };
     let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed };
     bench.limits()?;
-    bench.matmuls()?;
+    let matmuls = checking(|| WEIGHTS.map(|(name, storage, _)| bench.matmuls(name, storage)));
+    let attention = bench.attention(1, sizes.prompt / 8, 1)?;
     for (sequences, context, tokens) in [(1, 2, 1), (16, 1, 1), (1, 1, sizes.prompt)] {
         bench.attention(sequences, context * sizes.prompt, tokens)?;
     }
-    bench.rowwise()?;
-    bench.sampling()?;
+    let rest = sizes.layers as f64 * (attention + 2.0 * bench.rowwise()?) + bench.sampling()?;
+    for ((weights, _, h100_target), matmuls) in WEIGHTS.into_iter().zip(matmuls) {
+        bench.speed.decode.push(Decode { weights, tokens_per_second: (matmuls? + rest).recip(), h100_target });
+    }
     Ok(bench.speed)
 }
 
@@ -167,8 +191,11 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn matmuls(&mut self) -> Result<()> {
-        let (Sizes { hidden, inner, vocab, heads, prompt, working_bytes, .. }, kernels) = (self.sizes, self.kernels);
+    /// Returns the seconds that all matmuls of a step take for one token.
+    fn matmuls(&mut self, weights: &str, storage: Storage) -> Result<f64> {
+        let mut step = 0.0;
+        let (Sizes { layers, hidden, inner, vocab, heads, prompt, working_bytes, .. }, kernels) =
+            (self.sizes, self.kernels);
         for (name, outputs, inputs, out_dtype) in [
             ("qkv", heads.qkv_width(), hidden, DTYPE),
             ("attention output", hidden, heads.query_width(), DTYPE),
@@ -176,24 +203,40 @@ impl Bench<'_> {
             ("down", hidden, inner, DTYPE),
             ("logits", vocab, hidden, DType::F32),
         ] {
-            let (bytes, gated) = (2 * outputs * inputs, name == "gate and up");
-            let linear = |_| Ok(Linear { parts: vec![self.matrix(outputs, inputs)?], bias: None });
-            let linears = (0..working_bytes.div_ceil(bytes)).map(linear).collect::<Result<Vec<_>>>()?;
-            for rows in [1, 16, 64, if out_dtype == DTYPE { prompt } else { 256 }] {
+            let (is_head, gated) = (out_dtype == DType::F32, name == "gate and up");
+            let linear = |seed| {
+                let (side, shape) = (Side { kernels, is_reference: false }, (outputs, inputs));
+                let matrix = match storage {
+                    Storage::Floats => self.matrix(outputs, inputs)?,
+                    _ if is_head => FP8_ROWS.load(side, shape, seed)?,
+                    _ => storage.load(side, shape, seed)?,
+                };
+                Ok::<_, candle_core::Error>(Linear { parts: vec![matrix], bias: None })
+            };
+            let mut linears = vec![linear(0)?];
+            let bytes = linears[0].parts[0].bytes();
+            (1..working_bytes.div_ceil(bytes))
+                .try_for_each(|seed| linear(seed as u64).map(|more| linears.push(more)))?;
+            for rows in [1, 16, 32, 64, if is_head { 256 } else { prompt }] {
                 let (input, out) = (self.values(rows, inputs)?, kernels.buffer(out_dtype, rows, outputs)?);
                 let activated = kernels.buffer(DTYPE, rows, inner)?;
                 let seconds = self.seconds(&Batch::blank(1), linears.len(), &|index| match gated {
                     true => kernels.gated_linear(&activated, &out, &input, &linears[index], Activation::Silu),
                     false => kernels.linear(&out, &input, &linears[index]),
                 })?;
-                self.report(format!("matmul, {name}, {rows} tokens"), seconds, bytes, bytes * rows);
+                let prefix = if storage.format().is_some() { format!("{weights} ") } else { String::new() };
+                let flops = 2 * outputs * inputs * rows;
+                self.report(format!("{prefix}matmul, {name}, {rows} tokens"), seconds, bytes, flops);
+                if rows == 1 {
+                    step += seconds * if is_head { 1.0 } else { layers as f64 };
+                }
             }
         }
-        Ok(())
+        Ok(step)
     }
 
-    /// The last `tokens` of each context are new.
-    fn attention(&mut self, sequences: usize, context: usize, tokens: usize) -> Result<()> {
+    /// The last `tokens` of each context are new. Returns the seconds.
+    fn attention(&mut self, sequences: usize, context: usize, tokens: usize) -> Result<f64> {
         let (heads, kernels, blocks) = (self.sizes.heads, self.kernels, context / BLOCK_SIZE);
         let mut batch = Batch::default();
         for sequence in 0..sequences {
@@ -223,10 +266,12 @@ impl Bench<'_> {
         let seconds = self.seconds(&batch, caches.len(), &attend)?;
         let flops = 4 * rows * (context - tokens / 2) * heads.query_width();
         self.report(format!("attention, {sequences} x {tokens} tokens at {context}"), seconds, bytes, flops);
-        Ok(())
+        Ok(seconds)
     }
 
-    fn rowwise(&mut self) -> Result<()> {
+    /// Returns the seconds of one token's norm.
+    fn rowwise(&mut self) -> Result<f64> {
+        let mut norm_seconds = 0.0;
         let (Sizes { hidden, heads, prompt, .. }, kernels) = (self.sizes, self.kernels);
         for rows in [1, 2 * prompt] {
             let (mut batch, count, table) = (Batch::default(), rows * hidden, self.matrix(rows, hidden)?);
@@ -257,12 +302,17 @@ impl Bench<'_> {
             for (name, bytes, call) in calls {
                 let seconds = self.seconds(&batch, self.sizes.samples, call)?;
                 self.report(format!("{name}, {rows} tokens"), seconds, bytes, 0);
+                if (name, rows) == ("residual and norm", 1) {
+                    norm_seconds = seconds;
+                }
             }
         }
-        Ok(())
+        Ok(norm_seconds)
     }
 
-    fn sampling(&mut self) -> Result<()> {
+    /// Returns the seconds of the quickest.
+    fn sampling(&mut self) -> Result<f64> {
+        let mut least = f64::INFINITY;
         let (vocab, kernels) = (self.sizes.vocab, self.kernels);
         let top_p = Sampling { temperature: 0.002, top_p: 0.9, ..Sampling::default() };
         for (name, sampling, rows) in [("greedy", &Sampling::greedy(), 1), ("top-p", &top_p, 1), ("top-p", &top_p, 64)]
@@ -273,7 +323,8 @@ impl Bench<'_> {
             let choices: Vec<_> = (0..rows).map(choice).collect();
             let seconds = self.median_seconds(&|| kernels.choose(&choices, rows, &|_| Ok(logits.clone())))?;
             self.report(format!("sampling, {name}, {rows} rows"), seconds, 4 * rows * vocab, 0);
+            least = least.min(seconds);
         }
-        Ok(())
+        Ok(least)
     }
 }

@@ -12,19 +12,28 @@ use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use paceline_core::GpuSensors;
 
 use super::CudaKernels;
-use super::launch::address;
+use super::launch::{Address, address};
 use crate::{Gpu, GpuMemory, Kernels, Setup};
 
 /// What NVIDIA recommends for Hopper. With memory of its own, cuBLAS allocates none during a step.
 const CUBLAS_WORKSPACE_BYTES: usize = 32 << 20;
+
+/// As `cuda/modules` lists them.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Module {
+    Common,
+    Tiled,
+    Fp8Cores,
+}
 
 pub struct CudaGpu {
     pub device: Device,
     pub stream: Arc<CudaStream>,
     pub blas: Arc<CudaBlas>,
     pub multiprocessors: usize,
+    pub has_fp8_cores: bool,
     name: String,
-    modules: Mutex<HashMap<DType, Arc<CudaModule>>>,
+    modules: Mutex<HashMap<(Module, DType), Arc<CudaModule>>>,
     _cublas_workspace: Tensor,
 }
 
@@ -63,6 +72,7 @@ impl CudaGpu {
             stream,
             blas,
             multiprocessors: multiprocessors as usize,
+            has_fp8_cores: (major, minor) >= (8, 9),
             name,
             modules: Mutex::default(),
             _cublas_workspace: workspace,
@@ -75,14 +85,34 @@ impl CudaGpu {
         Ok(self.stream.cu_stream())
     }
 
-    pub fn module(&self, dtype: DType) -> Result<Arc<CudaModule>> {
-        let mut modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(module) = modules.get(&dtype) {
+    /// Queues a copy of `from`, for which there must be room at `to`.
+    pub fn copy_to(&self, to: Address, from: &Tensor, shape: &[usize]) -> Result<()> {
+        let (source, bytes) = (address(from, from.dtype(), shape)?, from.elem_count() * from.dtype().size_in_bytes());
+        // SAFETY: both addresses are the device's, and the stream frees memory only after the copy.
+        unsafe { driver::result::memcpy_dtod_async(to, source, bytes, self.bound_stream()?) }.w()
+    }
+
+    pub fn module(&self, module: Module, dtype: DType) -> Result<Arc<CudaModule>> {
+        macro_rules! both_types {
+            ($name:literal) => {
+                [
+                    include_str!(concat!(env!("OUT_DIR"), "/", $name, "_bf16.ptx")),
+                    include_str!(concat!(env!("OUT_DIR"), "/", $name, "_f16.ptx")),
+                ]
+            };
+        }
+        let (key, mut modules) = ((module, dtype), self.modules.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some(module) = modules.get(&key) {
             return Ok(Arc::clone(module));
         }
+        let [bf16, f16] = match module {
+            Module::Common => both_types!("common"),
+            Module::Tiled => both_types!("tiled"),
+            Module::Fp8Cores => both_types!("fp8_cores"),
+        };
         let ptx = match dtype {
-            DType::BF16 => include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx")),
-            DType::F16 => include_str!(concat!(env!("OUT_DIR"), "/f16.ptx")),
+            DType::BF16 => bf16,
+            DType::F16 => f16,
             _ => bail!("a GPU runs bfloat16 and float16; choose one with --dtype, or use --device cpu"),
         };
         let module = self.stream.context().load_module(Ptx::from_src(ptx)).map_err(|error| match error.0 {
@@ -91,7 +121,7 @@ impl CudaGpu {
             }
             _ => Error::msg(format!("the driver cannot load the kernels: {error}")),
         })?;
-        modules.insert(dtype, Arc::clone(&module));
+        modules.insert(key, Arc::clone(&module));
         Ok(module)
     }
 }
@@ -127,10 +157,6 @@ impl Gpu for CudaGpu {
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        let (dtype, shape) = (to.dtype(), to.dims());
-        let (target, source) = (address(to, dtype, shape)?, address(from, dtype, shape)?);
-        let bytes = to.elem_count() * dtype.size_in_bytes();
-        // SAFETY: both tensors have that many bytes, and the stream frees them only after the copy.
-        unsafe { driver::result::memcpy_dtod_async(target, source, bytes, self.bound_stream()?) }.w()
+        self.copy_to(address(to, from.dtype(), from.dims())?, from, from.dims())
     }
 }

@@ -1,7 +1,9 @@
 //! From tensors and numbers to a kernel launch.
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use candle_core::cuda_backend::cudarc::driver::sys::CUfunction_attribute;
 use candle_core::cuda_backend::cudarc::driver::{CudaFunction, CudaModule, DevicePtr, result};
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
@@ -25,6 +27,7 @@ pub fn address(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<Address
         CudaStorageSlice::BF16(values) => values.device_ptr(values.stream()).0,
         CudaStorageSlice::F16(values) => values.device_ptr(values.stream()).0,
         CudaStorageSlice::F32(values) => values.device_ptr(values.stream()).0,
+        CudaStorageSlice::U8(values) => values.device_ptr(values.stream()).0,
         CudaStorageSlice::U32(values) => values.device_ptr(values.stream()).0,
         _ => bail!("there are no kernels for {dtype:?}"),
     };
@@ -38,29 +41,38 @@ pub fn address(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<Address
 /// A kernel's parameter. The driver reads as many of its leading bytes as the kernel declares.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
-pub struct Argument(pub [u32; 4]);
+pub struct Argument([u8; 48]);
+
+impl Argument {
+    pub fn of<T: Pod>(record: T) -> Self {
+        const { assert!(size_of::<T>() <= size_of::<Self>()) };
+        let mut argument = Self([0; _]);
+        argument.0[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&record));
+        argument
+    }
+}
 
 impl From<Address> for Argument {
     fn from(address: Address) -> Self {
-        Self([address as u32, (address >> 32) as u32, 0, 0])
+        Self::of(address)
     }
 }
 
 impl From<usize> for Argument {
     fn from(count: usize) -> Self {
-        Self([count as u32, 0, 0, 0])
+        Self::of(count as u32)
     }
 }
 
 impl From<f32> for Argument {
     fn from(number: f32) -> Self {
-        Self([number.to_bits(), 0, 0, 0])
+        Self::of(number)
     }
 }
 
 pub struct Kernel {
     function: CudaFunction,
-    shared_bytes: u32,
+    shared_bytes: usize,
     gpu: Arc<CudaGpu>,
 }
 
@@ -72,7 +84,7 @@ impl Kernel {
     pub fn with_shared_memory(self, bytes: usize) -> Result<Self> {
         let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         self.function.set_attribute(limit, bytes as i32).w()?;
-        Ok(Self { shared_bytes: bytes as u32, ..self })
+        Ok(Self { shared_bytes: bytes, ..self })
     }
 
     /// `threads` is rounded up to whole warps. The arguments must match the kernel's parameters; since
@@ -84,10 +96,31 @@ impl Kernel {
         mut arguments: [Argument; N],
     ) -> Result<()> {
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast());
-        let (grid, block) = ((grid.0 as u32, grid.1 as u32, 1), (threads.next_multiple_of(32) as u32, 1, 1));
+        self.queue([grid.0, grid.1, 1], [threads.next_multiple_of(32), 1, 1], self.shared_bytes, &mut pointers)
+    }
+
+    /// For a kernel whose one parameter mirrors `record`.
+    pub fn launch_record(
+        &self,
+        grid: [usize; 3],
+        block: [usize; 3],
+        shared_bytes: usize,
+        record: &impl Pod,
+    ) -> Result<()> {
+        self.queue(grid, block, shared_bytes, &mut [std::ptr::from_ref(record).cast_mut().cast()])
+    }
+
+    fn queue(
+        &self,
+        grid: [usize; 3],
+        block: [usize; 3],
+        shared_bytes: usize,
+        values: &mut [*mut c_void],
+    ) -> Result<()> {
+        let [grid, block] = [grid, block].map(|sizes| sizes.map(|size| size as u32).into());
         let (function, stream) = (self.function.cu_function(), self.gpu.bound_stream()?);
-        // SAFETY: there is an argument for each parameter, none of which is larger than an `Argument`.
-        unsafe { result::launch_kernel(function, grid, block, self.shared_bytes, stream, &mut pointers) }.w()
+        // SAFETY: there is a value for each parameter, which is at least as large, and which the driver only reads.
+        unsafe { result::launch_kernel(function, grid, block, shared_bytes as u32, stream, values) }.w()
     }
 }
 

@@ -1,5 +1,7 @@
-//! Our own kernel for up to 16 tokens, where reading the weights is all that counts, and cuBLAS above that.
+//! Chooses a matmul. 16-bit weights take our own kernel for up to 16 tokens, where reading them is all that counts, and
+//! cuBLAS above that. Quantised weights take the [tiled](super::tiled) kernel.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use std::sync::Arc;
 
 use candle_core::cuda_backend::WrapErr;
@@ -9,18 +11,20 @@ use candle_core::cuda_backend::cudarc::cublas::sys::{
 };
 use candle_core::{DType, Result, Tensor};
 
-use super::device::{CudaGpu, uninitialised};
-use super::launch::{Address, Kernel, address, arguments};
-use super::{expect_aligned_rows, row_threads};
-use crate::kernels::pieces;
-use crate::{Gpu, Linear, Matrix, MatrixSource};
+use super::device::{CudaGpu, Module};
+use super::launch::{Address, Argument, Kernel, address, arguments};
+use super::memory::Scratch;
+use super::packing::STRIP;
+use super::row_threads;
+use super::tiled::{Product, Tiled};
+use super::weights::{self, Kind, Stored, Weights};
+use crate::matrix::Opaque;
+use crate::{Activation, Linear, Matrix, Setup, Source};
 
 const OWN_KERNEL_ROWS: usize = 16;
 /// As in `cuda/matmul.cuh`.
 const MAX_WARPS: usize = 8;
 const INPUTS_PER_TURN: usize = 128;
-/// The values that loading holds on the host at a time.
-const LOAD_VALUES: usize = 4 << 20;
 
 pub struct Matmul {
     /// Each for up to 8 and up to 16 tokens.
@@ -28,22 +32,45 @@ pub struct Matmul {
     gated: [Kernel; 2],
     logits: [Kernel; 2],
     add_bias: Kernel,
-    gated_silu: Kernel,
+    gate: Kernel,
+    pub tiled: Tiled,
+    input_room: Scratch,
+    max_rows: usize,
     dtype: DType,
     gpu: Arc<CudaGpu>,
 }
 
-struct Operands {
-    input: Address,
-    weights: Address,
-    bias: Address,
-    rows: usize,
-    inputs: usize,
+/// Where a matmul's results go, and what happens to them on the way.
+#[derive(Clone, Copy)]
+pub struct Output {
+    pub start: Address,
+    pub width: usize,
+    pub bias: Address,
+    /// They stay `f32`.
+    pub logits: bool,
+    pub gate: Option<Activation>,
+}
+
+impl Output {
+    pub fn plain(start: Address, width: usize) -> Self {
+        Self { start, width, bias: 0, logits: false, gate: None }
+    }
+}
+
+/// The `Activation` of `cuda/element.cuh`.
+pub fn factors(activation: Option<Activation>) -> [f32; 2] {
+    const GELU: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * LOG2_E;
+    if activation == Some(Activation::GeluTanh) { [GELU, GELU * 0.044_715] } else { [LOG2_E, 0.0] }
+}
+
+/// Whether a warp of the tiled kernel can take the same outputs of the gate and of the up projection.
+pub fn fuses_gate(linear: &Linear) -> bool {
+    linear.parts.len() == 1 && linear.outputs().is_multiple_of(2 * STRIP)
 }
 
 impl Matmul {
-    pub fn new(gpu: &Arc<CudaGpu>, dtype: DType) -> Result<Self> {
-        let module = gpu.module(dtype)?;
+    pub fn new(gpu: &Arc<CudaGpu>, &Setup { dtype, max_rows, .. }: &Setup) -> Result<Self> {
+        let module = gpu.module(Module::Common, dtype)?;
         let load = |name: &str| Kernel::load(gpu, &module, name);
         let both =
             |name: &str| Ok::<_, candle_core::Error>([load(&format!("{name}_8"))?, load(&format!("{name}_16"))?]);
@@ -52,70 +79,117 @@ impl Matmul {
             gated: both("matmul_gated")?,
             logits: both("matmul_logits")?,
             add_bias: load("add_bias")?,
-            gated_silu: load("gated_silu")?,
+            gate: load("gate")?,
+            tiled: Tiled::new(gpu, dtype)?,
+            input_room: Scratch::default(),
+            max_rows,
             dtype,
             gpu: Arc::clone(gpu),
         })
     }
 
-    pub fn load(&self, source: &dyn MatrixSource) -> Result<Matrix> {
-        let (outputs, inputs) = source.shape();
-        expect_aligned_rows(inputs)?;
-        let data = uninitialised(&self.gpu.device, self.dtype, &[outputs, inputs])?;
-        for rows in pieces(outputs, LOAD_VALUES.div_ceil(inputs)) {
-            let part = source.read(rows.clone())?.to_device(&self.gpu.device)?.to_dtype(self.dtype)?;
-            self.gpu.copy(&data.narrow(0, rows.start, rows.len())?, &part)?;
+    pub fn load(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
+        let mut input_bytes = 0;
+        for &source in sources {
+            let Source::Quantised(quantised) = source else { continue };
+            let (kind, reorders) = (Kind::of(source), quantised.input_order().is_some());
+            self.tiled.prepare(kind)?;
+            input_bytes = self.tiled.input_room(kind, reorders, self.max_rows, source.shape().1).max(input_bytes);
         }
-        Ok(Matrix { data, keys: None, outputs, inputs })
+        let matrix = |stored: Stored| {
+            let (outputs, inputs) = (stored.weights.outputs as usize, stored.weights.inputs as usize);
+            Matrix { outputs, inputs, bytes: stored.bytes, stored: Opaque::new(stored) }
+        };
+        let input_room = self.input_room.at_least(&self.gpu, input_bytes)?;
+        Ok(weights::load(&self.gpu, self.dtype, sources, &input_room)?.into_iter().map(matrix).collect())
     }
 
     pub fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        let (operands, outputs) = (self.operands(input, linear)?, linear.matrix.outputs);
-        let (kernels, out_dtype) = match (out.dtype(), &linear.bias) {
-            (DType::F32, None) => (&self.logits, DType::F32),
-            _ => (&self.plain, self.dtype),
-        };
-        let out = address(out, out_dtype, &[operands.rows, outputs])?;
-        if operands.rows <= OWN_KERNEL_ROWS {
-            return operands.multiply(kernels, outputs.div_ceil(16), out, outputs);
+        let ((input, rows, bias), width) = (self.operands(input, linear)?, linear.outputs());
+        let logits = out.dtype() == DType::F32 && linear.bias.is_none();
+        let start = address(out, if logits { DType::F32 } else { self.dtype }, &[rows, width])?;
+        let out = Output { logits, ..Output::plain(start, width) };
+        if bias == 0 || !uses_cublas(linear, rows)? {
+            return self.parts(linear, input, rows, Output { bias, ..out });
         }
-        self.cublas(&operands, out, out_dtype, outputs)?;
-        if linear.bias.is_some() {
-            self.add_bias.launch((operands.rows, 1), row_threads(outputs)?, arguments![out, operands.bias, outputs])?;
+        self.parts(linear, input, rows, out)?;
+        self.add_bias.launch((rows, 1), row_threads(width)?, arguments![start, bias, width])
+    }
+
+    pub fn gated(
+        &self,
+        out: &Tensor,
+        gate_up: &Tensor,
+        input: &Tensor,
+        linear: &Linear,
+        gate: Activation,
+    ) -> Result<()> {
+        let ((input, rows, bias), width) = (self.operands(input, linear)?, linear.outputs() / 2);
+        let out = Output { bias, gate: Some(gate), ..Output::plain(address(out, self.dtype, &[rows, width])?, width) };
+        let is_fused = match linear.parts[0].stored.get::<Stored>()?.kind {
+            Kind::Floats => linear.parts.len() == 1 && rows <= OWN_KERNEL_ROWS,
+            _ => fuses_gate(linear),
+        };
+        if is_fused {
+            return self.parts(linear, input, rows, out);
+        }
+        let gate_up = address(gate_up, self.dtype, &[rows, 2 * width])?;
+        self.parts(linear, input, rows, Output::plain(gate_up, 2 * width))?;
+        self.gate(out, gate_up, rows)
+    }
+
+    /// Applies the bias and the gate of `out`, where the matmul could not.
+    pub fn gate(&self, out: Output, gate_up: Address, rows: usize) -> Result<()> {
+        let arguments = arguments![out.start, gate_up, out.bias, out.width, Argument::of(factors(out.gate))];
+        self.gate.launch((rows, 1), row_threads(out.width)?, arguments)
+    }
+
+    /// The input, its rows, and the bias.
+    fn operands(&self, input: &Tensor, linear: &Linear) -> Result<(Address, usize, Address)> {
+        let rows = input.dim(0)?;
+        let bias = linear.bias.as_ref().map_or(Ok(0), |bias| address(bias, DType::F32, &[linear.outputs()]))?;
+        Ok((address(input, self.dtype, &[rows, linear.parts[0].inputs])?, rows, bias))
+    }
+
+    fn parts(&self, linear: &Linear, input: Address, rows: usize, out: Output) -> Result<()> {
+        let mut first_output = 0;
+        for part in &linear.parts {
+            self.part(part, first_output, input, rows, out)?;
+            first_output += part.outputs;
         }
         Ok(())
     }
 
-    pub fn gated(&self, out: &Tensor, gate_up: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        let (operands, width) = (self.operands(input, linear)?, linear.matrix.outputs / 2);
-        let out = address(out, self.dtype, &[operands.rows, width])?;
-        if operands.rows <= OWN_KERNEL_ROWS {
-            return operands.multiply(&self.gated, width.div_ceil(8), out, width);
+    pub fn part(&self, matrix: &Matrix, first_output: usize, input: Address, rows: usize, out: Output) -> Result<()> {
+        let &Stored { kind, weights, ref input_room, .. } = matrix.stored.get()?;
+        if kind != Kind::Floats {
+            let weights = weights.starting_at(first_output);
+            return self.tiled.multiply(&Product { kind, weights, routing: None, input, input_room, rows, out });
         }
-        let gate_up = address(gate_up, self.dtype, &[operands.rows, 2 * width])?;
-        self.cublas(&operands, gate_up, self.dtype, 2 * width)?;
-        self.gated_silu.launch((operands.rows, 1), row_threads(width)?, arguments![out, gate_up, operands.bias, width])
-    }
-
-    fn operands(&self, input: &Tensor, Linear { matrix, bias }: &Linear) -> Result<Operands> {
-        let (rows, &Matrix { outputs, inputs, .. }) = (input.dim(0)?, matrix);
-        Ok(Operands {
-            input: address(input, self.dtype, &[rows, inputs])?,
-            weights: address(&matrix.data, self.dtype, &[outputs, inputs])?,
-            bias: bias.as_ref().map_or(Ok(0), |bias| address(bias, DType::F32, &[outputs]))?,
-            rows,
-            inputs,
-        })
+        let (first, Matrix { outputs, inputs, .. }) = (first_output as Address, *matrix);
+        let start = out.start + first * if out.logits { 4 } else { 2 };
+        if rows > OWN_KERNEL_ROWS {
+            return self.cublas(weights, input, rows, Output { start, ..out });
+        }
+        let (kernels, blocks, outputs) = match out {
+            Output { gate: Some(_), .. } => (&self.gated, out.width.div_ceil(8), out.width),
+            Output { logits: true, .. } => (&self.logits, outputs.div_ceil(16), outputs),
+            _ => (&self.plain, outputs.div_ceil(16), outputs),
+        };
+        let (bias, gate) = (if out.bias == 0 { 0 } else { out.bias + 4 * first }, Argument::of(factors(out.gate)));
+        let arguments = arguments![start, input, weights.data, bias, rows, outputs, inputs, out.width, gate];
+        let threads = 32 * inputs.div_ceil(INPUTS_PER_TURN).min(MAX_WARPS);
+        kernels[usize::from(rows > 8)].launch((blocks, 1), threads, arguments)
     }
 
     /// cuBLAS reads by columns, so to it this is `outᵀ = weights · inputᵀ`.
-    fn cublas(&self, operands: &Operands, out: Address, out_dtype: DType, outputs: usize) -> Result<()> {
+    fn cublas(&self, weights: Weights, input: Address, rows: usize, out: Output) -> Result<()> {
         let kind = |dtype| match dtype {
             DType::BF16 => cudaDataType::CUDA_R_16BF,
             DType::F16 => cudaDataType::CUDA_R_16F,
             _ => cudaDataType::CUDA_R_32F,
         };
-        let (rows, inputs, outputs) = (operands.rows as i32, operands.inputs as i32, outputs as i32);
+        let (rows, inputs, outputs) = (rows as i32, weights.inputs as i32, weights.outputs as i32);
         let (one, zero) = (1f32, 0f32);
         self.gpu.bound_stream()?;
         // SAFETY: the addresses are of tensors with these shapes and types, and the factors are read at once.
@@ -128,16 +202,16 @@ impl Matmul {
                 rows,
                 inputs,
                 (&raw const one).cast(),
-                operands.weights as _,
+                weights.data as _,
                 kind(self.dtype),
                 inputs,
-                operands.input as _,
+                input as _,
                 kind(self.dtype),
                 inputs,
                 (&raw const zero).cast(),
-                out as _,
-                kind(out_dtype),
-                outputs,
+                out.start as _,
+                kind(if out.logits { DType::F32 } else { self.dtype }),
+                out.width as i32,
                 cublasComputeType_t::CUBLAS_COMPUTE_32F,
                 cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
@@ -146,10 +220,7 @@ impl Matmul {
     }
 }
 
-impl Operands {
-    fn multiply(&self, kernels: &[Kernel; 2], blocks: usize, out: Address, outputs: usize) -> Result<()> {
-        let threads = 32 * self.inputs.div_ceil(INPUTS_PER_TURN).min(MAX_WARPS);
-        let arguments = arguments![out, self.input, self.weights, self.bias, self.rows, outputs, self.inputs];
-        kernels[usize::from(self.rows > 8)].launch((blocks, 1), threads, arguments)
-    }
+fn uses_cublas(linear: &Linear, rows: usize) -> Result<bool> {
+    let has_floats = |any, part: &Matrix| Ok(any || part.stored.get::<Stored>()?.kind == Kind::Floats);
+    linear.parts.iter().try_fold(false, has_floats).map(|any| any && rows > OWN_KERNEL_ROWS)
 }

@@ -2,12 +2,19 @@
 
 mod attention;
 mod device;
+mod experts;
 mod launch;
 mod matmul;
+mod memory;
+mod offload;
+mod packing;
 mod plan;
 mod sample;
 mod sensors;
 mod staging;
+mod tiled;
+mod tiling;
+mod weights;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -18,16 +25,25 @@ use candle_core::cuda_backend::WrapErr;
 use candle_core::cuda_backend::cudarc::driver::CudaGraph;
 use candle_core::cuda_backend::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use paceline_core::BlockCopy;
 
-use self::attention::Attention;
+use self::attention::Attender;
 pub use self::device::open;
-use self::device::{CudaGpu, uninitialised};
-use self::launch::{Address, Kernel, address, arguments};
+use self::device::{CudaGpu, Module, uninitialised};
+use self::experts::Mixer;
+use self::launch::{Address, Argument, Kernel, address, arguments};
 use self::matmul::Matmul;
+use self::offload::Offload;
 use self::plan::{Form, Planner};
 use self::sample::Sampler;
 use self::staging::Staging;
-use crate::{Batch, Choice, Chosen, Kernels, KvCache, Linear, Matrix, MatrixSource, Setup};
+use self::weights::{Kind, Stored};
+use crate::check::{Extra, FirstUse};
+use crate::matrix::Opaque;
+use crate::{
+    Activation, Attention, Batch, Choice, Chosen, Experts, HostCache, Kernels, KvCache, Linear, Matrix, Mixture, Norm,
+    Processor, Setup, Source,
+};
 
 /// What the norm kernel's 1,024 threads keep in registers.
 const MAX_NORM_WIDTH: usize = 16384;
@@ -39,12 +55,15 @@ pub struct CudaKernels {
     /// Of the batch whose pass is being queued.
     form: Cell<Option<Form>>,
     embed: Kernel,
+    embed_fp8: Kernel,
     rotations: Kernel,
     add_norm: Kernel,
     gather_rows: Kernel,
     matmul: Matmul,
-    attention: Attention,
+    mixer: Mixer,
+    attention: Attender,
     sampler: RefCell<Sampler>,
+    first_use: FirstUse,
     gpu: Arc<CudaGpu>,
 }
 
@@ -55,7 +74,8 @@ unsafe impl Send for Graph {}
 
 impl CudaKernels {
     fn new(gpu: Arc<CudaGpu>, setup: Setup) -> Result<Self> {
-        let (module, planner) = (gpu.module(setup.dtype)?, Planner { setup, multiprocessors: gpu.multiprocessors });
+        let (module, planner) =
+            (gpu.module(Module::Common, setup.dtype)?, Planner { setup, multiprocessors: gpu.multiprocessors });
         let load = |name| Kernel::load(&gpu, &module, name);
         Ok(Self {
             graphs: RefCell::default(),
@@ -63,14 +83,21 @@ impl CudaKernels {
             plan: RefCell::new(Staging::new(&gpu, planner.max_words())?),
             form: Cell::new(None),
             embed: load("embed")?,
+            embed_fp8: load("embed_fp8")?,
             rotations: load("rotations")?,
             add_norm: load("add_norm")?,
             gather_rows: load("gather_rows")?,
-            matmul: Matmul::new(&gpu, setup.dtype)?,
-            attention: Attention::new(&gpu, &planner)?,
+            matmul: Matmul::new(&gpu, &setup)?,
+            mixer: Mixer::new(&gpu, setup)?,
+            attention: Attender::new(&gpu, &planner)?,
             sampler: RefCell::new(Sampler::new(&gpu, &setup)?),
+            first_use: FirstUse::new(Processor::Gpu(gpu.clone()), setup),
             gpu,
         })
+    }
+
+    fn cache_dtype(&self) -> DType {
+        if self.planner.setup.fp8_cache { DType::U8 } else { self.planner.setup.dtype }
     }
 
     fn queue(&self, form: Form, pass: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -100,6 +127,12 @@ fn row_threads(width: usize) -> Result<usize> {
     Ok((width / 4).min(1024))
 }
 
+/// The `Norm` of `cuda/element.cuh`.
+fn norm_argument(norm: Option<&Norm>, width: usize) -> Result<Argument> {
+    let Some(Norm { weight, epsilon }) = norm else { return Ok(Argument::of([0u64; 2])) };
+    Ok(Argument::of([address(weight, DType::F32, &[width])?, epsilon.to_bits().into()]))
+}
+
 impl Kernels for CudaKernels {
     fn device(&self) -> &Device {
         &self.gpu.device
@@ -113,22 +146,56 @@ impl Kernels for CudaKernels {
         Tensor::zeros((rows, width), dtype, self.device())
     }
 
-    fn load_matrices(&self, sources: &[&dyn MatrixSource]) -> Result<Vec<Matrix>> {
-        sources.iter().map(|&source| self.matmul.load(source)).collect()
+    fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
+        for &source in sources {
+            match Kind::of(source) {
+                Kind::Floats => {}
+                Kind::Fp8 => self.first_use.verify(Extra::Fp8)?,
+                Kind::Int4 => self.first_use.verify(Extra::Int4)?,
+            }
+        }
+        self.matmul.load(sources)
+    }
+
+    fn mixture(&self, experts: Experts) -> Result<Mixture> {
+        self.first_use.verify(Extra::Experts)?;
+        Ok(Mixture(Opaque::new(self.mixer.prepare(&self.matmul, experts)?)))
     }
 
     fn kv_block_bytes(&self) -> usize {
-        let Setup { dtype, heads, block_size, .. } = self.planner.setup;
-        2 * block_size * heads.kv_width() * dtype.size_in_bytes()
+        let Setup { heads, block_size, .. } = self.planner.setup;
+        2 * block_size * heads.kv_width() * self.cache_dtype().size_in_bytes()
     }
 
     fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
-        let Setup { dtype, heads, block_size, .. } = self.planner.setup;
+        let Setup { heads, block_size, groups, .. } = self.planner.setup;
         let lines = blocks * heads.kv * 2 * block_size;
         if i32::try_from(lines).is_err() {
             bail!("a KV pool of {blocks} blocks is more than the kernels can address; try a smaller --kv-cache-tokens");
         }
-        uninitialised(self.device(), dtype, &[lines, heads.size]).map(KvCache)
+        let (shape, dtype) = ([lines, heads.size], self.cache_dtype());
+        // A group that is short of layers never writes its blocks in some caches, and offload copies those too.
+        let memory = match groups.count() {
+            1 => uninitialised(self.device(), dtype, &shape),
+            _ => Tensor::zeros(&shape, dtype, self.device()),
+        };
+        memory.map(KvCache)
+    }
+
+    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache> {
+        self.first_use.verify(Extra::Offload)?;
+        let offload = Offload::new(&self.gpu, self.activation_dtype(), self.kv_block_bytes(), caches, slots)?;
+        Ok(HostCache(Opaque::new(offload)))
+    }
+
+    fn copy_blocks(
+        &self,
+        caches: &[KvCache],
+        host: &HostCache,
+        saves: &[BlockCopy],
+        restores: &[BlockCopy],
+    ) -> Result<()> {
+        host.0.get::<Offload>()?.copy(caches, saves, restores)
     }
 
     fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -157,12 +224,17 @@ impl Kernels for CudaKernels {
         self.gpu.stream.synchronize().w()
     }
 
-    fn embed(&self, residual: &Tensor, table: &Matrix, _batch: &Batch) -> Result<()> {
+    fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, _batch: &Batch) -> Result<()> {
         let ((form, rows), width) = (self.planned()?, table.inputs);
         let out = address(residual, DType::F32, &[form.rows, width])?;
-        let table = address(&table.data, self.activation_dtype(), &[table.outputs, width])?;
-        let chosen = self.sampler.borrow().chosen_tokens()?;
-        self.embed.launch((form.rows, 1), row_threads(width)?, arguments![out, table, rows, chosen, width])
+        let (stored, chosen) = (table.stored.get::<Stored>()?, self.sampler.borrow().chosen_tokens()?);
+        let kernel = match stored.kind {
+            Kind::Floats => &self.embed,
+            Kind::Fp8 if stored.weights.order == 0 => &self.embed_fp8,
+            _ => bail!("an embedding table in INT4 or with reordered columns is not supported"),
+        };
+        let arguments = arguments![out, Argument::of(stored.weights), rows, chosen, scale];
+        kernel.launch((form.rows, 1), row_threads(width)?, arguments)
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, _batch: &Batch) -> Result<()> {
@@ -177,8 +249,8 @@ impl Kernels for CudaKernels {
         out: &Tensor,
         residual: &Tensor,
         delta: Option<&Tensor>,
-        weight: &Tensor,
-        epsilon: f32,
+        delta_norm: Option<&Norm>,
+        norm: &Norm,
     ) -> Result<()> {
         let (rows, width) = residual.dims2()?;
         if width > MAX_NORM_WIDTH {
@@ -186,21 +258,39 @@ impl Kernels for CudaKernels {
         }
         let activations = |tensor| address(tensor, self.activation_dtype(), &[rows, width]);
         let (out, delta) = (activations(out)?, delta.map_or(Ok(0), activations)?);
-        let (residual, weight) =
-            (address(residual, DType::F32, &[rows, width])?, address(weight, DType::F32, &[width])?);
-        self.add_norm.launch((rows, 1), row_threads(width)?, arguments![out, residual, delta, weight, width, epsilon])
+        let residual = address(residual, DType::F32, &[rows, width])?;
+        let (delta_norm, norm) = (norm_argument(delta_norm, width)?, norm_argument(Some(norm), width)?);
+        self.add_norm.launch((rows, 1), row_threads(width)?, arguments![out, residual, delta, delta_norm, norm, width])
     }
 
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
         self.matmul.linear(out, input, linear)
     }
 
-    fn gated_linear(&self, out: &Tensor, gate_up: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        self.matmul.gated(out, gate_up, input, linear)
+    fn gated_linear(
+        &self,
+        out: &Tensor,
+        gate_up: &Tensor,
+        input: &Tensor,
+        linear: &Linear,
+        activation: Activation,
+    ) -> Result<()> {
+        self.matmul.gated(out, gate_up, input, linear, activation)
     }
 
-    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, cache: &KvCache, _batch: &Batch) -> Result<()> {
-        self.attend(out, qkv, rotations, cache)
+    fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()> {
+        self.mixer.mix(&self.matmul, out, input, mixture.0.get()?)
+    }
+
+    fn attention(
+        &self,
+        out: &Tensor,
+        qkv: &Tensor,
+        rotations: &Tensor,
+        layer: Attention,
+        _batch: &Batch,
+    ) -> Result<()> {
+        self.attend(out, qkv, rotations, layer)
     }
 
     fn gather_picks(&self, out: &Tensor, input: &Tensor, _batch: &Batch) -> Result<()> {

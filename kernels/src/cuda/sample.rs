@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 use paceline_core::{Sampled, Sampling, Scores, TokenId};
 
-use super::device::{CudaGpu, uninitialised};
+use super::device::{CudaGpu, Module, uninitialised};
 use super::launch::{Address, Kernel, address, arguments};
 use super::staging::Staging;
 use crate::choice::{exponent_scale, penalised, uniform};
@@ -62,7 +62,7 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(gpu: &Arc<CudaGpu>, setup: &Setup) -> Result<Self> {
         Ok(Self {
-            choose: Kernel::load(gpu, &gpu.module(setup.dtype)?, "choose")?,
+            choose: Kernel::load(gpu, &gpu.module(Module::Common, setup.dtype)?, "choose")?,
             settings: Staging::new(gpu, setup.max_rows * RECORD_WORDS)?,
             results: Staging::new(gpu, setup.max_rows * RESULT_WORDS)?,
             scratch: uninitialised(&gpu.device, DType::F32, &[1])?,

@@ -9,6 +9,7 @@ pub struct Config {
     /// The compute capability: 80 or 89.
     pub arch: u32,
     pub memory_bytes: usize,
+    pub multiprocessors: u32,
     pub report: Option<PathBuf>,
     pub calls: Option<PathBuf>,
     /// Kernels fault once this file exists.
@@ -23,7 +24,7 @@ pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 
 impl Default for Config {
     fn default() -> Self {
-        Self { arch: 89, memory_bytes: 2048 << 20, report: None, calls: None, fault_file: None }
+        Self { arch: 89, memory_bytes: 2048 << 20, multiprocessors: 8, report: None, calls: None, fault_file: None }
     }
 }
 
@@ -39,6 +40,7 @@ impl Config {
         Ok(Self {
             arch: number("GPU_SIM_ARCH")?.unwrap_or(default.arch),
             memory_bytes: number("GPU_SIM_MEMORY_MB")?.map_or(default.memory_bytes, |mb: u32| (mb as usize) << 20),
+            multiprocessors: number("GPU_SIM_MULTIPROCESSORS")?.unwrap_or(default.multiprocessors).max(1),
             report: variable("GPU_SIM_REPORT").map(PathBuf::from),
             calls: variable("GPU_SIM_CALLS").map(PathBuf::from),
             fault_file: variable("GPU_SIM_FAULT_FILE").map(PathBuf::from),
@@ -58,9 +60,9 @@ impl Config {
             2..=4 => MAX_BLOCK[attribute as usize - 2],
             5..=7 => MAX_GRID[attribute as usize - 5],
             8 => DEFAULT_SHARED_BYTES as u32,
-            10 => 32,                          // warp size
-            12 | 82 => 65536,                  // registers of a block, and of a multiprocessor
-            16 => 8,                           // multiprocessors
+            10 => 32,         // warp size
+            12 | 82 => 65536, // registers of a block, and of a multiprocessor
+            16 => self.multiprocessors,
             18 => 0,                           // integrated
             38 => by_arch(40 << 20, 48 << 20), // L2 bytes, as in an A100 and an L4
             39 => by_arch(2048, 1536),         // threads of a multiprocessor

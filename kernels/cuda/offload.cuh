@@ -1,0 +1,24 @@
+// Gathers KV blocks from all caches into one buffer, [block][cache], that crosses to the host in large copies; and back.
+#pragma once
+
+// Mirrors the record in src/cuda/offload.rs. As a parameter, it needs no upload.
+struct Move {
+    uint4* caches[64];
+    int blocks[64];
+    uint4* buffer;
+    // In 16 bytes: a block in one cache, and in all.
+    int block_len;
+    int slot_len;
+    int restores;
+    int padding;
+};
+
+// Block x is a KV block, and block y a cache.
+extern "C" __global__ void move_blocks(const Move move) {
+    uint4* pooled = move.caches[blockIdx.y] + size_t(move.blocks[blockIdx.x]) * move.block_len;
+    uint4* buffered = move.buffer + size_t(blockIdx.x) * move.slot_len + size_t(blockIdx.y) * move.block_len;
+    uint4* __restrict__ to = move.restores ? pooled : buffered;
+    const uint4* __restrict__ from = move.restores ? buffered : pooled;
+#pragma unroll 4
+    for (int at = threadIdx.x; at < move.block_len; at += blockDim.x) to[at] = from[at];
+}

@@ -1,0 +1,306 @@
+// Matmul for weights of any width and for any number of tokens, on one matrix or on all the experts of a layer.
+//
+// A warp multiplies two strips with GROUPS groups of 8 tokens, over a range of inputs. The strips are neighbours, or
+// the same outputs of a gate and of its up projection. A block's warps lie along the outputs (x), the tokens (y) and the
+// inputs (z), and share what they have in common through four stages of shared memory, each one unit deep. Blocks lie
+// along the tokens (x), the outputs (y) and the inputs (z). src/cuda/tiling.rs chooses all those numbers.
+// Sums over several warps or blocks are added in a fixed order.
+#pragma once
+
+#include "plan.cuh"
+#include "reduce.cuh"
+#include "strips.cuh"
+
+constexpr int STAGES = 4;
+
+// Mirrors the record in src/cuda/tiled.rs.
+struct Job {
+    Weights weights;
+    // With experts, block x makes a visit, and its tokens are members. Member m has row m of the result.
+    const Weights* experts;
+    const Visit* visits;
+    const int* members;
+    const char* input;
+    // One for each row of FP8 inputs.
+    const float* input_scales;
+    void* out;
+    const float* bias;
+    // Where blocks along the inputs leave their sums, and count themselves. The counts end at 0 again.
+    float4* partials;
+    unsigned* arrivals;
+    Activation activation;
+    int tokens;
+    int members_per_input;
+    int out_width;
+    int warp_units;
+    int gated;
+    int logits;
+};
+
+// What falls to a warp.
+struct Share {
+    Weights weights;
+    // Of the result: a gated matrix has twice as many.
+    int outputs;
+    int first_outputs[2];
+    int first_token, tokens;
+    const int* members;
+
+    __device__ bool has_work() const { return first_outputs[0] < outputs && tokens > 0; }
+    __device__ int member(int token) const { return members ? members[first_token + token] : first_token + token; }
+};
+
+// [group of tokens][strip][tile]
+template <int GROUPS>
+struct Sums {
+    static constexpr int COUNT = 4 * GROUPS;
+    float4 of[GROUPS][2][2] = {};
+
+    __device__ float4& operator[](int index) { return of[index / 4][index / 2 % 2][index % 2]; }
+
+    __device__ void scale(int strip, float4 by) {
+#pragma unroll
+        for (auto& group : of) {
+            group[strip][0] = group[strip][0] * float4{by.x, by.x, by.y, by.y};
+            group[strip][1] = group[strip][1] * float4{by.z, by.z, by.w, by.w};
+        }
+    }
+};
+
+template <typename Strip, int GROUPS>
+__device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Share& share, char* shared) {
+    constexpr int INPUT_BYTES = sizeof(typename Strip::Input);
+    using Tokens = Tile<UNIT * INPUT_BYTES>;
+    // The host gives a block enough warps along the outputs for that many copies to cover the tokens.
+    constexpr int TOKEN_CHUNKS = 8 * GROUPS * Tokens::CHUNKS, COPIES = TOKEN_CHUNKS > 32 ? 2 : 1;
+    const Weights& weights = share.weights;
+    int first_unit = (blockIdx.z * blockDim.z + threadIdx.z) * job.warp_units;
+    int units = min(job.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
+
+    int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES, depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
+    int stage_bytes = blockDim.z * depth_bytes;
+    char* slots = shared + threadIdx.z * depth_bytes + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES;
+    unsigned tokens = shared_address(shared) + threadIdx.z * depth_bytes + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16;
+
+    Strip strips[2];
+    bool fetches[2];
+#pragma unroll
+    for (int strip = 0; strip < 2; strip++) {
+        strips[strip].seek(weights, share.first_outputs[strip], first_unit);
+        fetches[strip] = share.first_outputs[0] < share.outputs && (blockDim.y == 1 || threadIdx.y == strip);
+    }
+    const char* rows[COPIES];
+#pragma unroll
+    for (int copy = 0; copy < COPIES; copy++) {
+        int token = (copy * blockDim.x + threadIdx.x) / Tokens::CHUNKS;
+        rows[copy] = nullptr;
+        if (token >= share.tokens) continue;
+        rows[copy] = job.input + size_t(share.member(token) / job.members_per_input) * weights.inputs * INPUT_BYTES;
+    }
+
+    // A bit for each stage whose slots bring a record.
+    unsigned with_record = 0;
+    int in_group = first_unit % weights.group_units, input_byte = first_unit * UNIT * INPUT_BYTES;
+    input_byte += threadIdx.x % Tokens::CHUNKS * 16;
+    auto fetch = [&](unsigned step) {
+        unsigned stage = step % STAGES;
+        bool starts_group = step == 0 || in_group == 0;
+        with_record = (with_record & ~(1 << stage)) | starts_group << stage;
+        in_group = in_group + 1 == weights.group_units ? 0 : in_group + 1;
+#pragma unroll
+        for (int strip = 0; strip < 2; strip++) {
+            unsigned slot = shared_address(slots) + stage * stage_bytes + strip * Strip::SLOT_BYTES;
+            if (fetches[strip]) strips[strip].fetch(weights, slot, starts_group);
+        }
+#pragma unroll
+        for (int copy = 0; copy < COPIES; copy++) {
+            unsigned chunk = copy * blockDim.x + threadIdx.x;
+            if (chunk >= TOKEN_CHUNKS) break;
+            bool wanted = rows[copy] && input_byte < weights.inputs * INPUT_BYTES;
+            const char* from = wanted ? rows[copy] + input_byte : job.input;
+            Tokens{tokens + stage * stage_bytes}.fill(chunk / Tokens::CHUNKS, chunk % Tokens::CHUNKS, from, wanted);
+        }
+        input_byte += UNIT * INPUT_BYTES;
+    };
+    auto start_group = [&](int strip, const char* slot) {
+        if constexpr (Strip::SCALES_SUMS) {
+            float4 old = strips[strip].scales;
+            strips[strip].read_record(weights, slot);
+            float4 now = strips[strip].scales;
+            sums.scale(strip, {__fdividef(old.x, now.x), __fdividef(old.y, now.y), __fdividef(old.z, now.z),
+                               __fdividef(old.w, now.w)});
+        } else {
+            strips[strip].read_record(weights, slot);
+        }
+    };
+
+    int own_steps = share.has_work() ? units : 0;
+#pragma unroll 1
+    for (int step = 1 - STAGES; step < job.warp_units; step++) {
+        if (step >= 0) await_stages<STAGES - 2>();
+        if (step + STAGES - 1 < units) fetch(step + STAGES - 1);
+        end_stage();
+        if (step < 0 || step >= own_steps) continue;
+        unsigned stage = unsigned(step) % STAGES;
+        const char* slot = slots + stage * stage_bytes;
+        if (with_record >> stage & 1) {
+            start_group(0, slot);
+            start_group(1, slot + Strip::SLOT_BYTES);
+        }
+        strips[0].read(slot);
+        strips[1].read(slot + Strip::SLOT_BYTES);
+        Tokens staged = {tokens + stage * stage_bytes};
+        uint4 next = Strip::read_tokens(staged);
+#pragma unroll
+        for (int group = 0; group < GROUPS; group++) {
+            uint4 current = next;
+            if (group + 1 < GROUPS) next = Strip::read_tokens(staged.after(8 * group + 8));
+            strips[0].multiply(sums.of[group][0], current);
+            strips[1].multiply(sums.of[group][1], current);
+        }
+    }
+    if constexpr (Strip::SCALES_SUMS) {
+        sums.scale(0, strips[0].scales);
+        sums.scale(1, strips[1].scales);
+    }
+}
+
+// The warps with z = 0 end up with the sums.
+template <int GROUPS>
+__device__ inline void add_warps(Sums<GROUPS>& sums, bool has_work, char* shared) {
+    constexpr int COUNT = Sums<GROUPS>::COUNT;
+    int warp = (threadIdx.y * blockDim.x + threadIdx.x) / 32, depth_stride = blockDim.y * blockDim.x * COUNT;
+    float4* others = reinterpret_cast<float4*>(shared) + warp * 32 * COUNT + lane();
+    await_tiles();
+    if (has_work && threadIdx.z > 0) {
+#pragma unroll
+        for (int index = 0; index < COUNT; index++) others[(threadIdx.z - 1) * depth_stride + 32 * index] = sums[index];
+    }
+    __syncthreads();
+    if (!has_work || threadIdx.z > 0) return;
+#pragma unroll 1
+    for (int other = 1; other < blockDim.z; other++, others += depth_stride) {
+#pragma unroll
+        for (int index = 0; index < COUNT; index++) sums[index] = sums[index] + others[32 * index];
+    }
+}
+
+// Returns whether this warp was the last of those in the blocks along z, and now has the sums.
+template <int GROUPS>
+__device__ inline bool add_blocks(Sums<GROUPS>& sums, const Job& job, int tokens) {
+    constexpr int COUNT = Sums<GROUPS>::COUNT;
+    int warp = (((blockIdx.x * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
+    float4* partials = job.partials + warp * gridDim.z * 32 * COUNT + lane();
+    auto is_wanted = [&](int index) { return int(index / 4 * 8 + lane() % 4 * 2) < tokens; };
+#pragma unroll
+    for (int index = 0; index < COUNT; index++) {
+        if (is_wanted(index)) __stcg(partials + (blockIdx.z * COUNT + index) * 32, sums[index]);
+        sums[index] = {};
+    }
+    __threadfence();
+    __syncwarp();
+    unsigned earlier = lane() == 0 ? atomicInc(job.arrivals + warp, gridDim.z - 1) : 0;
+    if (__shfl_sync(ALL_LANES, earlier, 0) != gridDim.z - 1) return false;
+    __threadfence();
+#pragma unroll 1
+    for (int block = 0; block < gridDim.z; block++, partials += 32 * COUNT) {
+#pragma unroll
+        for (int index = 0; index < COUNT; index++) {
+            if (is_wanted(index)) sums[index] = sums[index] + __ldcg(partials + 32 * index);
+        }
+    }
+    return true;
+}
+
+// The first `count` of four values, at any address.
+template <typename Out>
+__device__ inline void store_some(Out* to, float4 values, int count) {
+    if (count >= 4 && reinterpret_cast<size_t>(to) % (4 * sizeof(Out)) == 0) return store4(to, values);
+    if (count > 0) to[0] = Out(values.x);
+    if (count > 1) to[1] = Out(values.y);
+    if (count > 2) to[2] = Out(values.z);
+    if (count > 3) to[3] = Out(values.w);
+}
+
+template <int GROUPS>
+__device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Share& share) {
+    float4 biases[2];
+#pragma unroll
+    for (int strip = 0; strip < 2; strip++) {
+        auto bias = [&](int row) {
+            int output = share.first_outputs[strip] + lane() / 4 * 4 + row;
+            return job.bias && output < share.weights.outputs ? job.bias[share.weights.first_output + output] : 0;
+        };
+        biases[strip] = {bias(0), bias(1), bias(2), bias(3)};
+    }
+    // Each turn takes the first group and moves the others up, so that one copy of this code serves them all.
+#pragma unroll 1
+    for (int first = 0; first < share.tokens; first += 8) {
+#pragma unroll
+        for (int odd = 0; odd < 2; odd++) {
+            int token = first + lane() % 4 * 2 + odd;
+            if (token >= share.tokens) continue;
+            int member = share.member(token);
+            float scale = job.input_scales ? job.input_scales[member / job.members_per_input] : 1;
+            float4 values[2];
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                float4 a = sums.of[0][strip][0], b = sums.of[0][strip][1];
+                values[strip] = (odd ? float4{a.y, a.w, b.y, b.w} : float4{a.x, a.z, b.x, b.z}) * scale + biases[strip];
+            }
+            if (job.gated) values[0] = job.activation(values[0]) * values[1];
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                int output = share.first_outputs[strip] + lane() / 4 * 4, count = share.outputs - output;
+                size_t at = size_t(member) * job.out_width + share.weights.first_output + output;
+                if (job.logits) {
+                    store_some(static_cast<float*>(job.out) + at, values[strip], count);
+                } else {
+                    store_some(static_cast<Element*>(job.out) + at, values[strip], count);
+                }
+            }
+        }
+#pragma unroll
+        for (int index = 4; index < Sums<GROUPS>::COUNT; index++) sums[index - 4] = sums[index];
+    }
+}
+
+template <typename Strip, int GROUPS>
+__device__ inline void multiply_tiled(const Job& job) {
+    constexpr int TOKENS = 8 * GROUPS;
+    extern __shared__ __align__(128) char shared[];
+    int first_token = blockIdx.x * blockDim.y * TOKENS;
+    Visit visit = {0, first_token, job.tokens - first_token};
+    Share share = {job.weights};
+    if (job.experts) {
+        visit = job.visits[blockIdx.x];
+        if (visit.count == 0) return;
+        share.weights = job.experts[visit.expert];
+    }
+    share.outputs = job.gated ? share.weights.outputs / 2 : share.weights.outputs;
+    int warp_outputs = job.gated ? STRIP : 2 * STRIP, block_start = blockIdx.y * (blockDim.x / 32) * warp_outputs;
+    if (block_start >= share.outputs) return;
+    share.first_outputs[0] = block_start + threadIdx.x / 32 * warp_outputs;
+    share.first_outputs[1] = share.first_outputs[0] + (job.gated ? share.outputs : STRIP);
+    share.first_token = visit.first + threadIdx.y * TOKENS;
+    share.tokens = min(TOKENS, visit.count - int(threadIdx.y) * TOKENS);
+    share.members = job.members;
+
+    Sums<GROUPS> sums;
+    accumulate<Strip>(sums, job, share, shared);
+    if (blockDim.z > 1) add_warps(sums, share.has_work(), shared);
+    if (!share.has_work() || threadIdx.z > 0) return;
+    if (gridDim.z == 1 || add_blocks(sums, job, share.tokens)) store_sums(sums, job, share);
+}
+
+// The most warps are as in src/cuda/tiling.rs.
+#define TILED_FOR(name, Strip, TOKENS, WARPS)                                                                       \
+    extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) name##_##TOKENS(const Job job) {                    \
+        multiply_tiled<Strip, TOKENS / 8>(job);                                                                     \
+    }
+
+#define TILED(name, Strip)                                                                                          \
+    TILED_FOR(name, Strip, 8, 16)                                                                                   \
+    TILED_FOR(name, Strip, 16, 16)                                                                                  \
+    TILED_FOR(name, Strip, 32, 8)                                                                                   \
+    TILED_FOR(name, Strip, 64, 8)

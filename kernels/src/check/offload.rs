@@ -1,0 +1,32 @@
+//! Blocks that go to the host and come back in other places must have the same bytes.
+
+use candle_core::{DType, Device, Result, Tensor};
+use paceline_core::{BlockCopy, BlockId};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::{Pair, Side, download, upload};
+use crate::KvCache;
+
+/// Turns the order of the blocks round, in one call, through slots that are partly neighbours.
+pub fn compare(pair: &mut Pair, caches: usize, blocks: usize) -> Result<()> {
+    let (block_bytes, slot) = (pair.subject.kv_block_bytes(), |block: usize| (block + block / 3 + 2) % (2 * blocks));
+    let saves: Vec<_> =
+        (0..blocks).map(|block| BlockCopy { block: BlockId(block as u32), slot: slot(block) }).collect();
+    let turned = |(save, block): (&BlockCopy, usize)| BlockCopy { block: BlockId(block as u32), ..*save };
+    let restores: Vec<_> = saves.iter().zip((0..blocks).rev()).map(turned).collect();
+    let mut bytes = vec![0u8; caches * blocks * block_bytes];
+    StdRng::seed_from_u64(1).fill(&mut bytes[..]);
+    let contents = Tensor::from_vec(bytes, (caches, blocks, block_bytes), &Device::Cpu)?;
+
+    pair.compare_sides("offload", (caches, blocks), 0.0, |Side { kernels, is_reference }| {
+        if is_reference {
+            return download(&contents.flip(&[1])?.flatten_to(1)?);
+        }
+        let cache = |index| upload(kernels, &contents.get(index)?, DType::U8).map(KvCache);
+        let (pool, host) =
+            ((0..caches).map(cache).collect::<Result<Vec<_>>>()?, kernels.host_cache(caches, 2 * blocks)?);
+        kernels.copy_blocks(&pool, &host, &saves, &restores)?;
+        Ok(pool.iter().map(|KvCache(cache)| download(cache)).collect::<Result<Vec<_>>>()?.concat())
+    })
+}
