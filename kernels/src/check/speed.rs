@@ -253,7 +253,8 @@ impl Bench<'_> {
         let (qkv, out) = (self.values(rows, heads.qkv_width())?, kernels.buffer(DTYPE, rows, heads.query_width())?);
         let (rotations, frequencies) =
             (kernels.buffer(DType::F32, rows, heads.size)?, frequencies(kernels, heads.size)?);
-        kernels.run(&batch, &|| kernels.rotations(&rotations, &frequencies, &batch))?;
+        // Recorded too, or an earlier batch of this form would be replayed.
+        self.seconds(&batch, 1, &|_| kernels.rotations(&rotations, &frequencies, &batch))?;
         let attend = |index: usize| {
             kernels.attention(
                 &out,

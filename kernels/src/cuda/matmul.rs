@@ -166,7 +166,7 @@ impl Matmul {
             let weights = weights.starting_at(first_output);
             return self.tiled.multiply(&Product { kind, weights, routing: None, input, input_room, rows, out });
         }
-        let (first, Matrix { outputs, inputs, .. }) = (first_output as Address, *matrix);
+        let (first, &Matrix { outputs, inputs, .. }) = (first_output as Address, matrix);
         let start = out.start + first * if out.logits { 4 } else { 2 };
         if rows > OWN_KERNEL_ROWS {
             return self.cublas(weights, input, rows, Output { start, ..out });
