@@ -1,10 +1,11 @@
 //! Quantises floating-point weights as they are read.
 
+use std::iter::repeat_n;
 use std::ops::Range;
 
 use candle_core::{DType, Result, bail};
 
-use crate::cpu::math::larger;
+use crate::cpu::math::{larger, sum_of};
 use crate::{Codes, Format, Isa, MatrixSource, QuantisedSource, e4m3};
 
 /// The inputs that share an INT4 scale.
@@ -12,32 +13,27 @@ const GROUP: usize = Format::ALIGNMENT;
 /// Groups that are searched side by side, one in each SIMD lane.
 const LANES: usize = 16;
 /// The search stretches a group's range over this many steps. Above 15, its ends are clipped.
-const STEPS_TRIED: Range<f32> = 13.5..17.5;
-const TRIES: usize = 24;
+const STEPS_TRIED: Range<f32> = 14.0..16.5;
+const TRIES: usize = 12;
+/// Keeps a divisor above 0.
+const TINY: f32 = 1e-30;
 
 type Lanes = [f32; LANES];
 
 pub struct Quantiser {
     source: Box<dyn MatrixSource>,
     format: Format,
-    /// What an error in each column costs.
-    costs: Vec<f32>,
     isa: Isa,
 }
 
 impl Quantiser {
     /// With one scale for each row.
     pub fn fp8(source: Box<dyn MatrixSource>) -> Self {
-        Self { format: Format::Fp8 { group: source.shape().1 }, source, costs: Vec::new(), isa: Isa::detect() }
+        Self { format: Format::Fp8 { group: source.shape().1 }, source, isa: Isa::detect() }
     }
 
-    /// `input_sizes` is how large each input usually is, if that is known: the weight of the norm that it comes from.
-    pub fn int4(source: Box<dyn MatrixSource>, input_sizes: Option<&[f32]>) -> Self {
-        let costs = match input_sizes {
-            Some(sizes) => sizes.iter().map(|size| size * size + 1e-8).collect(),
-            None => vec![1.0; source.shape().1],
-        };
-        Self { source, format: Format::Int4 { group: GROUP, zero_points: true }, costs, isa: Isa::detect() }
+    pub fn int4(source: Box<dyn MatrixSource>, _: Option<&[f32]>) -> Self {
+        Self { source, format: Format::Int4 { group: GROUP, zero_points: true }, isa: Isa::detect() }
     }
 }
 
@@ -60,7 +56,7 @@ impl QuantisedSource for Quantiser {
             #[inline(always)]
             || match self.format {
                 Format::Fp8 { .. } => to_fp8(&weights, inputs),
-                Format::Int4 { .. } => to_int4(&weights, &self.costs),
+                Format::Int4 { .. } => to_int4(&weights, inputs),
             },
         ))
     }
@@ -81,16 +77,26 @@ fn to_fp8(weights: &[f32], inputs: usize) -> Codes {
 }
 
 #[inline(always)]
-fn to_int4(weights: &[f32], costs: &[f32]) -> Codes {
+fn to_int4(weights: &[f32], inputs: usize) -> Codes {
     let mut out = Codes { codes: vec![0; weights.len()], ..Codes::default() };
-    let mut costs = costs.as_chunks::<GROUP>().0.iter().cycle();
+    let mut mean_squares = Vec::with_capacity(weights.len() / GROUP);
+    for row in weights.chunks_exact(inputs) {
+        mean_squares.extend(repeat_n(sum_of(row, |weight| weight * weight) / inputs as f32, inputs / GROUP));
+    }
+    let mut mean_squares = mean_squares.into_iter();
     for (codes, weights) in out.codes.chunks_mut(LANES * GROUP).zip(weights.chunks(LANES * GROUP)) {
         let groups = weights.as_chunks::<GROUP>().0;
+        let mut usual = [1.0; LANES];
         let mut search = Search { weights: [[0.0; LANES]; GROUP], costs: [[0.0; LANES]; GROUP] };
-        for (lane, (weights, costs)) in groups.iter().zip(&mut costs).enumerate() {
-            for input in 0..GROUP {
-                (search.weights[input][lane], search.costs[input][lane]) = (weights[input], costs[input]);
+        for (lane, (weights, mean_square)) in groups.iter().zip(&mut mean_squares).enumerate() {
+            for (input, &weight) in weights.iter().enumerate() {
+                search.weights[input][lane] = weight;
             }
+            usual[lane] = larger(mean_square, TINY);
+        }
+        for (costs, weights) in search.costs.iter_mut().zip(&search.weights) {
+            // Large weights tend to meet large inputs, so their errors cost more.
+            *costs = std::array::from_fn(|lane| 1.0 + weights[lane] * weights[lane] / usual[lane]);
         }
         let (scales, zeros) = search.best();
         for (lane, (codes, weights)) in codes.chunks_exact_mut(GROUP).zip(groups).enumerate() {
@@ -125,7 +131,6 @@ impl Search {
     /// zeros that leave the least error.
     #[inline(always)]
     fn best(&self) -> (Lanes, Lanes) {
-        const TINY: f32 = 1e-30;
         let (mut below, mut above) = ([0.0; LANES], [TINY; LANES]);
         for weights in &self.weights {
             for lane in 0..LANES {

@@ -8,6 +8,8 @@ pub struct Setup {
     pub dtype: DType,
     /// Keys and values are stored as E4M3, unscaled and held to its range.
     pub fp8_cache: bool,
+    /// A CPU multiplies INT4 weights by 8-bit inputs, not by 16-bit ones, which is up to twice as fast.
+    pub byte_inputs: bool,
     pub groups: LayerGroups,
     pub heads: Heads,
     /// Tokens in a KV block.
@@ -22,7 +24,16 @@ impl Setup {
     /// Without windows or FP8, and with room for the batches of a test.
     pub fn new(dtype: DType, heads: Heads, block_size: usize) -> Self {
         let (max_rows, max_table_entries) = (2048, 4096);
-        Self { dtype, fp8_cache: false, groups: LayerGroups::ONE, heads, block_size, max_rows, max_table_entries }
+        Self {
+            dtype,
+            fp8_cache: false,
+            byte_inputs: false,
+            groups: LayerGroups::ONE,
+            heads,
+            block_size,
+            max_rows,
+            max_table_entries,
+        }
     }
 }
 

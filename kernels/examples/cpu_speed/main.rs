@@ -39,7 +39,7 @@ fn main() -> Result<()> {
     let [bytes, float, integer] = [limits.bytes, limits.float_products, limits.integer_products].map(|rate| rate / 1e9);
     println!("{processor}: {bytes:.1} GB/s, {float:.0} G float and {integer:.0} G 8-bit multiply-adds a second");
     let bench = Bench { processor, limits, filter: std::env::args().nth(1).unwrap_or_default() };
-    ["bf16", "fp8", "int4"].into_iter().try_for_each(|width| bench.matmuls(width))?;
+    ["bf16", "fp8", "int4", "int4 by 16 bits"].into_iter().try_for_each(|width| bench.matmuls(width))?;
     for (sequences, tokens, context) in [(1, 1, 2048), (16, 1, 192), (1, 128, 512), (1, 128, 2048)] {
         [false, true].into_iter().try_for_each(|fp8_cache| bench.attention(fp8_cache, sequences, tokens, context))?;
     }
@@ -59,12 +59,16 @@ impl Bench {
         if wanted.is_empty() {
             return Ok(());
         }
-        let kernels = self.processor.kernels(Setup::new(DType::BF16, HEADS, BLOCK_SIZE))?;
+        let byte_inputs = width == "int4";
+        let kernels = self.processor.kernels(Setup { byte_inputs, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
         let matrices = load(&*kernels, width)?;
         let bytes = matrices[..SHAPES.len()].iter().map(Matrix::bytes).sum();
         let linears: Vec<Linear> = matrices.into_iter().map(|part| Linear { parts: vec![part], bias: None }).collect();
         let weights: usize = SHAPES.iter().map(|(outputs, inputs)| outputs * inputs).sum();
-        let rate = if width == "int4" { self.limits.integer_products } else { self.limits.float_products };
+        let rate = match width {
+            "bf16" | "fp8" => self.limits.float_products,
+            _ => self.limits.integer_products / if byte_inputs { 1.0 } else { 2.0 },
+        };
         for rows in wanted {
             let operands = SHAPES.iter().map(|&(outputs, inputs)| Ok((random(rows, outputs)?, random(rows, inputs)?)));
             let operands = operands.collect::<Result<Vec<_>>>()?;

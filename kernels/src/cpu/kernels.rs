@@ -78,7 +78,7 @@ impl Kernels for CpuKernels {
     }
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
-        linear::load(&self.cpu, self.setup.dtype, sources)
+        linear::load(&self.cpu, &self.setup, sources)
     }
 
     fn mixture(&self, experts: Experts) -> Result<Mixture> {

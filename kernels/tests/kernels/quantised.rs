@@ -2,7 +2,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
 use paceline_core::TokenId;
-use paceline_kernels::{Batch, Codes, Format, Isa, Kernels, Linear, QuantisedSource, Quantiser, Source, Token, e4m3};
+use paceline_kernels::{
+    Batch, Codes, Format, Heads, Isa, Kernels, Linear, Processor, QuantisedSource, Quantiser, Setup, Source, Token,
+    e4m3,
+};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
@@ -72,6 +75,18 @@ impl QuantisedSource for Random {
     }
 }
 
+fn kernels_with(isa: Isa, threads: usize, byte_inputs: bool) -> Box<dyn Kernels> {
+    let setup = Setup { byte_inputs, ..Setup::new(DType::BF16, Heads { query: 1, kv: 1, size: 2 }, 16) };
+    Processor::Cpu { isa, threads }.kernels(setup).unwrap()
+}
+
+/// Every instruction set with every format, and INT4 with either width of input.
+fn variants() -> impl Iterator<Item = (Isa, Format, bool)> {
+    let formats =
+        || FORMATS.iter().map(|&format| (format, false)).chain(FORMATS[2..].iter().map(|&format| (format, true)));
+    Isa::supported().flat_map(move |isa| formats().map(move |(format, byte_inputs)| (isa, format, byte_inputs)))
+}
+
 fn dequantise(source: &dyn QuantisedSource) -> Tensor {
     source.dequantise().unwrap()
 }
@@ -89,8 +104,8 @@ fn bytes(rows: usize, width: usize) -> Tensor {
 
 #[test]
 fn a_quantised_matmul_of_any_shape_is_that_of_its_dequantised_weights() {
-    for (isa, format) in Isa::supported().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
-        let kernels = kernels(isa, 3, DType::BF16);
+    for (isa, format, byte_inputs) in variants() {
+        let kernels = kernels_with(isa, 3, byte_inputs);
         for (shape, shuffled) in [((1, 32), false), ((33, 96), true), ((70, 320), false)] {
             // Beside a matrix of another kind, as where an ignore list splits Q, K and V.
             let (source, plain) = (Random::new(format, shape, shuffled), random(5, shape.1, 3));
@@ -117,6 +132,20 @@ fn a_quantised_matmul_of_any_shape_is_that_of_its_dequantised_weights() {
 }
 
 #[test]
+fn int4_rounds_its_inputs_to_8_bits_only_if_asked_to() {
+    let (source, input) = (Random::new(FORMATS[4], (40, 320), false), random(35, 320, 2).sin().unwrap());
+    let expected = input.matmul(&dequantise(&source).t().unwrap()).unwrap();
+    for (isa, byte_inputs) in Isa::supported().flat_map(|isa| [(isa, false), (isa, true)]) {
+        let kernels = kernels_with(isa, 2, byte_inputs);
+        let linear = Linear { parts: kernels.load_matrices(&[Source::Quantised(&source)]).unwrap(), bias: None };
+        let actual = Tensor::new(multiply(&*kernels, &linear, &input), &Device::Cpu).unwrap();
+        let error =
+            (squared_error(&actual, &expected) / squared_error(&expected, &expected.zeros_like().unwrap())).sqrt();
+        assert!(if byte_inputs { 1e-3..1e-2 } else { 0.0..4e-5 }.contains(&error), "{isa} {byte_inputs} {error}");
+    }
+}
+
+#[test]
 fn the_largest_products_do_not_overflow() {
     let mut source = Random::new(FORMATS[2], (1, 32), false);
     source.all = Codes { codes: vec![15; 32], scales: vec![4095.0], zeros: vec![0] };
@@ -132,10 +161,10 @@ fn the_largest_products_do_not_overflow() {
 #[test]
 fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
     let input = random(70, 320, 2).sin().unwrap();
-    for (isa, format) in Isa::supported().flat_map(|isa| FORMATS.map(|format| (isa, format))) {
+    for (isa, format, byte_inputs) in variants() {
         let source = Random::new(format, (100, 320), false);
         let last_rows = |threads, rows| {
-            let kernels = kernels(isa, threads, DType::BF16);
+            let kernels = kernels_with(isa, threads, byte_inputs);
             let linear = Linear { parts: kernels.load_matrices(&[Source::Quantised(&source)]).unwrap(), bias: None };
             multiply(&*kernels, &linear, &input.narrow(0, 70 - rows, rows).unwrap())
         };
@@ -176,7 +205,11 @@ fn the_search_for_scales_beats_rounding_between_the_extremes() {
     let step = ((groups.max_keepdim(1).unwrap() - &low).unwrap() / 15.0).unwrap();
     let plain = groups.broadcast_div(&step).unwrap().round().unwrap().broadcast_mul(&step).unwrap();
     let searched = dequantise(&Quantiser::int4(Box::new(weights.clone()), None));
-    assert!(squared_error(&searched, &weights) < 0.9 * squared_error(&plain, &groups));
+    // An error counts for more on a weight that is large for its row.
+    let squares = weights.sqr().unwrap();
+    let counts = (squares.broadcast_div(&squares.mean_keepdim(1).unwrap()).unwrap() + 1.0).unwrap().sqrt().unwrap();
+    let error = |rounded: Tensor| squared_error(&(rounded * &counts).unwrap(), &(&weights * &counts).unwrap());
+    assert!(error(searched) < 0.9 * error(plain.reshape((40, 160)).unwrap()));
 }
 
 #[test]

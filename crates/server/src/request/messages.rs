@@ -80,7 +80,11 @@ pub fn text_of(content: Value, path: &str) -> Result<String, ApiError> {
             Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => &part["text"],
             Some("refusal") => &part["refusal"],
             Some(_) => {
-                return Err(ApiError::wrong(&format!("{path}[{index}].type"), "\"text\" for this model", &part["type"]));
+                return Err(ApiError::wrong(
+                    &format!("{path}[{index}].type"),
+                    "\"text\" for this model",
+                    &part["type"],
+                ));
             }
             None => part,
         };

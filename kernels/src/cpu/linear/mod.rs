@@ -22,7 +22,7 @@ use super::pool::Disjoint;
 use super::product::{STRIP, STRIP_WIDTH};
 use super::tile::{LANES, Lanes, with_element};
 use super::{Cpu, Isa};
-use crate::{Format, Matrix};
+use crate::Matrix;
 
 /// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
 const PREFETCH_BYTES: usize = 8192;
@@ -38,7 +38,8 @@ struct Stored {
 enum Layout {
     /// With a key for each strip if it is squeezed.
     Floats(DType, Option<Vec<Key>>),
-    Quantised(Format),
+    Fp8(fp8::Layout),
+    Int4(int4::Layout),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,10 +74,8 @@ pub fn multiply(cpu: &Cpu, out: &mut [f32], input: &[f32], parts: &[Matrix], bia
                 floats::Weights::<W> { values: cast_slice(&bytes), keys: keys.as_deref(), shape }.multiply(cpu, out, input);
                 Ok(())
             })?,
-            Layout::Quantised(Format::Fp8 { group }) => fp8::Layout { shape, group }.multiply(cpu, out, input, &bytes),
-            Layout::Quantised(Format::Int4 { group, .. }) => {
-                int4::Layout { shape, group }.multiply(cpu, out, input, &bytes)
-            }
+            Layout::Fp8(layout) => layout.multiply(cpu, out, input, &bytes),
+            Layout::Int4(layout) => layout.multiply(cpu, out, input, &bytes),
         }
         first += shape.outputs;
     }
@@ -91,8 +90,8 @@ pub fn unpack_row(isa: Isa, out: &mut [f32], table: &Matrix, row: usize) -> Resu
             floats::Weights::<W> { values: cast_slice(&bytes), keys: keys.as_deref(), shape }.unpack_row(isa, out, row);
             Ok(())
         })?,
-        Layout::Quantised(Format::Fp8 { group }) => fp8::Layout { shape, group }.unpack_row(out, &bytes, row),
-        Layout::Quantised(Format::Int4 { .. }) => bail!("an embedding table in INT4 is not supported"),
+        Layout::Fp8(layout) => layout.unpack_row(out, &bytes, row),
+        Layout::Int4(_) => bail!("an embedding table in INT4 is not supported"),
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::cpu::tile::{LANES, Lanes};
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&[Lanes])) {
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Vnni>(input, rows, strip, store) }
 }

@@ -20,22 +20,26 @@ pub struct Piece {
     pub sum: f32,
 }
 
-/// Returns `[pass][block][row]`.
-pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: usize) -> &'a [Piece] {
+/// Makes `planes` rows of each, 1 or 2. Returns `[pass][block][row]`.
+pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: usize, planes: usize) -> &'a [Piece] {
     let (isa, input) = (cpu.isa, input.as_chunks::<DEPTH>().0);
-    let pieces = cast_slice_mut(scratch.take(input.len() * size_of::<Piece>() / size_of::<f32>()));
-    let (rows, writing) = (input.len() / blocks, Disjoint::new(pieces));
+    let pieces = cast_slice_mut(scratch.take(planes * input.len() * size_of::<Piece>() / size_of::<f32>()));
+    let (rows, writing) = (pieces.len() / blocks, Disjoint::new(pieces));
     cpu.pool.run(rows.div_ceil(ROWS_PER_TASK), |task| {
         isa.vectorize(
             #[inline(always)]
             || {
-                for row in task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK) {
+                for row in (task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK)).step_by(planes) {
                     let first_row = row - row % PASS_ROWS;
                     let pass_rows = PASS_ROWS.min(rows - first_row);
-                    for (block, values) in input[row * blocks..][..blocks].iter().enumerate() {
+                    for (block, values) in input[row / planes * blocks..][..blocks].iter().enumerate() {
                         let at = first_row * blocks + block * pass_rows + row - first_row;
                         // SAFETY: each row belongs to one task.
-                        unsafe { writing.slice(at..at + 1)[0] = Piece::new(values) };
+                        let pieces = unsafe { writing.slice(at..at + planes) };
+                        pieces[0] = Piece::new(values);
+                        if let [coarse, fine] = pieces {
+                            *fine = Piece::new(&coarse.lost_of(values));
+                        }
                     }
                 }
             },
@@ -45,6 +49,13 @@ pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: 
 }
 
 impl Piece {
+    #[inline(always)]
+    fn lost_of(&self, values: &[f32; DEPTH]) -> [f32; DEPTH] {
+        let (bytes, mut lost): ([i8; DEPTH], _) = (bytemuck::cast(self.words), *values);
+        lost.iter_mut().zip(bytes).for_each(|(lost, byte)| *lost -= f32::from(byte) * self.scale);
+        lost
+    }
+
     #[inline(always)]
     fn new(values: &[f32; DEPTH]) -> Self {
         // Adding this leaves the nearest integer in the lowest bits.

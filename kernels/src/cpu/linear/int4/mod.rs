@@ -1,4 +1,5 @@
-//! INT4 weights, multiplied by 8-bit inputs with integer dot products.
+//! INT4 weights, multiplied by 8-bit inputs with integer dot products. For 16 bits, a row of input becomes two: the
+//! second has what rounding took off the first.
 //!
 //! A strip starts with a unit for each output. Then each group of inputs has a [`Header`] and a [`Block`] for every 32
 //! of them. A header has a zero point and a scale, as a 12-bit multiple of the unit. That moves a weight by at most
@@ -40,6 +41,7 @@ type Block = [[[u8; 4]; STRIP_WIDTH]; DEPTH / 8];
 pub struct Layout {
     pub shape: Shape,
     pub group: usize,
+    pub byte_inputs: bool,
 }
 
 impl Layout {
@@ -77,8 +79,9 @@ impl Layout {
 
     pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
         let (isa, kernel, mut scratch) = (cpu.isa, kernel(cpu.isa), cpu.scratch.borrow_mut());
-        let (rows, blocks) = (input.len() / self.shape.inputs, self.shape.inputs / DEPTH);
-        let input = input::quantise(cpu, &mut scratch, input, blocks);
+        let (blocks, planes) = (self.shape.inputs / DEPTH, if self.byte_inputs { 1 } else { 2 });
+        let input = input::quantise(cpu, &mut scratch, input, blocks, planes);
+        let rows = input.len() / blocks;
         let (passes, len) = (rows.div_ceil(PASS_ROWS), self.strip_bytes());
         let ahead = if passes == 1 { PREFETCH_BYTES } else { len };
         cpu.pool.run(self.shape.strips(), |index| {
@@ -87,17 +90,31 @@ impl Layout {
             for (pass, rows) in pieces(rows, PASS_ROWS).enumerate() {
                 let prefetch = Prefetch::of(bytes, ahead..ahead + len).part(pass, passes);
                 let strip = Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetch };
-                let store = |sums: &[Lanes]| {
+                let store = |sums: &mut [Lanes]| {
                     isa.vectorize(
                         #[inline(always)]
-                        // SAFETY: each strip has one task.
-                        || unsafe { out.store(index, rows.clone(), sums) },
+                        || {
+                            if planes == 2 {
+                                add_pairs(&mut sums[..STRIP * rows.len()]);
+                            }
+                            // SAFETY: each strip has one task.
+                            unsafe { out.store(index, rows.start / planes..rows.end / planes, sums) }
+                        },
                     )
                 };
                 // SAFETY: the kernel is one that this CPU can run.
                 unsafe { kernel(&input[rows.start * blocks..rows.end * blocks], rows.len(), &strip, &store) };
             }
         });
+    }
+}
+
+/// Leaves the sum of each two neighbours in the first half.
+#[inline(always)]
+fn add_pairs(sums: &mut [Lanes]) {
+    for index in 0..sums.len() / 2 {
+        let (coarse, fine) = (sums[2 * index], sums[2 * index + 1]);
+        sums[index] = std::array::from_fn(|lane| coarse[lane] + fine[lane]);
     }
 }
 
@@ -109,7 +126,7 @@ struct Strip<'a> {
 }
 
 /// Multiplies so many rows of input by a strip, and hands on the sums, `[panel][row]`.
-type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&[Lanes]));
+type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&mut [Lanes]));
 
 fn kernel(isa: Isa) -> Kernel {
     match isa {
@@ -130,22 +147,30 @@ trait Simd {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&[Lanes])) {
+unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
     #[repr(align(64))]
-    struct Sums<const LEN: usize>([Lanes; LEN]);
+    struct Aligned<T>(T);
     // SAFETY: this function has the same requirement of its caller.
     unsafe {
         // A number of rows that is known at compile time keeps their sums in registers.
-        if rows == 1 {
-            let mut sums = [[0.0; LANES]; STRIP];
-            sum_blocks::<S>(&mut sums, input, strip);
-            store(&{ sums });
-        } else {
-            let mut sums = Sums([[0.0; LANES]; STRIP * PASS_ROWS]);
-            sum_blocks::<S>(&mut sums.0[..STRIP * rows], input, strip);
-            store(&sums.0);
+        match rows {
+            1 => store(&mut sum_few::<S, STRIP>(input, strip)),
+            2 => store(&mut sum_few::<S, { 2 * STRIP }>(input, strip)),
+            _ => {
+                let mut sums = Aligned([[0.0; LANES]; STRIP * PASS_ROWS]);
+                sum_blocks::<S>(&mut sums.0[..STRIP * rows], input, strip);
+                store(&mut sums.0);
+            }
         }
     }
+}
+
+#[inline(always)]
+unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) -> [Lanes; SUMS] {
+    let mut sums = [[0.0; LANES]; SUMS];
+    // SAFETY: this function has the same requirement of its caller.
+    unsafe { sum_blocks::<S>(&mut sums, input, strip) };
+    sums
 }
 
 #[inline(always)]
