@@ -120,6 +120,7 @@ def nested(depth):
         ({"json": {"oneOf": [{"minimum": 1}, {"maximum": 5}]}}, "oneOf"),
         ({"json": nested(70)}, "64 levels"),
         ({"json": {"enum": list(range(50_001))}}, "too large"),
+        ({"json": record(next={"$ref": "#"})}, "too complex"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"regex": "a" * 70_000}, "too large"),

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde_json::json;
+
 use crate::harness::{Server, Setup, eventually};
 use crate::mock::Fault;
 
@@ -46,4 +48,22 @@ fn health_is_red_while_a_step_hangs_and_not_while_the_engine_sleeps() {
     assert_eq!(call.answer().status, 200);
     std::thread::sleep(Duration::from_millis(100));
     assert_eq!(server.get("/health").status, 200);
+}
+
+#[test]
+fn a_grammar_that_fails_on_the_way_fails_only_its_own_request() {
+    for server in Server::both(Setup::default()) {
+        // After nine letters, it forces text without end.
+        let grammar = "start: /[ac]{9}/ endless\nendless: \"b\" endless";
+        let body = json!({"prompt": "x", "guided_grammar": grammar, "stream": true});
+        let broken = server.pause_in_step(|| server.send("POST", "/v1/completions", &body));
+        let other = server.complete("b", 9, false);
+        server.await_metrics(["requests_waiting"], [1.0]);
+        server.model.set(|model| model.paused = false);
+        let chunks = broken.answer().chunks();
+        assert_eq!(chunks[0]["choices"][0]["text"], "a");
+        assert!(chunks.last().unwrap()["error"]["message"].as_str().unwrap().contains("grammar"), "{chunks:?}");
+        assert_eq!([other.answer().status, server.get("/health").status], [200, 200]);
+        assert_eq!(server.metrics([ERRORS]), [1.0]);
+    }
 }

@@ -1,9 +1,11 @@
+use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use paceline_core::TokenId;
 use paceline_engine::{Config, Engine, Identity, Options};
 use paceline_server::{Overload, ServedModel, Service};
 use paceline_text::{ModelText, TextOptions};
@@ -22,11 +24,22 @@ pub struct Setup {
     pub overlap: bool,
     pub overload: Overload,
     pub hung_after: Duration,
+    pub template: Option<&'static str>,
+    /// Control tokens beside the tokenizer's own.
+    pub control_tokens: &'static [&'static str],
 }
 
 impl Default for Setup {
     fn default() -> Self {
-        Self { slots: 4, max_queue: 100, overlap: false, overload: Overload::default(), hung_after: PATIENCE }
+        Self {
+            slots: 4,
+            max_queue: 100,
+            overlap: false,
+            overload: Overload::default(),
+            hung_after: PATIENCE,
+            template: None,
+            control_tokens: &[],
+        }
     }
 }
 
@@ -64,8 +77,7 @@ impl Server {
             hung_after: setup.hung_after,
         };
         let engine = Engine::start(Box::new(runner), &options).unwrap();
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny-llama3");
-        let text = ModelText::load(&folder, &TextOptions::default()).unwrap();
+        let text = model_text(setup);
         let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: 1 << 20 };
 
         let runtime = Runtime::new().unwrap();
@@ -87,6 +99,20 @@ impl Server {
 
     pub fn complete(&self, prompt: &str, max_tokens: usize, stream: bool) -> Call {
         self.send("POST", "/v1/completions", &json!({"prompt": prompt, "max_tokens": max_tokens, "stream": stream}))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Answer {
+        self.send("POST", path, body).answer()
+    }
+
+    pub fn tokens(&self, text: &str) -> Vec<TokenId> {
+        serde_json::from_value(self.post("/tokenize", &json!({"prompt": text})).json()["tokens"].take()).unwrap()
+    }
+
+    /// From now on the model says `text`, and ends.
+    pub fn say(&self, text: &str) {
+        let script = self.tokens(&format!("{text}<|end|>"));
+        self.model.set(|model| model.script = script);
     }
 
     pub fn get(&self, path: &str) -> Answer {
@@ -129,6 +155,26 @@ impl Drop for Server {
     }
 }
 
+fn model_text(setup: Setup) -> ModelText {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny-llama3/tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(source).unwrap()).unwrap();
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    for text in setup.control_tokens {
+        let mut token = added[0].clone();
+        (token["id"], token["content"]) = (json!(256 + added.len()), json!(text));
+        added.push(token);
+    }
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("model-{:x}", rand::random::<u64>()));
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    // As in a multimodal model's folder.
+    fs::write(folder.join("config.json"), json!({"text_config": {"eos_token_id": [256]}}).to_string()).unwrap();
+    fs::write(folder.join("chat_template.json"), json!({"chat_template": setup.template}).to_string()).unwrap();
+    let text = ModelText::load(&folder, &TextOptions::default()).unwrap();
+    fs::remove_dir_all(folder).unwrap();
+    text
+}
+
 pub fn eventually(condition: impl Fn() -> bool) -> bool {
     let start = Instant::now();
     while !condition() {
@@ -169,6 +215,15 @@ impl Answer {
     pub fn chunks(&self) -> Vec<Value> {
         let events = self.body.strip_suffix("data: [DONE]\n\n").expect("a closing event").split_terminator("\n\n");
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+
+    /// The events of a stream that names them, each after its `type`.
+    pub fn events(&self) -> Vec<Value> {
+        let parse = |event: &str| {
+            let (name, data) = event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            serde_json::from_str::<Value>(data).inspect(|data| assert_eq!(data["type"], name)).unwrap()
+        };
+        self.body.split_terminator("\n\n").map(parse).collect()
     }
 
     pub fn deltas(&self) -> Vec<String> {

@@ -22,8 +22,11 @@ pub struct Settings {
     pub step_time: Duration,
     /// Happens once.
     pub fault: Option<Fault>,
-    /// What each sequence emits, over and over; `a` if empty.
+    /// What each sequence emits, over and over; `a` if empty. A token that a mask forbids gives way to the last
+    /// that it allows.
     pub script: Vec<TokenId>,
+    /// Further tokens from each row that has no mask, as if drafts had been right.
+    pub extra_tokens: usize,
     pub steps_begun: usize,
 }
 
@@ -46,7 +49,8 @@ pub struct MockRunner {
     pub controls: Arc<Controls>,
     pub overlap: bool,
     pub steps: VecDeque<Step>,
-    pub emitted: HashMap<SequenceId, usize>,
+    pub masks: VecDeque<Vec<Option<TokenMask>>>,
+    pub prompt_lengths: HashMap<SequenceId, usize>,
 }
 
 impl Runner for MockRunner {
@@ -63,7 +67,8 @@ impl Runner for MockRunner {
         Ok(())
     }
 
-    fn sample(&mut self, _masks: &[Option<TokenMask>]) -> Result<(), RunnerError> {
+    fn sample(&mut self, masks: &[Option<TokenMask>]) -> Result<(), RunnerError> {
+        self.masks.push_back(masks.to_vec());
         Ok(())
     }
 
@@ -72,18 +77,23 @@ impl Runner for MockRunner {
         settings.steps_begun += 1;
         self.controls.changed.wait_while(&mut settings, |settings| settings.paused);
         let (fault, script, step_time) = (settings.fault.take(), settings.script.clone(), settings.step_time);
+        let extra_tokens = settings.extra_tokens;
         drop(settings);
         std::thread::sleep(step_time);
 
         let mut outputs = Vec::new();
-        for row in self.steps.pop_front().unwrap().rows {
-            let tokens = row.draw.iter().map(|_| {
-                let emitted = self.emitted.entry(row.sequence).or_default();
-                *emitted += 1;
-                let token = if script.is_empty() { TokenId(64) } else { script[(*emitted - 1) % script.len()] };
-                Sampled { token, scores: None }
-            });
-            outputs.push(RowOutput { tokens: tokens.collect(), ..RowOutput::default() });
+        for (row, mask) in self.steps.pop_front().unwrap().rows.iter().zip(self.masks.pop_front().unwrap()) {
+            let mut output = RowOutput::default();
+            if row.draw.is_some() {
+                let position = row.position + row.input.token_count();
+                let emitted = position - *self.prompt_lengths.entry(row.sequence).or_insert(position);
+                let wanted = (emitted..).map(|at| script.get(at % script.len().max(1)).copied().unwrap_or(TokenId(64)));
+                let tokens = wanted.take(if mask.is_some() { 1 } else { 1 + extra_tokens });
+                let tokens = tokens.filter_map(|token| mask.as_ref().map_or(Some(token), |mask| allowed(token, mask)));
+                output.tokens = tokens.map(|token| Sampled { token, scores: None }).collect();
+                output.failed = output.tokens.is_empty();
+            }
+            outputs.push(output);
         }
         match fault {
             Some(Fault::Error) => return Err(RunnerError("the device is gone".into())),
@@ -93,4 +103,9 @@ impl Runner for MockRunner {
         }
         Ok(outputs)
     }
+}
+
+fn allowed(wanted: TokenId, mask: &TokenMask) -> Option<TokenId> {
+    let all = (0..32 * mask.words().len() as u32).rev().map(TokenId);
+    [wanted].into_iter().chain(all).find(|token| mask.words()[token.index() / 32] >> (token.0 % 32) & 1 == 1)
 }

@@ -1,17 +1,11 @@
-use paceline_core::TokenId;
 use serde_json::json;
 
 use crate::harness::{Server, Setup};
 
-fn tokens(server: &Server, text: &str) -> Vec<TokenId> {
-    serde_json::from_value(server.send("POST", "/tokenize", &json!({"prompt": text})).answer().json()["tokens"].take())
-        .unwrap()
-}
-
 #[test]
 fn a_character_in_four_tokens_comes_whole_after_three_empty_chunks() {
     for server in Server::both(Setup::default()) {
-        let script = tokens(&server, "🦩");
+        let script = server.tokens("🦩");
         server.model.set(|model| model.script = script);
         assert_eq!(server.complete("x", 4, true).answer().deltas(), ["", "", "", "🦩"]);
         assert_eq!(server.complete("x", 4, false).answer().json()["choices"][0]["text"], "🦩");
@@ -22,7 +16,7 @@ fn a_character_in_four_tokens_comes_whole_after_three_empty_chunks() {
 #[test]
 fn a_character_that_the_prompt_began_is_finished_without_repeating_the_prompt() {
     let server = Server::start(Setup::default());
-    let mut prompt = tokens(&server, "Lunch was🦩!");
+    let mut prompt = server.tokens("Lunch was🦩!");
     let script = prompt.split_off(prompt.len() - 2);
     server.model.set(|model| model.script = script);
     let deltas = |echo| {
@@ -36,7 +30,7 @@ fn a_character_that_the_prompt_began_is_finished_without_repeating_the_prompt() 
 #[test]
 fn a_stop_ends_a_sequence_whose_next_step_is_in_flight_already() {
     for server in Server::both(Setup::default()) {
-        let script = tokens(&server, "abcd");
+        let script = server.tokens("abcd");
         server.model.set(|model| model.script = script);
         let answer =
             server.send("POST", "/v1/completions", &json!({"prompt": "x", "stop": "cd", "stream": true})).answer();

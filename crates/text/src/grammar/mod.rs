@@ -22,6 +22,9 @@ const COMPILE_TIME: Duration = Duration::from_secs(5);
 const MAX_OVERDUE: usize = 2;
 /// The compiler recurses for each property and each reference. Only the pages that it touches take memory.
 const COMPILE_STACK_BYTES: usize = 256 << 20;
+/// Each optional property of an object takes four.
+const MAX_OPEN_WAYS: usize = 8200;
+const TRIAL_TOKENS: usize = 3;
 /// The most of the library's message that is passed on, since it may quote the whole grammar.
 const MAX_CAUSE_BYTES: usize = 240;
 
@@ -76,7 +79,8 @@ impl ModelText {
 impl Compiler {
     fn new(tokenizer: &Arc<Tokenizer>, vocab_size: usize) -> anyhow::Result<Self> {
         let mut factory = ParserFactory::new_simple(&vocabulary::environment(tokenizer, vocab_size))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_OPEN_WAYS);
         Ok(Self { factory: Arc::new(factory), workers: Workers::start()?, overdue: Mutex::default(), vocab_size })
     }
 
@@ -92,6 +96,7 @@ impl Compiler {
         let compile = move || {
             let mut matcher = Matcher::new(Ok(factory.create_parser(source)?));
             let first = Allowed::after(&mut matcher, vocab_size)?;
+            try_out(matcher.clone(), first.clone(), vocab_size)?;
             Ok((matcher, first))
         };
         let builder = thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK_BYTES);
@@ -107,14 +112,27 @@ impl Compiler {
     }
 }
 
-/// The library's message on one line, without its advice on options that clients cannot set.
+/// Takes a few steps, so that most grammars that would fail during a reply are refused before it.
+fn try_out(mut matcher: Matcher, mut allowed: Allowed, vocab_size: usize) -> anyhow::Result<()> {
+    for _ in 0..TRIAL_TOKENS {
+        let Some(index) = allowed.words.iter().position(|&word| word != 0) else { break };
+        matcher.consume_token(32 * index as u32 + allowed.words[index].trailing_zeros())?;
+        allowed = Allowed::after(&mut matcher, vocab_size)?;
+    }
+    Ok(())
+}
+
+/// The library's message on one line, without its advice, which clients cannot follow.
 fn cause(error: anyhow::Error) -> String {
-    let message = error.to_string();
-    let noise = ["<non-verbose/>", "<backtrace>", ". Enable '"];
+    let message = error.to_string().replace("NoExtensionBias", "no text matches it");
+    let is_limit =
+        ["too many", "Too many", "items; max is", "fuel exhausted"].iter().any(|sign| message.contains(sign));
+    let message = if is_limit { format!("it is too complex: {message}") } else { message };
+    let noise = ["<non-verbose/>", "<backtrace>", ". Enable '", "; consider ", "; try "];
     let end = noise.iter().filter_map(|noise| message.find(noise)).min().unwrap_or(message.len());
     let line = message[..end].split_whitespace().collect::<Vec<_>>().join(" ");
     if line.len() <= MAX_CAUSE_BYTES {
-        return line.replace("NoExtensionBias", "no text matches it");
+        return line;
     }
     // The cause may stand before or after what is quoted.
     let half = MAX_CAUSE_BYTES / 2;
