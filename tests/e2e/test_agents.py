@@ -45,7 +45,8 @@ def test_a_tool_loop_in_chat_completions(server):
     assert call.function.name == "weather" and "Oslo" in json.loads(call.function.arguments)["city"]
 
     messages = [QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
-    second = completions.create(messages=messages, max_tokens=16, extra_body={"return_token_ids": True}, **fields)
+    second = completions.create(messages=messages, max_tokens=24, extra_body={"return_token_ids": True}, **fields)
+    assert "17" in second.choices[0].message.content
     first_prompt = server.render([QUESTION], tools=CHAT_TOOLS)
     assert second.prompt_token_ids[: len(first_prompt)] == first_prompt
     # The call's own tokens are reused too.
@@ -56,7 +57,7 @@ def test_a_tool_loop_in_chat_completions(server):
 
 def test_a_tool_loop_in_responses(server):
     responses, fields = server.client.responses, {"model": "m", "tools": RESPONSE_TOOLS, "temperature": 0}
-    with responses.stream(input=[QUESTION], tool_choice="required", parallel_tool_calls=False, **fields) as stream:
+    with responses.stream(input=[QUESTION], tool_choice="required", max_output_tokens=80, **fields) as stream:
         first = stream.get_final_response()
     (call,) = first.output
     assert (first.status, call.name) == ("completed", "weather") and "Oslo" in json.loads(call.arguments)["city"]

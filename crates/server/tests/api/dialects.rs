@@ -86,6 +86,10 @@ fn a_message_has_a_block_for_each_part_and_takes_them_back() {
     let counted = server.post("/v1/messages/count_tokens", &with(message_request(), messages)).json();
     assert_eq!(counted["input_tokens"], second_prompt().len());
 
+    let twice = ["a", "b"].map(|text| json!({"role": "user", "content": text}));
+    let counted = server.post("/v1/messages/count_tokens", &json!({"messages": twice})).json();
+    assert_eq!(counted["input_tokens"], "user:a\nb;assistant:".len());
+
     server.say("<think>Hmmmmmmmm!");
     let capped = json!({"thinking": {"type": "enabled", "budget_tokens": "<think>H</think>".len()}});
     let content = &server.post("/v1/messages", &with(message_request(), capped)).json()["content"];

@@ -6,12 +6,14 @@ const CHAT: &str = "/v1/chat/completions";
 /// Each template, with a call of `f` and then one of `g` in its format.
 const TWO_CALLS: [(&str, &str); 5] = [
     (QWEN, HERMES_CALLS),
-    (STRICT, HERMES_CALLS),
+    (STRICT, JOINED_CALLS),
     (LLAMA, r#"{"name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}"#),
     (MISTRAL, r#"[TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}, {"name": "g", "arguments": {}}]"#),
     (MISTRAL_NAMED, r#"[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[ARGS]{}"#),
 ];
 const HERMES_CALLS: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\n\
+                            <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
+const JOINED_CALLS: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\
                             <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
 
 fn offer(more: Value) -> Value {
@@ -82,8 +84,8 @@ fn a_template_without_tools_gets_them_as_text_and_each_prompt_extends_the_last()
     let server = server(STRICT);
     let first = server.prompt(CHAT, offer(json!({"messages": [{"role": "user", "content": "Hi"}]})));
     assert!(first.contains(r#"{"name": "g"}"#) && first.ends_with("Hi;assistant:"));
-    let results = "<tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>";
-    let rest = format!("{HERMES_CALLS};user:{results};assistant:");
+    let results = "Here is the result: one\nHere is the result: two\nWhat does it tell you?";
+    let rest = format!("{JOINED_CALLS};user:{results};assistant:");
     assert_eq!(server.prompt(CHAT, offer(after_two_calls())), first + &rest);
     assert_eq!(server.prompt(CHAT, after_two_calls()), format!("user:Hi;assistant:{rest}"));
 }

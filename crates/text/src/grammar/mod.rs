@@ -70,7 +70,7 @@ impl ModelText {
         calls: Option<&CallRules>,
         vocab_size: usize,
     ) -> Result<Arc<Grammar>, GrammarError> {
-        let source = source::write(answer, calls, &self.tokenizer).map_err(GrammarError::Unusable)?;
+        let source = source::write(answer, calls, self).map_err(GrammarError::Unusable)?;
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.tokenizer, vocab_size).map_err(cause));
         compiler.as_ref().map_err(|cause| GrammarError::Unusable(cause.clone()))?.compile(source).map(Arc::new)
     }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Shape;
 use crate::tools::{HERMES_CLOSE, MISTRAL_ARGUMENTS};
-use crate::{CallRules, Tokenizer, ToolFormat};
+use crate::{CallRules, ModelText, Tokenizer, ToolFormat};
 
 /// For all of a request's schemas together, or its choices.
 const MAX_BYTES: usize = 1 << 20;
@@ -15,15 +15,11 @@ const MAX_SCHEMA_DEPTH: usize = 64;
 /// For a regular expression or a grammar.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 
-pub fn write(
-    answer: Option<Shape>,
-    calls: Option<&CallRules>,
-    tokenizer: &Tokenizer,
-) -> Result<TopLevelGrammar, String> {
+pub fn write(answer: Option<Shape>, calls: Option<&CallRules>, text: &ModelText) -> Result<TopLevelGrammar, String> {
     let (mut starts, mut rules, mut parts, mut size) = (Vec::new(), String::new(), Vec::new(), Size::default());
     if let Some(calls) = calls {
         starts.push("calls");
-        rules = call_rules(calls, tokenizer);
+        rules = call_rules(calls, text.tools.separator(), &text.tokenizer);
         for (index, tool) in calls.tools.iter().enumerate() {
             parts.push((format!("arguments_{index}"), json_part(arguments_schema(&tool.parameters), &mut size)?));
         }
@@ -83,25 +79,25 @@ fn arguments_schema(parameters: &Value) -> Value {
     schema.into()
 }
 
-fn call_rules(calls: &CallRules, tokenizer: &Tokenizer) -> String {
+fn call_rules(calls: &CallRules, separator: &str, tokenizer: &Tokenizer) -> String {
     let format = calls.format;
     let marker = |text| tokenizer.control_token(text).map_or_else(|| literal(text), |token| format!("<[{}]>", token.0));
     let (open, close, before_arguments) = (marker(format.opener()), marker(HERMES_CLOSE), marker(MISTRAL_ARGUMENTS));
     let quoted = |text: &str| literal(&json!(text).to_string());
     // The lexer never steps back, so the pieces are cut as it cuts the JSON of an answer that may stand here too.
     let object = format!(r#""{{" {} ": " tool "}}""#, quoted("name"));
-    let (first, call, between, last) = match format {
-        ToolFormat::Hermes => (String::new(), format!(r#"{open} "\n" {object} "\n" {close}"#), r#""\n""#, ""),
-        ToolFormat::Llama => (String::new(), object, r#""; ""#, ""),
-        ToolFormat::MistralList => (format!(r#"{open} " "? "[""#), object, r#"", ""#, r#""]""#),
-        ToolFormat::MistralNamed => (String::new(), format!("{open} tool"), "", ""),
+    let (first, call, last) = match format {
+        ToolFormat::Hermes => (String::new(), format!(r#"{open} "\n" {object} "\n" {close}"#), ""),
+        ToolFormat::Llama => (String::new(), object, ""),
+        ToolFormat::MistralList => (format!(r#"{open} " "? "[""#), object, r#""]""#),
+        ToolFormat::MistralNamed => (String::new(), format!("{open} tool"), ""),
     };
     let tool = |(index, name): (usize, &str)| match format {
         ToolFormat::MistralNamed => format!("{} {before_arguments} @arguments_{index}", literal(name)),
         _ => format!(r#"{} ", " {} ": " @arguments_{index}"#, quoted(name), quoted(format.arguments_key())),
     };
     let tools: Vec<String> = calls.tools.iter().map(|tool| tool.name.as_str()).enumerate().map(tool).collect();
-    let more = if calls.several { format!("({between} call)*") } else { String::new() };
+    let more = if calls.several { format!("({} call)*", literal(separator)) } else { String::new() };
     format!("calls: {first} call {more} {last}\ncall: {call}\ntool: {}\n", tools.join(" | "))
 }
 

@@ -1,6 +1,6 @@
 //! Puts tools, earlier calls and their results into the messages, as far as the chat template does not.
 //!
-//! A message is rewritten in the same way whatever follows it, so each turn's prompt extends the last.
+//! Later turns do not change how earlier ones are rewritten, so each turn's prompt extends the last.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -12,6 +12,9 @@ use crate::template::Templates;
 use crate::tojson::dumps;
 
 const RESULT_ROLES: [&str; 3] = ["tool", "function", "ipython"];
+/// A small model copies a result that is in tags, and repeats its call unless it is asked something.
+const BEFORE_RESULT: &str = "Here is the result: ";
+const AFTER_RESULTS: &str = "What does it tell you?";
 
 pub struct ToolSupport {
     pub format: ToolFormat,
@@ -30,6 +33,17 @@ impl ToolSupport {
         // Earlier calls must not look different from those that our own description asks for.
         let writes = source.contains("tool_calls") && (describes || detected.is_some());
         Self { format, template_describes_tools: describes, template_writes_calls: writes }
+    }
+
+    /// What stands between two calls.
+    pub fn separator(&self) -> &'static str {
+        match self.format {
+            ToolFormat::Hermes if self.template_writes_calls => "\n",
+            // A model that has not learnt the format would take the line break, and so never stop calling.
+            ToolFormat::Hermes | ToolFormat::MistralNamed => "",
+            ToolFormat::Llama => "; ",
+            ToolFormat::MistralList => ", ",
+        }
     }
 
     /// Gives calls and results ids of the form that the template takes.
@@ -85,22 +99,25 @@ impl ToolSupport {
 
     /// Calls become the assistant's text, and results the user's.
     fn as_plain_turns(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut turns, mut after_result) = (Vec::<Value>::new(), false);
-        for mut message in messages {
+        let is_result = |message: &Value| RESULT_ROLES.iter().any(|role| message["role"] == *role);
+        let (mut turns, mut after_result, mut messages) = (Vec::<Value>::new(), false, messages.into_iter().peekable());
+        while let Some(mut message) = messages.next() {
             if let Some(Value::Array(calls)) = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")) {
                 append(&mut message, "\n", &self.write_calls(&calls));
             }
-            let is_result = RESULT_ROLES.iter().any(|role| message["role"] == *role);
-            if is_result {
-                let content = format!("<tool_response>\n{}\n</tool_response>", text_of(&message));
-                message = json!({"role": "user", "content": content});
+            let was_result = is_result(&message);
+            if was_result {
+                message = json!({"role": "user", "content": format!("{BEFORE_RESULT}{}", text_of(&message))});
+                if !messages.peek().is_some_and(|next| is_result(next) || next["role"] == "user") {
+                    append(&mut message, "\n", AFTER_RESULTS);
+                }
             }
             // Many templates insist that the user and the assistant take turns.
             match turns.last_mut().filter(|_| after_result && message["role"] == "user") {
                 Some(last) => append(last, "\n", text_of(&message)),
                 None => turns.push(message),
             }
-            after_result = is_result;
+            after_result = was_result;
         }
         turns
     }
@@ -118,13 +135,8 @@ impl ToolSupport {
                 }
             }
         };
-        let calls: Vec<String> = calls.iter().map(write).collect();
-        match format {
-            ToolFormat::Hermes => calls.join("\n"),
-            ToolFormat::Llama => calls.join("; "),
-            ToolFormat::MistralList => format!("{opener}[{}]", calls.join(", ")),
-            ToolFormat::MistralNamed => calls.concat(),
-        }
+        let calls = calls.iter().map(write).collect::<Vec<_>>().join(self.separator());
+        if format == ToolFormat::MistralList { format!("{opener}[{calls}]") } else { calls }
     }
 }
 

@@ -16,7 +16,15 @@ pub fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {
     for (index, message) in given.into_iter().enumerate() {
         let path = format!("messages[{index}]");
         for part in split(message, &path)? {
-            messages.push(normalize(part, &path)?);
+            let part = normalize(part, &path)?;
+            let is_user = |message: &Value| message["role"] == "user";
+            // The API lets the user speak twice in a row, which many templates refuse.
+            match messages.last_mut().filter(|last| is_user(last) && is_user(&part)).map(|last| &mut last["content"]) {
+                Some(Value::String(text)) => {
+                    text.extend([PART_SEPARATOR, part["content"].as_str().unwrap_or_default()])
+                }
+                _ => messages.push(part),
+            }
         }
     }
     let is_prefill = messages.last().is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
