@@ -49,7 +49,10 @@ impl Templates {
 
     /// Whether the model's own templates tell it of a request's tools.
     pub fn describe_tools(&self) -> bool {
-        let reads_tools = |template: Template| template.undeclared_variables(false).contains("tools");
+        // The analysis misses the read in `set tools = tools or []`.
+        let reads_tools = |template: Template| {
+            template.undeclared_variables(false).contains("tools") || template.source().contains("set tools")
+        };
         self.tool_use_source.is_some() || self.environment.get_template(DEFAULT).is_ok_and(reads_tools)
     }
 

@@ -22,7 +22,7 @@ pub const LLAMA: &str = "\
 {{ m.tool_calls[0].function.arguments | tojson }}{% endif %};{% endfor %}";
 
 pub const MISTRAL: &str = "\
-{% for tool in tools or [] %}T:{{ tool.function.name }};{% endfor %}\
+{% set tools = tools or [] %}{% for tool in tools %}T:{{ tool.function.name }};{% endfor %}\
 {% for m in messages %}{{ m.content }}{{ m.tool_call_id }}\
 {% for call in m.tool_calls %}{% if call.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}\
 [TOOL_CALLS]{{ call.id }}{% endfor %};{% endfor %}";
