@@ -7,11 +7,14 @@ it serves the same shape and loads afterwards.
 
 import argparse
 import json
+import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -57,6 +60,14 @@ def work_per_token(config: dict[str, Any], prompt_len: int, quantization: str) -
     step_bytes = in_layers * layers * (attention_in + rest) + in_head * config["vocab_size"] * hidden
     # The last layer of a prompt stops after attention.
     return step_bytes, 2 * (layers * attention_in + (layers - 1) * rest) + layers * 2 * prompt_len * query_width
+
+
+def let_end(server: Server) -> None:
+    """vLLM's workers keep the GPU if it is killed before it has stopped them."""
+    os.kill(server.pid, signal.SIGTERM)
+    deadline = time.monotonic() + 30
+    while not os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 class Suite:
@@ -116,7 +127,10 @@ class Suite:
         serve = [vllm, "serve", str(self.shape), "--served-model-name", "m", "--host", "127.0.0.1"]
         try:
             with running([*serve, "--skip-tokenizer-init", *self.flags]) as server:
-                theirs = self.measure(server, self.sweep)
+                try:
+                    theirs = self.measure(server, self.sweep)
+                finally:
+                    let_end(server)
         except (SystemExit, OSError, ValueError) as failure:
             print(f"vLLM failed, so nothing here compares with it: {failure}")
             return None

@@ -6,7 +6,7 @@ struct Fp8Cores : Fp8 {
     using Input = unsigned char;
     uint4 tiles[2];
 
-    __device__ void read(const char* slot) {
+    __device__ void read(unsigned slot) {
 #pragma unroll
         for (int tile = 0; tile < 2; tile++) tiles[tile] = codes(slot, tile);
     }

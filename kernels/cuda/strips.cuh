@@ -31,21 +31,21 @@ template <int UNIT_BYTES, int MAX_RECORD_BYTES>
 struct PackedStrip {
     static constexpr int CODES_BYTES = UNIT_BYTES, SLOT_BYTES = UNIT_BYTES + MAX_RECORD_BYTES;
     const char *next_unit, *next_record;
-    bool exists;
 
     __device__ void seek(const Weights& weights, int first_output, int unit) {
-        exists = first_output < weights.outputs;
-        const char* start = weights.data + size_t(exists ? first_output / STRIP : 0) * weights.strip_bytes + lane() * 16;
+        const char* start = weights.data + size_t(first_output / STRIP) * weights.strip_bytes + lane() * 16;
         next_unit = start + unit * UNIT_BYTES;
         next_record = start + weights.inputs / UNIT * UNIT_BYTES + unit / weights.group_units * weights.record_bytes;
     }
 
-    __device__ void fetch(const Weights& weights, unsigned slot, bool with_record) {
+    __device__ void fetch(const Weights&, unsigned slot) {
 #pragma unroll
-        for (int at = 0; at < UNIT_BYTES; at += 512) copy_chunk(slot + at + lane() * 16, next_unit + at, exists);
+        for (int at = 0; at < UNIT_BYTES; at += 512) copy_chunk(slot + at + lane() * 16, next_unit + at);
         next_unit += UNIT_BYTES;
-        if (!with_record) return;
-        if (lane() * 16 < weights.record_bytes) copy_chunk(slot + UNIT_BYTES + lane() * 16, next_record, exists);
+    }
+
+    __device__ void fetch_record(const Weights& weights, unsigned slot) {
+        if (lane() * 16 < weights.record_bytes) copy_chunk(slot + UNIT_BYTES + lane() * 16, next_record);
         next_record += weights.record_bytes;
     }
 };
@@ -76,7 +76,7 @@ struct Floats : Operands {
         input = unit * UNIT + lane() % 4 * 8;
     }
 
-    __device__ void fetch(const Weights& weights, unsigned slot, bool) {
+    __device__ void fetch(const Weights& weights, unsigned slot) {
 #pragma unroll
         for (int turn = 0; turn < 4; turn++) {
             bool wanted = row + turn < weights.outputs && input < weights.inputs;
@@ -86,12 +86,13 @@ struct Floats : Operands {
         input += UNIT;
     }
 
-    __device__ void read_record(const Weights&, const char*) {}
+    __device__ void fetch_record(const Weights&, unsigned) {}
+    __device__ void read_record(const Weights&, unsigned) {}
 
-    __device__ void read(const char* slot) {
+    __device__ void read(unsigned slot) {
 #pragma unroll
         for (int part = 0; part < 4; part++) {
-            Tile<2 * UNIT> rows = {shared_address(slot)};
+            Tile<2 * UNIT> rows = {slot};
             tiles[part / 2][part % 2] = rows.after(part / 2 * 16).matrices(lane() % 16, part % 2 * 2 + lane() / 16);
         }
     }
@@ -105,10 +106,10 @@ struct Int4 : PackedStrip<512, 80>, Operands {
     static constexpr unsigned BASE = (EXPONENT_BIAS + MANTISSA_BITS) << MANTISSA_BITS;
     unsigned scales[4], offsets[4];
 
-    __device__ void read_record(const Weights& weights, const char* slot) {
-        uint2 pairs = reinterpret_cast<const uint2*>(slot + CODES_BYTES)[lane() / 4];
+    __device__ void read_record(const Weights& weights, unsigned slot) {
+        uint2 pairs = read_shared<uint2>(slot + CODES_BYTES + lane() / 4 * 8);
         unsigned zeros = 0x8888;
-        if (weights.record_bytes > 64) zeros = reinterpret_cast<const unsigned short*>(slot + CODES_BYTES + 64)[lane() / 4];
+        if (weights.record_bytes > 64) zeros = read_shared<unsigned short>(slot + CODES_BYTES + 64 + lane() / 4 * 2);
 #pragma unroll
         for (int row = 0; row < 4; row++) {
             scales[row] = __byte_perm(row < 2 ? pairs.x : pairs.y, 0, row % 2 ? 0x3232 : 0x1010);
@@ -123,8 +124,8 @@ struct Int4 : PackedStrip<512, 80>, Operands {
         return pair_product(pair_sum(pair, offsets[row]), scales[row]);
     }
 
-    __device__ void read(const char* slot) {
-        uint4 codes = reinterpret_cast<const uint4*>(slot)[lane()];
+    __device__ void read(unsigned slot) {
+        uint4 codes = read_shared<uint4>(slot + lane() * 16);
         const unsigned words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
         for (int part = 0; part < 4; part++) {
@@ -141,17 +142,15 @@ struct Fp8 : PackedStrip<1024, 128> {
     static constexpr bool SCALES_SUMS = true;
     float4 scales = {};
 
-    __device__ void read_record(const Weights&, const char* slot) {
-        scales = reinterpret_cast<const float4*>(slot + CODES_BYTES)[lane() / 4];
+    __device__ void read_record(const Weights&, unsigned slot) {
+        scales = read_shared<float4>(slot + CODES_BYTES + lane() / 4 * 16);
     }
 
-    static __device__ uint4 codes(const char* slot, int tile) {
-        return reinterpret_cast<const uint4*>(slot)[32 * tile + lane()];
-    }
+    static __device__ uint4 codes(unsigned slot, int tile) { return read_shared<uint4>(slot + 512 * tile + lane() * 16); }
 };
 
 struct Fp8Widened : Fp8, Operands {
-    __device__ void read(const char* slot) {
+    __device__ void read(unsigned slot) {
         auto operand = [](unsigned upper, unsigned lower) {
             return uint4{widen_even(upper), widen_even(lower), widen_odd(upper), widen_odd(lower)};
         };

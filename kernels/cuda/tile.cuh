@@ -9,6 +9,16 @@ __device__ inline void copy_chunk(unsigned to, const void* from, bool wanted) {
                  : "memory");
 }
 
+__device__ inline void copy_chunk(unsigned to, const void* from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Keeps a value in its register, where the compiler would work it out again in each turn of a loop.
+__device__ inline unsigned kept(unsigned value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // A row is in chunks of 16 bytes. They trade places by the row's number, so that the 8 rows of one ldmatrix, like the 8
 // neighbouring chunks of one copy, fall into different banks.
 template <int ROW_BYTES>
@@ -61,6 +71,11 @@ struct Tile {
 };
 
 __device__ inline unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <typename T>
+__device__ inline T read_shared(unsigned address) {
+    return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
 
 // Afterwards every thread sees all that the block has asked for, and is done with what it read before.
 __device__ inline void await_tiles() {

@@ -78,51 +78,56 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     int units = min(job.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
 
     int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES, depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
-    int stage_bytes = blockDim.z * depth_bytes;
-    char* slots = shared + threadIdx.z * depth_bytes + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES;
-    unsigned tokens = shared_address(shared) + threadIdx.z * depth_bytes + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16;
+    unsigned stage_bytes = kept(blockDim.z * depth_bytes), start = shared_address(shared) + threadIdx.z * depth_bytes;
+    unsigned slots = kept(start + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES);
+    Tokens tokens = {kept(start + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16)};
 
+    // Warps along the tokens fetch one strip each. Past the end of the matrix, the first strip stands in for the second.
     Strip strips[2];
-    bool fetches[2];
-#pragma unroll
-    for (int strip = 0; strip < 2; strip++) {
-        strips[strip].seek(weights, share.first_outputs[strip], first_unit);
-        fetches[strip] = share.first_outputs[0] < share.outputs && (blockDim.y == 1 || threadIdx.y == strip);
-    }
-    const char* rows[COPIES];
+    unsigned fetched = GROUPS == 8 && blockDim.y > 1 ? 1 << threadIdx.y : 3;
+    fetched = kept(share.first_outputs[0] < share.outputs ? fetched : 0);
+    strips[0].seek(weights, share.first_outputs[0], first_unit);
+    strips[1].seek(weights, share.first_outputs[1] < weights.outputs ? share.first_outputs[1] : share.first_outputs[0],
+                   first_unit);
+
+    // A thread's chunks of the tokens: where they go, where they come from, and in how many steps they exist.
+    unsigned targets[COPIES];
+    const char* sources[COPIES];
+    int lengths[COPIES];
 #pragma unroll
     for (int copy = 0; copy < COPIES; copy++) {
-        int token = (copy * blockDim.x + threadIdx.x) / Tokens::CHUNKS;
-        rows[copy] = nullptr;
-        if (token >= share.tokens) continue;
-        rows[copy] = job.input + size_t(share.member(token) / job.members_per_input) * weights.inputs * INPUT_BYTES;
+        int chunk = copy * blockDim.x + threadIdx.x, token = chunk / Tokens::CHUNKS, row_bytes = weights.inputs * INPUT_BYTES;
+        int first_byte = (first_unit * Tokens::CHUNKS + chunk % Tokens::CHUNKS) * 16;
+        targets[copy] = kept(tokens.chunk(token, chunk % Tokens::CHUNKS));
+        sources[copy] = job.input;
+        lengths[copy] = chunk < TOKEN_CHUNKS ? 0 : -1;
+        if (token >= share.tokens || first_byte >= row_bytes) continue;
+        sources[copy] += size_t(share.member(token) / job.members_per_input) * row_bytes + first_byte;
+        lengths[copy] = (row_bytes - first_byte - 1) / (UNIT * INPUT_BYTES) + 1;
     }
 
-    // A bit for each stage whose slots bring a record.
-    unsigned with_record = 0;
-    int in_group = first_unit % weights.group_units, input_byte = first_unit * UNIT * INPUT_BYTES;
-    input_byte += threadIdx.x % Tokens::CHUNKS * 16;
-    auto fetch = [&](unsigned step) {
-        unsigned stage = step % STAGES;
-        bool starts_group = step == 0 || in_group == 0;
-        with_record = (with_record & ~(1 << stage)) | starts_group << stage;
-        in_group = in_group + 1 == weights.group_units ? 0 : in_group + 1;
-#pragma unroll
-        for (int strip = 0; strip < 2; strip++) {
-            unsigned slot = shared_address(slots) + stage * stage_bytes + strip * Strip::SLOT_BYTES;
-            if (fetches[strip]) strips[strip].fetch(weights, slot, starts_group);
+    // The steps at which the next group starts, for fetching and for multiplying. A warp may start within a group.
+    int to_fetch = 0, to_read = 0, second_group = weights.group_units - first_unit % weights.group_units;
+    auto group_after = [&](int step) { return step == 0 ? second_group : step + weights.group_units; };
+    auto fetch = [&](int step) {
+        unsigned stage = unsigned(step) % STAGES * stage_bytes;
+        auto for_fetched = [&](auto action) {
+            if (fetched & 1) action(strips[0], slots + stage);
+            if (fetched & 2) action(strips[1], slots + stage + Strip::SLOT_BYTES);
+        };
+        for_fetched([&](Strip& strip, unsigned slot) { strip.fetch(weights, slot); });
+        if (step == to_fetch) {
+            for_fetched([&](Strip& strip, unsigned slot) { strip.fetch_record(weights, slot); });
+            to_fetch = group_after(step);
         }
 #pragma unroll
         for (int copy = 0; copy < COPIES; copy++) {
-            unsigned chunk = copy * blockDim.x + threadIdx.x;
-            if (chunk >= TOKEN_CHUNKS) break;
-            bool wanted = rows[copy] && input_byte < weights.inputs * INPUT_BYTES;
-            const char* from = wanted ? rows[copy] + input_byte : job.input;
-            Tokens{tokens + stage * stage_bytes}.fill(chunk / Tokens::CHUNKS, chunk % Tokens::CHUNKS, from, wanted);
+            if (lengths[copy] < 0) break;
+            copy_chunk(targets[copy] + stage, sources[copy], step < lengths[copy]);
+            if (step + 1 < lengths[copy]) sources[copy] += UNIT * INPUT_BYTES;
         }
-        input_byte += UNIT * INPUT_BYTES;
     };
-    auto start_group = [&](int strip, const char* slot) {
+    auto start_group = [&](int strip, unsigned slot) {
         if constexpr (Strip::SCALES_SUMS) {
             float4 old = strips[strip].scales;
             strips[strip].read_record(weights, slot);
@@ -141,15 +146,15 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
         if (step + STAGES - 1 < units) fetch(step + STAGES - 1);
         end_stage();
         if (step < 0 || step >= own_steps) continue;
-        unsigned stage = unsigned(step) % STAGES;
-        const char* slot = slots + stage * stage_bytes;
-        if (with_record >> stage & 1) {
+        unsigned stage = unsigned(step) % STAGES * stage_bytes, slot = slots + stage;
+        if (step == to_read) {
             start_group(0, slot);
             start_group(1, slot + Strip::SLOT_BYTES);
+            to_read = group_after(step);
         }
         strips[0].read(slot);
         strips[1].read(slot + Strip::SLOT_BYTES);
-        Tokens staged = {tokens + stage * stage_bytes};
+        Tokens staged = {tokens.address + stage};
         uint4 next = Strip::read_tokens(staged);
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from harness import SIMULATED, TINY, serving
+from harness import DATA, SIMULATED, serving
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
 STEPS = 10
@@ -20,11 +20,15 @@ class Log:
         return [json.loads(line) for line in lines]
 
 
+def config_of(name):
+    return json.loads((DATA / f"tiny-{name}" / "config.json").read_text())
+
+
 def decode_steps(tmp_path, config, users, context, *flags):
     """The calls and kernels of STEPS steps from the middle of a reply."""
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | config))
+    (tmp_path / "config.json").write_text(json.dumps(config))
     kernels, calls = Log(tmp_path / "kernels"), Log(tmp_path / "calls")
-    flags = ["--load-format", "dummy", "--max-num-seqs", 32, "--max-num-batched-tokens", 256, *flags]
+    flags = ["--load-format", "dummy", "--max-num-seqs", 32 if users > 4 else 4, "--max-num-batched-tokens", 256, *flags]
     with serving(
         tmp_path, *flags, binary=SIMULATED, GPU_SIM_REPORT=str(kernels.path), GPU_SIM_CALLS=str(calls.path)
     ) as server:
@@ -40,6 +44,16 @@ def decode_steps(tmp_path, config, users, context, *flags):
     return counts[0] - counts[1], long_kernels[len(short_kernels) :]
 
 
+def assert_steady(calls):
+    assert calls["cuGraphLaunch", False] == STEPS
+    assert {call: count for (call, waits), count in calls.items() if waits} == {"cuEventSynchronize": STEPS}
+    assert not [call for call, _ in calls if "Alloc" in call or "Free" in call]
+
+
+def bytes_read(kernels, name):
+    return sum(kernel["global_bytes_read"] for kernel in kernels if kernel["kernel"].startswith(name))
+
+
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "head_size", "users", "context"),
     [(4, 2, 64, 1, 33), (4, 2, 64, 1, 705), (4, 1, 128, 3, 289), (8, 1, 256, 1, 545), (2, 2, 80, 20, 145)],
@@ -47,11 +61,9 @@ def decode_steps(tmp_path, config, users, context, *flags):
 def test_a_steady_decode_step(tmp_path, query_heads, kv_heads, head_size, users, context):
     layers = 4
     heads = {"num_attention_heads": query_heads, "num_key_value_heads": kv_heads, "head_dim": head_size}
-    calls, kernels = decode_steps(tmp_path, heads | {"num_hidden_layers": layers}, users, context)
+    calls, kernels = decode_steps(tmp_path, config_of("llama3") | heads | {"num_hidden_layers": layers}, users, context)
 
-    assert calls["cuGraphLaunch", False] == STEPS
-    assert {call: count for (call, waits), count in calls.items() if waits} == {"cuEventSynchronize": STEPS}
-    assert not [call for call, _ in calls if "Alloc" in call or "Free" in call]
+    assert_steady(calls)
     names = Counter(kernel["kernel"] for kernel in kernels)
     assert names["embed"] == names["choose"] == STEPS
     # Beside the layers: the embedding, the rotations and the last norm, and outside the graph the head and sampling.
@@ -67,5 +79,73 @@ def test_a_steady_decode_step(tmp_path, query_heads, kv_heads, head_size, users,
 
 
 def test_enforce_eager_launches_no_graph(tmp_path):
-    calls, kernels = decode_steps(tmp_path, {}, 1, 17, "--enforce-eager")
+    calls, kernels = decode_steps(tmp_path, config_of("llama3"), 1, 17, "--enforce-eager")
     assert calls["cuLaunchKernel", False] == len(kernels) > 0 and not any(kernel["in_graph"] for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("window", "flags", "value_bytes"), [(64, [], 2), (300, ["--kv-cache-dtype", "fp8"], 1)])
+def test_attention_reads_only_its_window(tmp_path, window, flags, value_bytes):
+    context, config = 417, config_of("gemma3") | {"sliding_window": window}
+    calls, kernels = decode_steps(tmp_path, config, 1, context, *flags)
+    assert_steady(calls)
+    # One layer has the window, and one has none.
+    needed = (STEPS * window + sum(range(context + 3, context + 3 + STEPS))) * 2 * config["head_dim"] * value_bytes
+    assert needed <= bytes_read(kernels, "attention") <= 1.1 * needed
+    assert {kernel["kernel"] for kernel in kernels if kernel["bank_conflicts"]} == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("users", "experts", "bytes_per_weight"), [(1, 8, 2), (4, 2, 2), (4, 2, 4.625 / 8)])
+def test_only_chosen_experts_are_read_and_each_once(tmp_path, users, experts, bytes_per_weight):
+    shape = {"hidden_size": 256, "moe_intermediate_size": 128, "num_local_experts": experts}
+    flags = [] if bytes_per_weight == 2 else ["--quantization", "int4"]
+    calls, kernels = decode_steps(tmp_path, config_of("qwen3-moe") | shape, users, 17, *flags)
+    assert_steady(calls)
+    names = [kernel["kernel"] for kernel in kernels]
+    sweeps = [kernel for at, name in enumerate(names) if name == "group_by_expert" for kernel in kernels[at + 1 : at + 3]]
+    # Two layers, in each of which two experts are in use.
+    needed = STEPS * 2 * 2 * 3 * 256 * 128 * bytes_per_weight
+    assert needed <= bytes_read(sweeps, "matmul") <= 1.1 * needed
+
+
+def quantised_like(name, **weights):
+    rules = config_of(name)["quantization_config"] | {"ignore": ["lm_head"]}
+    rules["config_groups"]["group_0"]["weights"] |= weights
+    return rules
+
+
+# With the bits that a checkpoint stores for each weight.
+FORMATS = {
+    "int4": (quantised_like("llama3-int4", group_size=128), 4 + 16 / 128),
+    "int4 with zeros": (quantised_like("llama3-int4-zero-point", group_size=32), 4 + 20 / 32),
+    "fp8 blocks": (quantised_like("llama3-fp8-block"), 8),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stored", "architecture"), [("int4", "89"), ("int4 with zeros", "89"), ("fp8 blocks", "89"), ("fp8 blocks", "80")]
+)
+def test_a_quantised_matmul_reads_little_but_its_weights(tmp_path, stored, architecture):
+    rules, bits = FORMATS[stored]
+    shape = {"hidden_size": 4096, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 4}
+    config = config_of("llama3") | shape | {"num_hidden_layers": 1, "quantization_config": rules}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    # Q, K and V; attention's output; gate and up; down.
+    sizes, log = [1024 * 4096, 4096 * 512, 4096 * 4096, 4096 * 2048], Log(tmp_path / "kernels")
+    flags = ["--load-format", "dummy", "--max-num-seqs", 1, "--max-num-batched-tokens", 16, "--enforce-eager"]
+    with serving(tmp_path, *flags, binary=SIMULATED, GPU_SIM_REPORT=str(log.path), GPU_SIM_ARCH=architecture) as server:
+        for tokens in (1, 8, 16):
+            log.new_lines()
+            server.complete([tokens] * tokens, max_tokens=1, echo=True, logprobs=0)
+            reads = [0]
+            for kernel in log.new_lines():
+                is_matmul = kernel["kernel"].startswith(("matmul_int4", "matmul_fp8"))
+                if is_matmul or kernel["kernel"].endswith("_inputs"):
+                    assert kernel["bank_conflicts"] == 0 and (kernel["mma"] > 0) == is_matmul
+                    reads[-1] += kernel["global_bytes_read"]
+                    reads += [0] * is_matmul
+            shares = [read / (size * bits / 8) for read, size in zip(reads[:-1], sizes, strict=True)]
+            print(stored, architecture, tokens, shares)
+            assert all(1 <= share <= 1.1 for share in shares), (tokens, shares)
