@@ -1,7 +1,7 @@
 // FP8 E4M3 with the instructions that sm_80 has.
 //
-// Weights, inputs and the KV cache all interleave each 16 codes: byte 2i is value i, and byte 2i + 1 is value 8 + i. The
-// even and the odd bytes of a word are then the two registers that a lane gives to a 16-bit mma.
+// Weights, inputs and the KV cache all interleave each 16 codes: byte 2i is value i, and byte 2i + 1 is value 8 + i.
+// The even and the odd bytes of a word are then the two registers that a lane gives to a 16-bit mma.
 #pragma once
 
 #include "element.cuh"

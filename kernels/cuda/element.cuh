@@ -26,13 +26,15 @@ __device__ inline unsigned narrow(float first, float second) {
 
 __device__ constexpr unsigned twice(unsigned bits) { return bits * 0x10001; }
 
+constexpr unsigned ONE = EXPONENT_BIAS << MANTISSA_BITS;
+
 // On pairs of elements. Before sm_90, this is all the arithmetic that bf16 has.
 __device__ inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
     asm("fma.rn." ELEMENT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
 
-__device__ inline unsigned pair_sum(unsigned a, unsigned b) { return pair_fma(a, twice(EXPONENT_BIAS << MANTISSA_BITS), b); }
+__device__ inline unsigned pair_sum(unsigned a, unsigned b) { return pair_fma(a, twice(ONE), b); }
 __device__ inline unsigned pair_product(unsigned a, unsigned b) { return pair_fma(a, b, twice(0x8000)); }
 
 // Four values at an address that is aligned to their size.
@@ -68,7 +70,10 @@ __device__ inline float sum_of_squares(float4 a) { return a.x * a.x + a.y * a.y 
 struct Activation {
     float linear, cubic;
 
-    __device__ float operator()(float x) const { return __fdividef(x, 1.0f + power_of_2(-x * (linear + cubic * x * x))); }
+    __device__ float operator()(float x) const {
+        return __fdividef(x, 1.0f + power_of_2(-x * (linear + cubic * x * x)));
+    }
+
     __device__ float4 operator()(float4 a) const { return {(*this)(a.x), (*this)(a.y), (*this)(a.z), (*this)(a.w)}; }
 };
 

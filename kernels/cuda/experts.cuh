@@ -1,4 +1,4 @@
-// Routing for a mixture of experts. Choice j of row r is member r * chosen + j, and has that row of the experts' buffers.
+// Routing for a mixture of experts. Choice j of row r is member r * chosen + j, and has that row of the buffers.
 #pragma once
 
 #include <climits>
@@ -16,7 +16,8 @@ __device__ inline int rank_of(float score) {
 }
 
 // A block of one warp takes a row's best experts one after another, the earlier of equals first.
-extern "C" __global__ void route(int* choices, float* shares, const float* scores, int experts, int chosen, int normalise) {
+extern "C" __global__ void route(int* choices, float* shares, const float* scores, int experts, int chosen,
+                                 int normalise) {
     scores += size_t(blockIdx.x) * experts;
     choices += blockIdx.x * chosen;
     shares += blockIdx.x * chosen;
@@ -49,7 +50,8 @@ extern "C" __global__ void route(int* choices, float* shares, const float* score
 // One block, with a thread at least for each expert, sorts the members by expert and cuts them into visits. Their order
 // within an expert varies, which no result depends on.
 extern "C" __global__ void __launch_bounds__(MAX_EXPERTS, 1)
-    group_by_expert(Visit* visits, int* members, const int* choices, int count, int experts, int visit_size, int max_visits) {
+    group_by_expert(Visit* visits, int* members, const int* choices, int count, int experts, int visit_size,
+                    int max_visits) {
     __shared__ int counts[MAX_EXPERTS], next_places[MAX_EXPERTS];
     int expert = threadIdx.x;
     counts[expert] = 0;
@@ -76,7 +78,8 @@ extern "C" __global__ void __launch_bounds__(MAX_EXPERTS, 1)
 }
 
 // One block for each row.
-extern "C" __global__ void sum_experts(Element* out, const Element* results, const float* shares, int chosen, int width) {
+extern "C" __global__ void sum_experts(Element* out, const Element* results, const float* shares, int chosen,
+                                       int width) {
     for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
         float4 sum = {};
 #pragma unroll 4

@@ -47,7 +47,9 @@ struct Sixteen {
             asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second * factor), "f"(first * factor));
             return unsigned(codes);
         };
-        auto four = [&](unsigned a, unsigned b) { return two(widen(a).x, widen(b).x) | two(widen(a).y, widen(b).y) << 16; };
+        auto four = [&](unsigned a, unsigned b) {
+            return two(widen(a).x, widen(b).x) | two(widen(a).y, widen(b).y) << 16;
+        };
         return {four(low.x, high.x), four(low.y, high.y), four(low.z, high.z), four(low.w, high.w)};
     }
 };

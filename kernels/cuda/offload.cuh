@@ -1,4 +1,4 @@
-// Gathers KV blocks from all caches into one buffer, [block][cache], that crosses to the host in large copies; and back.
+// Gathers KV blocks from all caches into a buffer, [block][cache], that crosses to the host in large copies, or back.
 #pragma once
 
 // Mirrors the record in src/cuda/offload.rs. As a parameter, it needs no upload.

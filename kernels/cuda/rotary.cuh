@@ -23,8 +23,8 @@ __device__ inline void store_codes(unsigned char* line, int dimension, float4 va
     at[0] = to_e4m3(values.x), at[2] = to_e4m3(values.y), at[4] = to_e4m3(values.z), at[6] = to_e4m3(values.w);
 }
 
-// Norms and rotates the queries where they are, and puts keys, treated alike, and values into the cache. `lines` has the
-// cache line of each row's first key, or -1 for padding. A head has `head_lanes` lanes, a power of 2, with 4 pairs each.
+// Norms and rotates the queries where they are, and puts keys, treated alike, and values into the cache. `lines` has
+// the cache line of each row's first key, or -1 for padding. A head has `head_lanes` lanes, a power of 2, of 4 pairs.
 extern "C" __global__ void __launch_bounds__(1024, 1)
     rotate_and_cache(Element* qkv, void* cache, const float* rotations, const int* lines, Heads heads, int head_lanes,
                      Norm query_norm, Norm key_norm, int fp8) {
@@ -41,9 +41,12 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         if (exists) first = load4(at), second = load4(at + half);
         if (query_norm.weight) {
             float squares = sum_of_squares(first) + sum_of_squares(second);
-            for (int apart = head_lanes / 2; apart > 0; apart /= 2) squares += __shfl_xor_sync(ALL_LANES, squares, apart);
+            for (int apart = head_lanes / 2; apart > 0; apart /= 2) {
+                squares += __shfl_xor_sync(ALL_LANES, squares, apart);
+            }
             if (exists && !is_value) {
-                Norm norm = {is_query ? query_norm.weight : key_norm.weight, is_query ? query_norm.epsilon : key_norm.epsilon};
+                Norm norm = {is_query ? query_norm.weight : key_norm.weight,
+                             is_query ? query_norm.epsilon : key_norm.epsilon};
                 float factor = norm.factor(squares, heads.size);
                 first = first * factor * load4(norm.weight + pair);
                 second = second * factor * load4(norm.weight + half + pair);

@@ -19,17 +19,18 @@ extern "C" __global__ void embed(float* out, const Weights table, const Row* row
     }
 }
 
-// Picks a token's words out of a matmul's layout. A word has two neighbouring values, and the two that are 8 further on.
+// Picks a token's words out of a matmul's layout. A word has two neighbouring values, and the two 8 further on.
 extern "C" __global__ void embed_fp8(float* out, const Weights table, const Row* rows, const int* chosen, float scale) {
     int token = token_of_row(rows, chosen), output = token % STRIP;
     const char* strip = table.data + size_t(token / STRIP) * table.strip_bytes;
     const float* scales = reinterpret_cast<const float*>(strip + table.inputs * STRIP) + output;
     for (int word = threadIdx.x; word < table.inputs / 4; word += blockDim.x) {
         int unit = word / 8, half = word / 4 % 2, reader = output / 4 * 4 + word % 4, tile = output / 2 % 2;
-        unsigned codes = reinterpret_cast<const unsigned*>(strip)[((2 * unit + tile) * 32 + reader) * 4 + 2 * half + output % 2];
-        float factor = scales[unit / table.group_units * STRIP];
+        int place = ((2 * unit + tile) * 32 + reader) * 4 + 2 * half + output % 2;
+        unsigned codes = reinterpret_cast<const unsigned*>(strip)[place];
+        float factor = scales[unit / table.group_units * STRIP] * scale;
         float2* to = reinterpret_cast<float2*>(out + size_t(blockIdx.x) * table.inputs + word / 4 * 16) + word % 4;
-        auto scaled = [&](unsigned pair) { return float2{widen(pair).x * factor * scale, widen(pair).y * factor * scale}; };
+        auto scaled = [&](unsigned pair) { return float2{widen(pair).x * factor, widen(pair).y * factor}; };
         to[0] = scaled(widen_even(codes));
         to[4] = scaled(widen_odd(codes));
     }
@@ -67,7 +68,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     for_own([&](int turn, int at) { store4(out + row + at, values[turn] * factor); });
 }
 
-extern "C" __global__ void gate(Element* out, const Element* gate_up, const float* bias, int width, Activation activation) {
+extern "C" __global__ void gate(Element* out, const Element* gate_up, const float* bias, int width,
+                                Activation activation) {
     size_t row = size_t(blockIdx.x) * width;
     for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
         float4 gate = load4(gate_up + 2 * row + at), up = load4(gate_up + 2 * row + width + at);

@@ -81,7 +81,8 @@ struct Floats : Operands {
         for (int turn = 0; turn < 4; turn++) {
             bool wanted = row + turn < weights.outputs && input < weights.inputs;
             size_t offset = wanted ? size_t(row + turn) * weights.inputs + input : 0;
-            Tile<2 * UNIT>{slot}.fill(8 * turn + lane() / 4, lane() % 4, weights.data + offset * sizeof(Element), wanted);
+            const char* from = weights.data + offset * sizeof(Element);
+            Tile<2 * UNIT>{slot}.fill(8 * turn + lane() / 4, lane() % 4, from, wanted);
         }
         input += UNIT;
     }
@@ -136,7 +137,7 @@ struct Int4 : PackedStrip<512, 80>, Operands {
     }
 };
 
-// A lane's 16 bytes of a tile are the operand of the FP8 mma. A record has the outputs' scales as floats, none of them 0,
+// A lane's 16 bytes of a tile are the operand of the FP8 mma. A record has the outputs' scales as floats. None is 0,
 // since sums are kept in units of the current group's scale.
 struct Fp8 : PackedStrip<1024, 128> {
     static constexpr bool SCALES_SUMS = true;
@@ -146,7 +147,9 @@ struct Fp8 : PackedStrip<1024, 128> {
         scales = read_shared<float4>(slot + CODES_BYTES + lane() / 4 * 16);
     }
 
-    static __device__ uint4 codes(unsigned slot, int tile) { return read_shared<uint4>(slot + 512 * tile + lane() * 16); }
+    static __device__ uint4 codes(unsigned slot, int tile) {
+        return read_shared<uint4>(slot + 512 * tile + lane() * 16);
+    }
 };
 
 struct Fp8Widened : Fp8, Operands {

@@ -1,9 +1,9 @@
 // Matmul for weights of any width and for any number of tokens, on one matrix or on all the experts of a layer.
 //
 // A warp multiplies two strips with GROUPS groups of 8 tokens, over a range of inputs. The strips are neighbours, or
-// the same outputs of a gate and of its up projection. A block's warps lie along the outputs (x), the tokens (y) and the
-// inputs (z), and share what they have in common through four stages of shared memory, each one unit deep. Blocks lie
-// along the tokens (x), the outputs (y) and the inputs (z). src/cuda/tiling.rs chooses all those numbers.
+// the same outputs of a gate and of its up projection. A block's warps lie along the outputs (x), the tokens (y) and
+// the inputs (z), and share what they have in common through four stages of shared memory, each one unit deep. Blocks
+// lie along the tokens (x), the outputs (y) and the inputs (z). src/cuda/tiling.rs chooses all those numbers.
 // Sums over several warps or blocks are added in a fixed order.
 #pragma once
 
@@ -77,12 +77,13 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     int first_unit = (blockIdx.z * blockDim.z + threadIdx.z) * job.warp_units;
     int units = min(job.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
 
-    int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES, depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
+    int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES;
+    int depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
     unsigned stage_bytes = kept(blockDim.z * depth_bytes), start = shared_address(shared) + threadIdx.z * depth_bytes;
     unsigned slots = kept(start + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES);
     Tokens tokens = {kept(start + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16)};
 
-    // Warps along the tokens fetch one strip each. Past the end of the matrix, the first strip stands in for the second.
+    // Warps along the tokens fetch one strip each. Past the end of the matrix, the first stands in for the second.
     Strip strips[2];
     unsigned fetched = GROUPS == 8 && blockDim.y > 1 ? 1 << threadIdx.y : 3;
     fetched = kept(share.first_outputs[0] < share.outputs ? fetched : 0);
@@ -96,7 +97,8 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     int lengths[COPIES];
 #pragma unroll
     for (int copy = 0; copy < COPIES; copy++) {
-        int chunk = copy * blockDim.x + threadIdx.x, token = chunk / Tokens::CHUNKS, row_bytes = weights.inputs * INPUT_BYTES;
+        int chunk = copy * blockDim.x + threadIdx.x, token = chunk / Tokens::CHUNKS;
+        int row_bytes = weights.inputs * INPUT_BYTES;
         int first_byte = (first_unit * Tokens::CHUNKS + chunk % Tokens::CHUNKS) * 16;
         targets[copy] = kept(tokens.chunk(token, chunk % Tokens::CHUNKS));
         sources[copy] = job.input;
@@ -190,32 +192,47 @@ __device__ inline void add_warps(Sums<GROUPS>& sums, bool has_work, char* shared
     }
 }
 
-// Returns whether this warp was the last of those in the blocks along z, and now has the sums.
+// Where the warps in the same place of the blocks along z leave their sums. The last to arrive adds them up.
 template <int GROUPS>
-__device__ inline bool add_blocks(Sums<GROUPS>& sums, const Job& job, int tokens) {
-    constexpr int COUNT = Sums<GROUPS>::COUNT;
-    int warp = (((blockIdx.x * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
-    float4* partials = job.partials + warp * gridDim.z * 32 * COUNT + lane();
-    auto is_wanted = [&](int index) { return int(index / 4 * 8 + lane() % 4 * 2) < tokens; };
-#pragma unroll
-    for (int index = 0; index < COUNT; index++) {
-        if (is_wanted(index)) __stcg(partials + (blockIdx.z * COUNT + index) * 32, sums[index]);
-        sums[index] = {};
+struct Meeting {
+    static constexpr int COUNT = Sums<GROUPS>::COUNT;
+    float4* partials;
+    unsigned* arrivals;
+
+    __device__ explicit Meeting(const Job& job) {
+        int warp = (((blockIdx.x * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
+        partials = job.partials + warp * gridDim.z * 32 * COUNT + lane();
+        arrivals = job.arrivals + warp;
     }
-    __threadfence();
-    __syncwarp();
-    unsigned earlier = lane() == 0 ? atomicInc(job.arrivals + warp, gridDim.z - 1) : 0;
-    if (__shfl_sync(ALL_LANES, earlier, 0) != gridDim.z - 1) return false;
-    __threadfence();
-#pragma unroll 1
-    for (int block = 0; block < gridDim.z; block++, partials += 32 * COUNT) {
+
+    static __device__ bool has_token(int group, int tokens) { return int(group * 8 + lane() % 4 * 2) < tokens; }
+
+    __device__ bool arrives_last(Sums<GROUPS>& sums, int tokens) const {
 #pragma unroll
         for (int index = 0; index < COUNT; index++) {
-            if (is_wanted(index)) sums[index] = sums[index] + __ldcg(partials + 32 * index);
+            if (has_token(index / 4, tokens)) __stcg(partials + (blockIdx.z * COUNT + index) * 32, sums[index]);
+        }
+        __threadfence();
+        __syncwarp();
+        unsigned earlier = lane() == 0 ? atomicInc(arrivals, gridDim.z - 1) : 0;
+        if (__shfl_sync(ALL_LANES, earlier, 0) != gridDim.z - 1) return false;
+        __threadfence();
+        return true;
+    }
+
+    // Puts a group's totals into the first group of `sums`.
+    __device__ void add_up(Sums<GROUPS>& sums, int group, int tokens) const {
+        if (!has_token(group, tokens)) return;
+#pragma unroll
+        for (int index = 0; index < 4; index++) sums[index] = {};
+#pragma unroll(GROUPS == 1 ? 4 : 2)
+        for (int block = 0; block < gridDim.z; block++) {
+            const float4* from = partials + (block * COUNT + 4 * group) * 32;
+#pragma unroll
+            for (int index = 0; index < 4; index++) sums[index] = sums[index] + __ldcg(from + 32 * index);
         }
     }
-    return true;
-}
+};
 
 // The first `count` of four values, at any address.
 template <typename Out>
@@ -229,6 +246,8 @@ __device__ inline void store_some(Out* to, float4 values, int count) {
 
 template <int GROUPS>
 __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Share& share) {
+    Meeting<GROUPS> meeting(job);
+    if (gridDim.z > 1 && !meeting.arrives_last(sums, share.tokens)) return;
     float4 biases[2];
 #pragma unroll
     for (int strip = 0; strip < 2; strip++) {
@@ -241,6 +260,7 @@ __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Shar
     // Each turn takes the first group and moves the others up, so that one copy of this code serves them all.
 #pragma unroll 1
     for (int first = 0; first < share.tokens; first += 8) {
+        if (gridDim.z > 1) meeting.add_up(sums, first / 8, share.tokens);
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
             int token = first + lane() % 4 * 2 + odd;
@@ -294,8 +314,7 @@ __device__ inline void multiply_tiled(const Job& job) {
     Sums<GROUPS> sums;
     accumulate<Strip>(sums, job, share, shared);
     if (blockDim.z > 1) add_warps(sums, share.has_work(), shared);
-    if (!share.has_work() || threadIdx.z > 0) return;
-    if (gridDim.z == 1 || add_blocks(sums, job, share.tokens)) store_sums(sums, job, share);
+    if (share.has_work() && threadIdx.z == 0) store_sums(sums, job, share);
 }
 
 // The most warps are as in src/cuda/tiling.rs.

@@ -28,7 +28,15 @@ def decode_steps(tmp_path, config, users, context, *flags):
     """The calls and kernels of STEPS steps from the middle of a reply."""
     (tmp_path / "config.json").write_text(json.dumps(config))
     kernels, calls = Log(tmp_path / "kernels"), Log(tmp_path / "calls")
-    flags = ["--load-format", "dummy", "--max-num-seqs", 32 if users > 4 else 4, "--max-num-batched-tokens", 256, *flags]
+    flags = [
+        "--load-format",
+        "dummy",
+        "--max-num-seqs",
+        32 if users > 4 else 4,
+        "--max-num-batched-tokens",
+        256,
+        *flags,
+    ]
     with serving(
         tmp_path, *flags, binary=SIMULATED, GPU_SIM_REPORT=str(kernels.path), GPU_SIM_CALLS=str(calls.path)
     ) as server:
@@ -103,7 +111,9 @@ def test_only_chosen_experts_are_read_and_each_once(tmp_path, users, experts, by
     calls, kernels = decode_steps(tmp_path, config_of("qwen3-moe") | shape, users, 17, *flags)
     assert_steady(calls)
     names = [kernel["kernel"] for kernel in kernels]
-    sweeps = [kernel for at, name in enumerate(names) if name == "group_by_expert" for kernel in kernels[at + 1 : at + 3]]
+    sweeps = [
+        kernel for at, name in enumerate(names) if name == "group_by_expert" for kernel in kernels[at + 1 : at + 3]
+    ]
     # Two layers, in each of which two experts are in use.
     needed = STEPS * 2 * 2 * 3 * 256 * 128 * bytes_per_weight
     assert needed <= bytes_read(sweeps, "matmul") <= 1.1 * needed
@@ -147,5 +157,4 @@ def test_a_quantised_matmul_reads_little_but_its_weights(tmp_path, stored, archi
                     reads[-1] += kernel["global_bytes_read"]
                     reads += [0] * is_matmul
             shares = [read / (size * bits / 8) for read, size in zip(reads[:-1], sizes, strict=True)]
-            print(stored, architecture, tokens, shares)
             assert all(1 <= share <= 1.1 for share in shares), (tokens, shares)

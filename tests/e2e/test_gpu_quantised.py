@@ -49,7 +49,9 @@ def test_the_reference_in_chunks_and_from_the_prefix_cache(tmp_path, name, gpu):
     with serving(DATA / f"tiny-{name}", *SMALL, binary=SIMULATED, GPU_SIM_REPORT=str(report), **gpu) as server:
         at_start = len(report.read_text())
         for score_prompt in (True, False):
-            replies = together(lambda request: server.complete(**request), [tiny_request(c, score_prompt) for c in cases])
+            replies = together(
+                lambda request: server.complete(**request), [tiny_request(c, score_prompt) for c in cases]
+            )
             for case, reply in zip(cases, replies, strict=True):
                 assert_matches(case, reply, FP8 if "fp8" in name else USUAL)
     kernels = [json.loads(line) for line in report.read_text()[at_start:].splitlines()]
@@ -101,16 +103,35 @@ def test_an_fp8_cache_holds_twice_the_tokens():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), [("llama3", []), ("gemma3", ["--kv-cache-dtype", "fp8"])], ids=str)
 def test_blocks_that_come_back_from_the_host_give_the_same_reply(tmp_path, name, flags):
-    report, prompt = tmp_path / "kernels", list(range(1, 162))
+    report, calls, prompt = tmp_path / "kernels", tmp_path / "calls", list(range(1, 162))
     flags = [*SMALL, *flags, "--kv-cache-tokens", 256, "--kv-offload-gb", 0.05]
-    with serving(DATA / f"tiny-{name}", *flags, binary=SIMULATED, GPU_SIM_REPORT=str(report)) as server:
+    logs = {"GPU_SIM_REPORT": str(report), "GPU_SIM_CALLS": str(calls)}
+    with serving(DATA / f"tiny-{name}", *flags, binary=SIMULATED, **logs) as server:
         _, from_the_pool = (server.complete(prompt, max_tokens=8, **SCORED) for _ in range(2))
-        moves = report.read_text().count("move_blocks")
+        moves, earlier_calls = report.read_text().count("move_blocks"), len(calls.read_text())
         for token in (200, 201, 202):
             server.complete([token] * 200, max_tokens=1)
         from_the_host = server.complete(prompt, max_tokens=8, **SCORED)
     assert from_the_host["timings"]["cache_n"] == from_the_pool["timings"]["cache_n"] == 160
     assert answer(from_the_host) == answer(from_the_pool) and report.read_text().count("move_blocks") > moves
+    later_calls = [json.loads(line) for line in calls.read_text()[earlier_calls:].splitlines()]
+    assert {call["call"] for call in later_calls if call.get("waits")} == {"cuEventSynchronize"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "llama3-int4"])
+def test_speculation_leaves_a_reply_as_the_cpu_scores_it(name):
+    lookup = json.dumps({"method": "ngram", "num_speculative_tokens": 4})
+    folder, prompt = DATA / f"tiny-{name}", [7, 8, 9] * 10
+    # The bias keeps the reply to a few tokens, so that it repeats itself and guesses are made.
+    fields = {"max_tokens": 40, "logit_bias": {"7": 30, "8": 30}, "token_timings": True, **SCORED}
+    with serving(folder, *SMALL, "--speculative-config", lookup, binary=SIMULATED) as server:
+        reply = server.complete(prompt, **fields)
+    (ours,) = reply["choices"]
+    with serving(folder) as cpu:
+        (theirs,) = cpu.complete(prompt + ours["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
+    assert len({token["ms"] for token in reply["timings"]["tokens"]}) < 40
+    assert distance(ours["logprobs"]["token_logprobs"], theirs["logprobs"]["token_logprobs"][len(prompt) :]) < USUAL[1]
 
 
 @pytest.mark.slow

@@ -147,7 +147,7 @@ def test_random_weights_need_only_a_config(tmp_path, binary):
     ("right", "wrong", "kernel"),
     [
         (b"rsqrt.approx.f32", b" sqrt.approx.f32", "residual and norm"),
-        (b"x4.trans.shared.b16", b"x4.shared.b16      ", "attention"),
+        pytest.param(b"x4.trans.shared.b16", b"x4.shared.b16      ", "attention", marks=pytest.mark.slow),
         (b"sin.approx.f32", b"cos.approx.f32", "rotations"),
     ],
 )

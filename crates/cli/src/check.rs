@@ -68,10 +68,10 @@ fn print_speed(out: &mut impl Write, speed: &Speed, simulated: bool) -> Result<(
     for Timing { kernel, time, bound, share } in &speed.timings {
         writeln!(out, "{kernel:48} {time:>10.1?} {:5.1}% of the {} limit", share * 100.0, name(*bound))?;
     }
-    let shape = if simulated { "a toy shape" } else { "the 8B shape" };
-    writeln!(out, "\nOne user's decode on {shape}, from the sum of these kernels' times:\n")?;
+    writeln!(out, "\nOne user's decode on the 8B shape, from the sum of these kernels' times:\n")?;
     for Decode { weights, tokens_per_second, h100_target } in &speed.decode {
-        writeln!(out, "{weights:6} {tokens_per_second:7.1} tokens/s; the target for 8B on an H100 is {h100_target}")?;
+        let rate = if simulated { "not timed".into() } else { format!("{tokens_per_second:.0} tokens/s") };
+        writeln!(out, "{weights:6} {rate}; the target on an H100 is {h100_target} tokens/s")?;
     }
     Ok(())
 }

@@ -76,7 +76,8 @@ fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> 
         (3, true, [1, 0, 0]),
     ] {
         let setup = Setup { fp8_cache, groups: LayerGroups { full, sliding, window }, ..setups[index] };
-        with(setup, &|pair| attention::compare_all(pair, window > 1000))?;
+        // The long case takes longest, and tests the plan, which is the same for both types.
+        with(setup, &|pair| attention::compare_all(pair, window > 1000 && dtype == DType::BF16))?;
     }
     Ok(all)
 }

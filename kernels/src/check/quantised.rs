@@ -29,7 +29,7 @@ pub fn compare_all(pair: &mut Pair) -> Result<()> {
     let endings = [Ending::Logits, Ending::Bias, Ending::Gate(Activation::Silu), Ending::Gate(Activation::GeluTanh)];
     // Groups that end a row short, or are all of it. The deepest sizes are split between blocks.
     let sizes =
-        [(1, 32, 32), (8, 200, 288), (9, 64, 2080), (16, 1056, 96), (17, 40, 4128), (33, 96, 160), (131, 72, 544)];
+        [(1, 32, 32), (8, 200, 288), (9, 64, 2080), (16, 1056, 96), (17, 40, 4128), (33, 64, 4128), (131, 72, 544)];
     for (index, size @ (_, _, inputs)) in sizes.into_iter().enumerate() {
         let formats = [FP8_BLOCKS, fp8(inputs), INT4_ZEROS, int4(64, true), INT4_PLAIN, int4(inputs, true)];
         for (turn, format) in formats.into_iter().enumerate() {
@@ -65,9 +65,7 @@ pub fn compare_briefly(pair: &mut Pair, format: Format) -> Result<()> {
 /// What a format adds to the error of one matmul with exact inputs.
 pub fn allowance(pair: &Pair, parts: &[Storage]) -> f32 {
     let of = |format| match format {
-        // A CPU rounds the inputs to 8 bits.
-        Format::Int4 { .. } if pair.subject.device().is_cpu() => 1.0 / 64.0,
-        // A GPU rounds each weight to 16 bits.
+        // A GPU rounds each weight to 16 bits, and a CPU each input.
         Format::Int4 { .. } => pair.one_rounding(),
         // FP8 tensor cores sum with about 13 bits, and a CPU rounds subnormal weights.
         Format::Fp8 { .. } => 1.0 / 512.0,

@@ -19,6 +19,9 @@ const MAX_SPLITS: usize = 16;
 const MULTIPLY_ADDS_PER_BYTE: f64 = 64.0;
 const FILLING_THE_STAGES: f64 = 16e3;
 const MEETING_OTHER_BLOCKS: f64 = 32e3;
+const FETCHING_THEIR_SUMS: f64 = 4e3;
+/// How much more than its share of the bandwidth a multiprocessor can use while others idle.
+const HEADROOM: f64 = 1.25;
 
 /// Up to 16 tokens, reads beside the weights are held to this share of the codes, which with scales stays under 10%.
 const FRUGAL_SHARE: f64 = 0.065;
@@ -110,12 +113,15 @@ impl Problem {
     fn time(&self, &Tiling { variant, warps: [across, tall, deep], blocks, warp_units, .. }: &Tiling) -> f64 {
         let (outputs, inputs) = ((across * WARP_OUTPUTS).min(self.outputs) as f64, (deep * warp_units * UNIT) as f64);
         let arithmetic = (tall * VARIANTS[variant].0) as f64 / MULTIPLY_ADDS_PER_BYTE;
-        let weights = outputs * inputs * arithmetic.max(self.bytes_per_weight());
+        let weights = outputs * inputs * arithmetic.max(self.bytes_per_weight() / HEADROOM);
         let from_l2 = |bytes: f64| bytes / 2.0;
-        let block = FILLING_THE_STAGES + weights + from_l2((self.tokens * self.widths.input_bytes) as f64 * inputs);
+        let block = weights + from_l2((self.tokens * self.widths.input_bytes) as f64 * inputs);
         let waves = (blocks[0] * self.likely_visits * blocks[2]).div_ceil(self.multiprocessors);
-        let meeting = MEETING_OTHER_BLOCKS + from_l2((4 * self.tokens * (1 + blocks[2])) as f64 * outputs);
-        waves as f64 * block + if blocks[2] > 1 { meeting } else { 0.0 }
+        let all_weights = (self.likely_visits * self.outputs * self.inputs) as f64 * self.bytes_per_weight();
+        let at_least = all_weights / self.multiprocessors as f64;
+        let each_split = FETCHING_THEIR_SUMS + from_l2((4 * self.tokens) as f64 * outputs);
+        let meeting = if blocks[2] > 1 { MEETING_OTHER_BLOCKS + blocks[2] as f64 * each_split } else { 0.0 };
+        waves as f64 * FILLING_THE_STAGES + at_least.max(waves as f64 * block) + meeting
     }
 
     /// The bytes read beside the weights, over those of the codes.

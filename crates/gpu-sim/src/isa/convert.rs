@@ -11,7 +11,7 @@ fn clamp(value: i128, to: Int) -> u64 {
     value.clamp(-i128::from(to.sign), i128::from(to.mask - to.sign)) as u64
 }
 
-fn to_bf16(raw: u64) -> u64 {
+pub fn to_bf16(raw: u64) -> u64 {
     let raw = raw as u32;
     (if f32::from_bits(raw).is_nan() { 0x7fff } else { raw.wrapping_add(0x7fff + (raw >> 16 & 1)) >> 16 }).into()
 }

@@ -1,5 +1,6 @@
 //! Floating-point arithmetic. The `.approx` forms are computed to full precision.
 
+use super::convert::to_bf16;
 use super::decoder::{Decoder, Type};
 use crate::Result;
 use crate::exec::Op;
@@ -69,6 +70,25 @@ fn single<const N: usize>(
     })
 }
 
+/// `fma.rn.bf16x2`, which is most of an INT4 matmul. Rounding by way of `f32` is right unless that gives a tie.
+fn bf16_pair_fma(d: &mut Decoder) -> Result<Op> {
+    #[inline(always)]
+    fn one([a, b, c]: [u64; 3]) -> u64 {
+        let value = |raw: u64| f32::from_bits((raw as u32) << 16);
+        let (a, b, c) = (value(a), value(b), value(c));
+        let near = a.mul_add(b, c).to_bits();
+        if near & 0xffff != 0x8000 {
+            return to_bf16(near.into());
+        }
+        let sum = sum_for_rounding(f64::from(a) * f64::from(b), c.into(), Rounding::Nearest);
+        Float::BF16.encode(sum, Rounding::Nearest)
+    }
+    d.map(
+        #[inline(always)]
+        |[a, b, c]| one([a, b, c]) | one([a >> 16, b >> 16, c >> 16]) << 16,
+    )
+}
+
 /// PTX orders -0 below +0, and returns the other operand if one is NaN.
 macro_rules! extreme {
     ($a:ident $wins:tt $b:ident) => {
@@ -121,6 +141,9 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
         "add" => general(d, how, move |[a, b]| sum(a, b)),
         "sub" => general(d, how, move |[a, b]| sum(a, -b)),
         "mul" => general(d, how, |[a, b]| a * b),
+        "fma" if packed && float == Float::BF16 && rounding == Rounding::Nearest && !(flush || format.saturate) => {
+            bf16_pair_fma(d)
+        }
         "fma" | "mad" if float == Float::F64 => general(d, how, |[a, b, c]| a.mul_add(b, c)),
         "fma" | "mad" => general(d, how, move |[a, b, c]| sum(a * b, c)),
         "div" => general(d, how, |[a, b]| a / b),

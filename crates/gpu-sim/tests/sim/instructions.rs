@@ -111,3 +111,11 @@ fn atomics() {
         23 + 10 * t
     });
 }
+
+#[test]
+fn a_bf16_fma_rounds_once() {
+    // (1 + 2^-4)^2 is a tie. Adding 2^-40 breaks it, though `f32` has no room for that.
+    let square = "mov.b32 %r1, 0x3f883f88; mov.b32 %r2, 0x2b800000; fma.rn.bf16x2 %r0, %r1, %r1, %r2;";
+    gives(32, square, |_| 0x3f91_3f90);
+    gives(32, "mov.b32 %r1, 0xc0003fc0; fma.rn.bf16x2 %r0, %r1, %r1, %r1;", |_| 0x4000_4070);
+}
