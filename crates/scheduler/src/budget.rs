@@ -157,6 +157,9 @@ pub(crate) fn share_out(budget: usize, count: usize, oldest: usize, mut take: im
         if index == oldest {
             set_aside = 0;
         }
+        if left == 0 {
+            break;
+        }
         if left > set_aside {
             left -= take(index, left - set_aside);
         }

@@ -1,12 +1,13 @@
 //! When requests will get their first token: the scheduler's rules, played forward on counts alone.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use ahash::HashMap;
 use paceline_core::{RequestId, SequenceId};
 
 use crate::budget::{Standing, share_out};
 use crate::pace::{Leeway, Pacer, Reading};
+use crate::queue::Class;
 use crate::{Scheduler, Work};
 
 /// Bounds the time that an arrival holds the scheduler. Like steps are taken several at a time.
@@ -14,7 +15,7 @@ const MAX_STRIDES: usize = 256;
 const MAX_STRIDE_STEPS: usize = 16;
 
 pub(crate) struct Forecast {
-    first_tokens: BTreeMap<RequestId, Duration>,
+    first_tokens: HashMap<RequestId, Duration>,
     /// Any other request gets its first token after this.
     reached: Duration,
     /// The requests that the very next step has room for.
@@ -24,6 +25,11 @@ pub(crate) struct Forecast {
 impl Forecast {
     pub fn first_token(&self, request: RequestId) -> Option<Duration> {
         self.first_tokens.get(&request).copied()
+    }
+
+    /// No request that is due later can be seen to miss.
+    pub fn reached(&self) -> Duration {
+        self.reached
     }
 
     pub fn misses(&self, request: RequestId, deadline: Duration) -> bool {
@@ -54,7 +60,10 @@ struct Future<'a> {
     free_blocks: usize,
     /// For each sequence that runs.
     spare_blocks: usize,
-    running: Vec<Flow>,
+    readers: Vec<Flow>,
+    decoders: Vec<Flow>,
+    /// None that runs is of a worse class.
+    worst_class: Option<Class>,
     forecast: Forecast,
 }
 
@@ -70,10 +79,12 @@ impl Scheduler {
                 future.forecast.first_tokens.insert(rank.id.request, future.forecast.reached);
             }
             flow.blocks = self.sequences[&rank.id].tables.held();
-            future.running.push(flow);
+            future.add(flow);
         }
         let waiting = self.queue.in_order(Some(now)).map(|(id, _)| self.flow(id));
-        future.play(waiting, horizon, |forecast| self.promised.iter().all(|id| forecast.first_tokens.contains_key(id)))
+        future.play(waiting, horizon, |forecast| {
+            self.promised.iter().rev().all(|id| forecast.first_tokens.contains_key(id))
+        })
     }
 
     /// The same for a new request on a server that has nothing else to do.
@@ -84,9 +95,10 @@ impl Scheduler {
     }
 
     fn future(&self, start: Duration, free_blocks: usize) -> Future<'_> {
-        let forecast = Forecast { first_tokens: BTreeMap::new(), reached: start, start_at_once: Vec::new() };
+        let forecast = Forecast { first_tokens: HashMap::default(), reached: start, start_at_once: Vec::new() };
+        let (readers, decoders, worst_class) = Default::default();
         let (slots, spare_blocks) = (self.config.max_running, self.spare_blocks(1));
-        Future { pacer: self.pacer(), slots, free_blocks, spare_blocks, running: Vec::new(), forecast }
+        Future { pacer: self.pacer(), slots, free_blocks, spare_blocks, readers, decoders, worst_class, forecast }
     }
 
     fn flow(&self, id: SequenceId) -> Flow {
@@ -110,14 +122,12 @@ impl Future<'_> {
     ) -> Forecast {
         let mut waiting = waiting.peekable();
         for stride in 0..MAX_STRIDES {
-            let ended = self.running.extract_if(.., |flow| flow.outputs == 0 && flow.prompt.remaining == 0);
-            self.free_blocks += ended.map(|flow| flow.blocks).sum::<usize>();
             while let Some(flow) = waiting.next_if(|flow| self.make_room(flow)) {
                 self.forecast.start_at_once.extend((stride == 0).then_some(flow.standing.id.request));
                 self.free_blocks = self.free_blocks.saturating_sub(flow.blocks);
-                self.running.push(flow);
+                self.add(flow);
             }
-            if self.running.is_empty() || self.forecast.reached > horizon || done(&self.forecast) {
+            if self.running() == 0 || self.forecast.reached > horizon || done(&self.forecast) {
                 break;
             }
             self.stride();
@@ -125,62 +135,80 @@ impl Future<'_> {
         self.forecast
     }
 
+    fn running(&self) -> usize {
+        self.readers.len() + self.decoders.len()
+    }
+
+    fn flows(&self) -> impl Iterator<Item = &Flow> {
+        self.readers.iter().chain(&self.decoders)
+    }
+
+    fn add(&mut self, flow: Flow) {
+        self.worst_class = self.worst_class.max(Some(flow.standing.class));
+        match (flow.prompt.remaining, flow.outputs) {
+            (0, 0) => self.free_blocks += flow.blocks,
+            (0, _) => self.decoders.push(flow),
+            _ => self.readers.push(flow),
+        }
+    }
+
     fn make_room(&mut self, newcomer: &Flow) -> bool {
-        loop {
-            let streams = self.running.iter().filter(|flow| flow.streams).map(|flow| flow.decode_work(&self.pacer));
-            let fits = self.running.len() < self.slots
-                && newcomer.blocks + self.spare_blocks * self.running.len() <= self.free_blocks
-                && (!newcomer.streams || self.pacer.has_room(streams.sum(), newcomer.prompt));
-            let least = (0..self.running.len())
-                .max_by_key(|&index| (self.running[index].standing.class, self.running[index].standing.id));
-            match least {
-                Some(least) if !fits && self.running[least].standing.class > newcomer.standing.class => {
-                    self.free_blocks += self.running.swap_remove(least).blocks;
-                }
-                _ => return fits || self.running.is_empty(),
+        while !self.fits(newcomer) {
+            let outranked = self.worst_class.filter(|&worst| worst > newcomer.standing.class).and_then(|_| {
+                let ranks = self.flows().map(|flow| (flow.standing.class, flow.standing.id));
+                ranks.max().filter(|&(class, _)| class > newcomer.standing.class)
+            });
+            let Some((_, id)) = outranked else { return self.running() == 0 };
+            for flows in [&mut self.readers, &mut self.decoders] {
+                let preempted = flows.extract_if(.., |flow| flow.standing.id == id);
+                self.free_blocks += preempted.map(|flow| flow.blocks).sum::<usize>();
             }
         }
+        true
+    }
+
+    fn fits(&self, newcomer: &Flow) -> bool {
+        let streams = self.flows().filter(|flow| flow.streams).map(|flow| flow.decode_work(&self.pacer));
+        self.running() < self.slots
+            && newcomer.blocks + self.spare_blocks * self.running() <= self.free_blocks
+            && (!newcomer.streams || self.pacer.gap.is_none() || self.pacer.has_room(streams.sum(), newcomer.prompt))
     }
 
     /// Repeats the next step until a prompt is read or a reply ends.
     fn stride(&mut self) {
-        let now = self.forecast.reached;
-        self.running
-            .sort_unstable_by_key(|flow| (flow.prompt.remaining == 0, flow.standing.turn(flow.prompt.remaining, now)));
-        let readers = self.running.partition_point(|flow| flow.prompt.remaining > 0);
-        let (readers, decoders) = self.running.split_at_mut(readers);
-        let mut work: Work = decoders.iter().map(|flow| flow.decode_work(&self.pacer)).sum();
-        let mut steps = decoders.iter().map(|flow| flow.outputs).min().unwrap_or(usize::MAX);
+        let (now, mut readers) = (self.forecast.reached, std::mem::take(&mut self.readers));
+        readers.sort_by_key(|flow| flow.standing.turn(flow.prompt.remaining, now));
+        let mut work: Work = self.decoders.iter().map(|flow| flow.decode_work(&self.pacer)).sum();
+        let mut steps = self.decoders.iter().map(|flow| flow.outputs).min().unwrap_or(usize::MAX);
 
         let mut chunks = vec![0; readers.len()];
         if let Some(oldest) = (0..readers.len()).min_by_key(|&index| readers[index].standing.id) {
             let prompts: Vec<Reading> = readers.iter().map(|flow| flow.prompt).collect();
-            share_out(
-                self.pacer.prompt_budget(work, Leeway::AMPLE, &prompts, oldest),
-                prompts.len(),
-                oldest,
-                |index, allowed| {
-                    chunks[index] = allowed.min(prompts[index].remaining);
-                    work = work + self.pacer.reading(prompts[index], chunks[index]);
-                    steps = steps.min(prompts[index].remaining / chunks[index]).min(MAX_STRIDE_STEPS);
-                    chunks[index]
-                },
-            );
+            let budget = self.pacer.prompt_budget(work, Leeway::AMPLE, &prompts, oldest);
+            share_out(budget, prompts.len(), oldest, |index, allowed| {
+                chunks[index] = allowed.min(prompts[index].remaining);
+                work = work + self.pacer.reading(prompts[index], chunks[index]);
+                steps = steps.min(prompts[index].remaining / chunks[index]).min(MAX_STRIDE_STEPS);
+                chunks[index]
+            });
         }
         let time = Duration::try_from_secs_f64(self.pacer.seconds(work) * steps as f64);
         self.forecast.reached = self.forecast.reached.saturating_add(time.unwrap_or(Duration::MAX));
-        for flow in decoders {
+        for index in (0..self.decoders.len()).rev() {
+            let flow = &mut self.decoders[index];
             (flow.prompt.position, flow.outputs) = (flow.prompt.position + steps, flow.outputs - steps);
+            if flow.outputs == 0 {
+                self.free_blocks += self.decoders.swap_remove(index).blocks;
+            }
         }
-        for (flow, chunk) in readers.iter_mut().zip(chunks) {
-            flow.prompt = Reading {
-                position: flow.prompt.position + chunk * steps,
-                remaining: flow.prompt.remaining - chunk * steps,
-            };
+        for (mut flow, chunk) in readers.into_iter().zip(chunks) {
+            flow.prompt.position += chunk * steps;
+            flow.prompt.remaining -= chunk * steps;
             if flow.prompt.remaining == 0 {
                 flow.outputs = flow.outputs.saturating_sub(1);
                 self.forecast.first_tokens.entry(flow.standing.id.request).or_insert(self.forecast.reached);
             }
+            self.add(flow);
         }
     }
 }

@@ -166,6 +166,9 @@ impl<'a> Pacer<'a> {
 
 /// The largest count up to `most` for which `holds`, and at least 1 unless `most` is 0.
 fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    if holds(most) {
+        return most;
+    }
     let (mut low, mut high) = (most.min(1), most);
     while low < high {
         let middle = (low + high).div_ceil(2);

@@ -12,6 +12,8 @@ use crate::{Refusal, Scheduler};
 const SAFE_SHARE: f64 = 0.9;
 /// Giving up on one request may save the next, so the forecast is made again, this often at most for one arrival.
 const MAX_DEMOTIONS: usize = 4;
+/// Requests are numbered once they are tokenized, so their deadlines are in order only to within about this.
+const ARRIVAL_DISORDER: Duration = Duration::from_millis(100);
 
 /// A promise must hold even if steps are this many times slower than predicted. Near a full batch, prompts get
 /// only the small rest of each step, so a little slowness there delays them a lot; on a quiet server it hardly does.
@@ -49,7 +51,7 @@ impl Scheduler {
         timeline.predicted_ttft = forecast.first_token(request).map(|at| at.saturating_sub(timeline.arrived));
 
         if !pace.reject {
-            self.demote_those_that_will_miss(forecast, now, horizon);
+            self.demote_those_that_will_miss(request, forecast, now, horizon);
         } else if self.at_risk(&self.forecast_alone(request, now, horizon), request) {
             // No other server would do better, so trying elsewhere would not help its client.
             self.demote(request);
@@ -78,14 +80,31 @@ impl Scheduler {
         self.requests[&request].timeline.arrived + self.config.pace.ttft.unwrap_or_default().mul_f64(share)
     }
 
-    fn demote_those_that_will_miss(&mut self, mut forecast: Forecast, now: Duration, horizon: Duration) {
+    fn demote_those_that_will_miss(
+        &mut self,
+        request: RequestId,
+        mut forecast: Forecast,
+        now: Duration,
+        horizon: Duration,
+    ) {
+        let first_miss = |scheduler: &Self, forecast: &Forecast| {
+            scheduler.in_sight(request, forecast, 1.0).find(|&id| forecast.misses(id, scheduler.deadline(id, 1.0)))
+        };
         for _ in 0..MAX_DEMOTIONS {
-            let Some(&miss) = self.promised.iter().find(|&&id| forecast.misses(id, self.deadline(id, 1.0))) else {
-                break;
-            };
+            let Some(miss) = first_miss(self, &forecast) else { break };
             self.demote(miss);
-            forecast = self.forecast(now, horizon, 1.0);
+            if first_miss(self, &forecast).is_some() {
+                forecast = self.forecast(now, horizon, 1.0);
+            }
         }
+    }
+
+    /// The promises that `forecast` may see broken, and the new `request`. However many there are beyond, they cost
+    /// nothing.
+    fn in_sight(&self, request: RequestId, forecast: &Forecast, share: f64) -> impl Iterator<Item = RequestId> {
+        let reached = forecast.reached().saturating_add(ARRIVAL_DISORDER);
+        let earlier = self.promised.range(..request).take_while(move |&&id| self.deadline(id, share) < reached);
+        earlier.chain(self.promised.get(&request)).copied()
     }
 
     /// Its own, or one that held without it to a request that is as important. A flood's promises do not count, or
@@ -97,7 +116,7 @@ impl Scheduler {
         };
         let was_safe = |other| before.as_ref().is_some_and(|before| !self.at_risk(before, other));
         let counts = |other| other == request || (was_safe(other) && matters(first(other), first(request)));
-        self.promised.iter().any(|&other| self.at_risk(after, other) && counts(other))
+        self.in_sight(request, after, SAFE_SHARE).any(|other| self.at_risk(after, other) && counts(other))
     }
 
     fn at_risk(&self, forecast: &Forecast, request: RequestId) -> bool {

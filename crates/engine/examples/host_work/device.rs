@@ -1,0 +1,79 @@
+//! A device that at most sleeps, and notes the CPU time that the engine's thread takes between its calls.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use cpu_time::ThreadTime;
+use paceline_core::{
+    CacheShape, Input, Row, RowOutput, Runner, RunnerError, Sampled, Step, StepOutput, TokenId, TokenMask,
+};
+
+/// Those of an even seed repeat themselves, as one that quotes its context does. The others use 500 tokens at random.
+pub fn token(seed: u64, position: usize) -> TokenId {
+    let place = if seed.is_multiple_of(2) { position % 97 } else { position } as u64;
+    let mixed = ((seed << 20) + place).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    TokenId((((mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 40) % 500) as u32)
+}
+
+pub fn step_time(tokens: usize) -> Duration {
+    Duration::from_micros(4000 + 4 * tokens as u64)
+}
+
+pub struct Device {
+    cache: CacheShape,
+    sleeps: bool,
+    in_flight: VecDeque<Step>,
+    /// Gets each step's rows, and the engine's time since the step before.
+    steps: Sender<(usize, Duration)>,
+    returned: Option<Duration>,
+}
+
+impl Device {
+    pub fn new(cache: CacheShape, sleeps: bool, steps: Sender<(usize, Duration)>) -> Self {
+        Self { cache, sleeps, in_flight: VecDeque::new(), steps, returned: None }
+    }
+}
+
+fn output(row: &Row) -> RowOutput {
+    let Some(draw) = &row.draw else { return RowOutput::default() };
+    let first = row.position + row.input.token_count() - draw.drafts;
+    let guessed = |&position: &usize| match &row.input {
+        Input::Tokens(tokens) => tokens.get(position - row.position) == Some(&token(draw.seed, position)),
+        Input::LastSampled => false,
+    };
+    let positions = first..=first + (first..).take_while(guessed).count();
+    let tokens = positions.map(|position| Sampled { token: token(draw.seed, position), scores: None });
+    RowOutput { tokens: tokens.collect(), ..RowOutput::default() }
+}
+
+impl Runner for Device {
+    fn cache_shape(&self) -> CacheShape {
+        self.cache
+    }
+
+    fn overlaps_steps(&self) -> bool {
+        true
+    }
+
+    fn submit(&mut self, step: Step) -> Result<(), RunnerError> {
+        self.in_flight.push_back(step);
+        Ok(())
+    }
+
+    fn sample(&mut self, _masks: &[Option<TokenMask>]) -> Result<(), RunnerError> {
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<StepOutput, RunnerError> {
+        let called = ThreadTime::now().as_duration();
+        let step = self.in_flight.pop_front().expect("a step in flight");
+        let _ = self.steps.send((step.rows.len(), called - self.returned.unwrap_or(called)));
+        if self.sleeps {
+            std::thread::sleep(step_time(step.token_count()));
+        }
+        let outputs = step.rows.iter().map(output).collect();
+        self.returned = Some(ThreadTime::now().as_duration());
+        Ok(outputs)
+    }
+}

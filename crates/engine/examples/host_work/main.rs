@@ -1,0 +1,143 @@
+//! The CPU time that the engine takes for each step (plan, commit, metrics, updates) and for each arrival, with 256
+//! sequences running and 10,000 waiting. An argument picks the cases whose name contains it.
+//!
+//! Steps take 4 ms or more, in which other programs may empty the CPU's caches. With `--instant` they take no time.
+
+mod device;
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use cpu_time::ThreadTime;
+use paceline_core::{CacheShape, Delta, EndReason, LayerGroups, Output, Sampling, TokenId, TokenMask};
+use paceline_engine::{Config, CostModel, Engine, Options, Pace, Request, Speculation, Work};
+
+use crate::device::{Device, step_time, token};
+
+const RUNNING: usize = 256;
+const WAITING: usize = 10_000;
+/// The first steps fill the batch, and leave no block of the pool unused.
+const UNCOUNTED_STEPS: usize = 300;
+const STEPS: usize = 700;
+
+#[derive(Clone, Copy, Default)]
+struct Case {
+    targets: bool,
+    /// Requests take turns among this many tenants, and among as many users.
+    tenants: u64,
+    speculation: bool,
+    windows: bool,
+    offload: bool,
+    penalties: bool,
+}
+
+struct NoText;
+
+impl Output for NoText {
+    fn push(&mut self, _token: TokenId, _delta: &mut Delta) -> Option<EndReason> {
+        None
+    }
+
+    fn flush(&mut self, _delta: &mut Delta) {}
+
+    fn mask(&self) -> Option<TokenMask> {
+        None
+    }
+}
+
+impl Case {
+    fn options(self) -> Options {
+        let pace = Pace { ttft: Some(Duration::from_millis(500)), tokens_per_second: Some(30.0), reject: false };
+        let scheduler = Config {
+            max_running: RUNNING,
+            step_tokens: 8192,
+            pace: if self.targets { pace } else { Pace::default() },
+            speculation: self.speculation.then(Speculation::default),
+            ..Config::default()
+        };
+        let mut costs = CostModel::default();
+        [1, 64, 512, 8192].into_iter().for_each(|tokens| costs.learn(Work::new(0, tokens, 1), step_time(tokens)));
+        let (identity, hourly_cost, request_log, gpu_sensors) = Default::default();
+        let (vllm_metrics, hung_after) = (true, Duration::MAX);
+        Options { scheduler, costs, hourly_cost, request_log, identity, vllm_metrics, gpu_sensors, hung_after }
+    }
+
+    fn cache(self) -> CacheShape {
+        let groups = if self.windows { LayerGroups { full: 1, sliding: 5, window: 1024 } } else { LayerGroups::ONE };
+        let blocks = groups.count() * RUNNING * 2048 / 16;
+        CacheShape { blocks, block_size: 16, groups, host_slots: if self.offload { blocks } else { 0 } }
+    }
+
+    /// 1,000 to 1,500 tokens in, and 100 to 500 out.
+    fn request(self, number: u64) -> Request {
+        let prompt: Vec<TokenId> = (0..1000 + number as usize * 37 % 500).map(|at| token(number, at)).collect();
+        let name = |number: u64| format!("{}", number % self.tenants.max(1)).into();
+        let repetition_penalty = if self.penalties { 1.05 } else { 1.0 };
+        Request {
+            seeds: vec![number],
+            sampling: Arc::new(Sampling { repetition_penalty, ..Sampling::greedy() }),
+            tenant: name(number),
+            user: name(number / self.tenants.max(1)),
+            ..Request::greedy(&prompt, 100 + number as usize * 53 % 400)
+        }
+    }
+
+    /// The time of each step, and of each arrival that found the queue at its full length.
+    fn measure(self, sleeps: bool) -> std::io::Result<[Vec<Duration>; 2]> {
+        let (sender, steps) = mpsc::channel();
+        let engine = Engine::start(Box::new(Device::new(self.cache(), sleeps, sender)), &self.options())?;
+        let clients = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build()?;
+        let mut numbers = 0..;
+        let mut top_up = || {
+            let mut times = Vec::new();
+            for number in numbers.by_ref().take(WAITING.saturating_sub(engine.load().waiting)) {
+                let (request, start) = (self.request(number), ThreadTime::now());
+                let mut updates =
+                    engine.submit(&request, Instant::now(), |_| Box::new(NoText)).expect("room in the queue");
+                times.push(start.elapsed());
+                clients.spawn(async move { while updates.next().await.is_some() {} });
+            }
+            times
+        };
+        while top_up().len() > RUNNING {}
+        steps.try_iter().for_each(drop);
+        let (mut step_times, mut arrival_times) = (Vec::new(), Vec::new());
+        for (index, (rows, time)) in steps.iter().take(UNCOUNTED_STEPS + STEPS).enumerate() {
+            let arrivals = top_up();
+            if index >= UNCOUNTED_STEPS {
+                assert!(rows > RUNNING * 9 / 10, "a step had only {rows} rows");
+                step_times.push(time);
+                arrival_times.extend(arrivals);
+            }
+        }
+        Ok([step_times, arrival_times])
+    }
+}
+
+fn main() -> std::io::Result<()> {
+    let (instant, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument == "--instant");
+    let (plain, only, sleeps) = (Case::default(), names.concat(), instant.is_empty());
+    let cases = [
+        ("plain", plain),
+        ("targets", Case { targets: true, ..plain }),
+        ("100 tenants of 100 users", Case { tenants: 100, ..plain }),
+        ("10,000 tenants", Case { tenants: 10_000, ..plain }),
+        ("speculation", Case { speculation: true, ..plain }),
+        ("all three", Case { targets: true, tenants: 100, speculation: true, ..plain }),
+        ("offload", Case { offload: true, ..plain }),
+        ("penalties", Case { penalties: true, ..plain }),
+        ("windows in 5 of 6 groups", Case { windows: true, ..plain }),
+    ];
+    println!("{:26} {:>24}   {:>24}", "µs of CPU time", "step: mean, p50, p99", "arrival: mean, p50, p99");
+    for (name, case) in cases.into_iter().filter(|(name, _)| name.contains(&only)) {
+        let [steps, arrivals] = case.measure(sleeps)?.map(|mut times| {
+            times.sort_unstable();
+            let mean = times.iter().sum::<Duration>() / times.len() as u32;
+            [mean, times[times.len() / 2], times[times.len() * 99 / 100]]
+                .map(|time| format!("{:8}", time.as_micros()))
+                .concat()
+        });
+        println!("{name:26} {steps}   {arrivals}");
+    }
+    Ok(())
+}
