@@ -3,6 +3,7 @@
 mod check;
 mod device;
 mod flags;
+mod measure;
 mod pace;
 mod precision;
 mod serve;
@@ -30,6 +31,10 @@ enum Command {
     Serve(Box<flags::Serve>),
     /// Compare each kernel with the portable CPU one, and time a GPU's against its limits
     Check(check::Flags),
+    /// Measure any OpenAI-compatible server under load
+    Bench(Box<paceline_bench::bench::Flags>),
+    /// Predict a server's latency, capacity and cost from its step costs
+    Plan(Box<paceline_bench::plan::Flags>),
 }
 
 fn main() -> ExitCode {
@@ -39,14 +44,15 @@ fn main() -> ExitCode {
     log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
 
     let result = match cli.command {
-        Command::Serve(flags) => serve::run(&flags),
-        Command::Check(flags) => check::run(&flags),
+        Command::Serve(flags) => serve::run(&flags).map(|()| ExitCode::SUCCESS),
+        Command::Check(flags) => check::run(&flags).map(|()| ExitCode::SUCCESS),
+        Command::Bench(flags) => measure::bench(&flags),
+        Command::Plan(flags) => measure::plan(&flags),
     };
-    if let Err(error) = result {
+    result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
-        return ExitCode::FAILURE;
-    }
-    ExitCode::SUCCESS
+        ExitCode::FAILURE
+    })
 }
 
 /// Reads `--max_model_len` as `--max-model-len`, as vLLM does.

@@ -1,0 +1,160 @@
+//! `paceline bench`
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use serde_json::{Value, json};
+
+use crate::Ending;
+use crate::experiment::{Driver, Experiment};
+use crate::flags::{FindTokenizer, GoalFlags, LoadFlags, ServerFlags};
+use crate::goal::Targets;
+use crate::http::{Clock, Endpoint, HttpDriver, Options, Target, masked};
+use crate::quality::Quality;
+use crate::report::{Report, Warmup};
+use crate::workload::{Arrivals, Ask, Mix, Workload, key_of};
+use crate::write::OutputFlags;
+
+/// A warm-up request has a prompt like the runs', and at most this long a reply.
+const WARMUP_OUTPUT: usize = 8;
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    server: ServerFlags,
+    #[command(flatten)]
+    load: LoadFlags,
+    /// Requests to send first and leave out, besides a few that probe the server
+    #[arg(long, default_value_t = 1, value_name = "N", help_heading = "Load")]
+    warmup: u16,
+    #[command(flatten)]
+    goal: GoalFlags,
+    /// Record the answers to a few prompts, so that this result can be a baseline
+    #[arg(long, help_heading = "Quality")]
+    quality: bool,
+    /// Compare answers with a result that has --quality, or with another server
+    #[arg(long, value_name = "FILE|URL", help_heading = "Quality")]
+    baseline: Option<String>,
+    /// The model at a baseline's URL [default: its first]
+    #[arg(long, requires = "baseline", value_name = "MODEL", help_heading = "Quality")]
+    baseline_model: Option<String>,
+    /// The key for a baseline's URL, which never gets --api-key
+    #[arg(long, env = "BASELINE_API_KEY", hide_env_values = true, value_name = "KEY", help_heading = "Quality")]
+    baseline_api_key: Option<String>,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
+    let baseline_file = flags.baseline.as_deref().filter(|name| !name.contains("://")).map(Path::new);
+    let output = flags.output.open(&[flags.load.trace.as_deref(), baseline_file])?;
+    let Some(url) = &flags.server.url else {
+        ensure!(output.has_stored_results(), "give the server's --url, or stored results to --compare");
+        return output.write(None).map(|()| Ending::Finished);
+    };
+    let (trace, stored_baseline) = (flags.load.read_trace()?, baseline_file.map(read_baseline).transpose()?);
+    let mut options = flags.server.options(find_tokenizer)?;
+    options.endpoint = options.endpoint.or(stored_baseline.as_ref().map(|(_, quality)| quality.endpoint));
+    if trace.as_ref().is_some_and(|trace| trace.has_messages()) {
+        ensure!(
+            options.endpoint != Some(Endpoint::Completions),
+            "the trace has `messages`, which need --endpoint chat"
+        );
+        options.endpoint = Some(Endpoint::Chat);
+    }
+    // Small enough for any reader of JSON.
+    let seed = flags.load.seed.unwrap_or_else(|| rand::random::<u32>().into());
+
+    let (clock, started) = (Clock::start()?, Instant::now());
+    let connecting = async {
+        let mut target = Target::find(flags.server.client(url)?, options).await?;
+        let mixes = flags.load.mixes(trace.clone(), target.subject.context_len)?;
+        target.prepare(seed).await?;
+        let quality = check_quality(flags, &target, stored_baseline).await?;
+        anyhow::Ok((Arc::new(target), mixes, quality))
+    };
+    let Some((target, mixes, quality)) = clock.wait(connecting).transpose()? else { return Ok(Ending::Interrupted) };
+    let goal = flags.goal.goal(Targets::of_stats(&target.stats), target.subject.hourly_cost);
+    ensure!(
+        goal.targets.is_set() || !flags.load.search,
+        "--search needs --ttft-target, --tps-target or --total-target"
+    );
+    let notes: Vec<String> = trace.iter().flat_map(|trace| &trace.notes).chain(&target.notes).cloned().collect();
+
+    let mut driver = HttpDriver { clock: &clock, target: Arc::clone(&target) };
+    driver.run(warm_up(&mixes[0], flags.warmup.into(), seed), "warm-up");
+    let warmup = Warmup { requests: target.sent.load(Ordering::Relaxed), seconds: started.elapsed().as_secs_f64() };
+    let mut experiment = Experiment::new(&mut driver, &flags.load, goal, seed);
+    mixes.iter().for_each(|mix| experiment.run_all(mix));
+
+    let mut settings = flags.load.stamp(&mixes, &goal);
+    settings["url"] = target.client.address.to_string().into();
+    settings["request"] = json!(target.dialect);
+    let extra_body = masked(&flags.server.extra_body()?.into(), &mut Vec::new()).to_string();
+    settings["extra_body"] = serde_json::from_str(&target.client.secrets.hide(&extra_body)).unwrap_or_default();
+    let subject = flags.server.describe(target.subject.clone(), &goal);
+    let report = Report {
+        warmup,
+        notes,
+        quality,
+        interrupted: clock.is_interrupted(),
+        scheduler: latest_scheduler(&clock, &target),
+        runs: experiment.runs,
+        searches: experiment.searches,
+        ..Report::new(subject, flags.output.label.as_deref(), settings, seed)
+    };
+    output.write(Some(&report))?;
+    if report.interrupted { Ok(Ending::Interrupted) } else { report.require_a_reply().map(|()| Ending::Finished) }
+}
+
+fn read_baseline(path: &Path) -> Result<(String, Quality)> {
+    let Report { label, quality, .. } =
+        Report::read(path).context("the --baseline is neither a result nor an http(s):// URL")?;
+    let Some(quality) = quality else {
+        bail!("{} has no answers; measure the baseline with --quality", path.display())
+    };
+    Ok((label, quality))
+}
+
+async fn check_quality(
+    flags: &Flags,
+    target: &Target,
+    mut baseline: Option<(String, Quality)>,
+) -> Result<Option<Quality>> {
+    if let (None, Some(url)) = (&baseline, &flags.baseline) {
+        let (model, endpoint) = (flags.baseline_model.clone(), Some(target.dialect.endpoint));
+        let asking = async {
+            let client = flags.server.client_with_key(url, flags.baseline_api_key.as_deref())?;
+            let mut other = Target::find(client, Options { model, endpoint, ..Options::default() }).await?;
+            other.prepare(0).await?;
+            anyhow::Ok((other.client.address.to_string(), Quality::ask(&other).await?))
+        };
+        baseline = Some(asking.await.context("cannot use the --baseline")?);
+    }
+    if baseline.is_none() && !flags.quality {
+        return Ok(None);
+    }
+    let mut quality = Quality::ask(target).await?;
+    baseline.map(|(name, answers)| quality.compare(&answers, &name)).transpose()?;
+    Ok(Some(quality))
+}
+
+fn warm_up(mix: &Mix, requests: usize, seed: u64) -> Workload {
+    // Made-up text, so that a trace's own prompts are not in the cache when their turn comes.
+    let shorten = |(number, ask): (usize, Ask)| {
+        [Ask::made_up(number, ask.prompt.tokens(), ask.output_len.min(WARMUP_OUTPUT))].into()
+    };
+    let conversations = mix.conversations(seed).flatten().enumerate().map(shorten);
+    Workload::new(Box::new(conversations), Arrivals::Closed { users: 1 }, requests, None, key_of((seed, "warm-up")))
+}
+
+/// With what the server has learnt from these runs, unless it no longer answers.
+fn latest_scheduler(clock: &Clock, target: &Target) -> Option<Value> {
+    let first = target.stats.get("scheduler")?;
+    let latest = clock.wait(target.client.json(target.client.address.root("/stats"), None)).and_then(Result::ok);
+    Some(latest.as_ref().and_then(|stats| stats.get("scheduler")).unwrap_or(first).clone())
+}

@@ -1,0 +1,211 @@
+//! Turns the load flags into runs, on either driver.
+
+use std::time::Duration;
+
+use crate::flags::parse::MOST_REQUESTS;
+use crate::flags::{LoadFlags, Scenario};
+use crate::goal::{Goal, Targets};
+use crate::record::{Observed, Record};
+use crate::search::Search;
+use crate::summary::{Distribution, Run, Score};
+use crate::text::{count_of, short};
+use crate::warnings;
+use crate::workload::{Arrivals, Mix, Workload, key_of, random_starts};
+
+const QUERY_SIZE: usize = 8;
+const SERVER_ATTAINMENT: f64 = 0.99;
+const SWEEP_USERS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
+/// The default sweep starts requests for this long in each run, and starts no run that would end after the whole.
+const SWEEP_RUN: Duration = Duration::from_secs(3);
+const SWEEP_SECONDS: f64 = 40.0;
+
+pub trait Driver {
+    fn run(&mut self, workload: Workload, label: &str) -> Observed;
+
+    fn is_interrupted(&self) -> bool {
+        false
+    }
+
+    /// How many requests an open loop needs, unless a flag says.
+    fn usual_requests(&self, rate: f64) -> usize;
+}
+
+#[derive(Clone, Copy)]
+pub enum Load {
+    Users(usize),
+    Rate(f64),
+    MultiStream,
+    Offline,
+    Replay,
+}
+
+pub struct Experiment<'a> {
+    driver: &'a mut dyn Driver,
+    pub flags: &'a LoadFlags,
+    pub goal: Goal,
+    seed: u64,
+    pub runs: Vec<Run>,
+    pub searches: Vec<Search>,
+}
+
+impl<'a> Experiment<'a> {
+    pub fn new(driver: &'a mut dyn Driver, flags: &'a LoadFlags, goal: Goal, seed: u64) -> Self {
+        Self { driver, flags, goal, seed, runs: Vec::new(), searches: Vec::new() }
+    }
+
+    /// Every load that the flags name; with none, a trace's own times or a short sweep.
+    pub fn run_all(&mut self, mix: &Mix) {
+        let flags = self.flags;
+        self.sweep(mix, flags.concurrency.iter().map(|&users| Load::Users(users)));
+        if !flags.scenario.contains(&Scenario::Server) {
+            self.sweep(mix, flags.rate.iter().map(|&rate| Load::Rate(rate)));
+        }
+        if flags.search {
+            self.search(mix);
+        }
+        flags.scenario.iter().for_each(|&scenario| self.scenario(mix, scenario));
+        match mix {
+            _ if flags.names_a_load() => {}
+            Mix::Trace(trace) => _ = self.run(mix, if trace.has_times() { Load::Replay } else { Load::Users(1) }),
+            Mix::Shape(_) => self.short_sweep(mix),
+        }
+    }
+
+    /// `None` after Ctrl-C, or if the server has never answered.
+    pub fn run(&mut self, mix: &Mix, load: Load) -> Option<&mut Run> {
+        self.run_limited(mix, load, self.flags.requests, self.flags.duration)
+    }
+
+    pub fn run_limited(
+        &mut self,
+        mix: &Mix,
+        load: Load,
+        requests: Option<usize>,
+        duration: Option<Duration>,
+    ) -> Option<&mut Run> {
+        if self.driver.is_interrupted() || (!self.runs.is_empty() && self.runs.iter().all(|run| run.completed == 0)) {
+            return None;
+        }
+        let requests = requests.unwrap_or_else(|| self.usual_requests(mix, load, duration));
+        let arrivals = self.arrivals(mix, load, requests);
+        let workload = Workload::new(
+            mix.conversations(self.seed),
+            arrivals,
+            requests,
+            duration,
+            key_of((self.seed, self.runs.len())),
+        );
+        let (kind, label) = match load {
+            Load::Users(users) => ("concurrency", count_of(users, "user")),
+            Load::Rate(rate) => ("rate", format!("{} req/s", short(rate))),
+            Load::MultiStream => ("multi-stream", "multi-stream".into()),
+            Load::Offline => ("offline", "offline".into()),
+            Load::Replay => ("trace", "replay".into()),
+        };
+        let mut run = Run::of(self.driver.run(workload, &label), &self.goal);
+        (run.load, run.label, run.shape) = (kind.into(), label, mix.name().into());
+        match load {
+            Load::Users(users) => run.concurrency = users,
+            Load::Rate(rate) => run.rate = Some(rate),
+            _ => {}
+        }
+        run.warnings = warnings::of_run(&run, mix.shares_prefixes());
+        self.runs.push(run);
+        self.runs.last_mut()
+    }
+
+    fn usual_requests(&self, mix: &Mix, load: Load, duration: Option<Duration>) -> usize {
+        let usual = match (load, duration, mix) {
+            (Load::Rate(rate), Some(time), _) => (rate * time.as_secs_f64()).ceil() as usize,
+            (Load::Users(_) | Load::MultiStream, Some(_), _) => MOST_REQUESTS,
+            (Load::Rate(rate), None, _) => self.driver.usual_requests(rate),
+            (_, _, Mix::Trace(trace)) => trace.len(),
+            (Load::Users(users), None, _) => (users * mix.turns().max(4)).max(8),
+            (Load::MultiStream | Load::Offline | Load::Replay, ..) => 8 * QUERY_SIZE * mix.turns(),
+        };
+        usual.clamp(1, MOST_REQUESTS)
+    }
+
+    fn arrivals(&self, mix: &Mix, load: Load, requests: usize) -> Arrivals {
+        let conversations = requests.div_ceil(mix.turns());
+        match (load, mix) {
+            (Load::Users(users), _) => Arrivals::Closed { users },
+            (Load::MultiStream, _) => Arrivals::Groups { size: QUERY_SIZE },
+            (Load::Rate(rate), _) => {
+                let rate = rate / mix.turns() as f64;
+                Arrivals::Open(random_starts(conversations, rate, self.flags.burstiness, key_of(self.seed)))
+            }
+            (Load::Replay, Mix::Trace(trace)) => {
+                Arrivals::Open(trace.starts(self.flags.speed).take(requests).collect())
+            }
+            (Load::Offline | Load::Replay, _) => Arrivals::Open(vec![Duration::ZERO; conversations].into()),
+        }
+    }
+
+    fn sweep(&mut self, mix: &Mix, loads: impl Iterator<Item = Load>) {
+        let first = self.runs.len();
+        loads.for_each(|load| _ = self.run(mix, load));
+        self.mark_outliers(first);
+    }
+
+    fn short_sweep(&mut self, mix: &Mix) {
+        let (first, mut seconds) = (self.runs.len(), 0.0);
+        let is_sized = self.flags.requests.is_some() || self.flags.duration.is_some();
+        for users in SWEEP_USERS.into_iter().filter(|&users| self.flags.requests.is_none_or(|most| users <= most)) {
+            let (load, requests) = (Load::Users(users), Some(self.usual_requests(mix, Load::Users(users), None)));
+            // A deadline would cut every conversation after its first turns.
+            let run = if is_sized || mix.turns() > 1 {
+                self.run(mix, load)
+            } else {
+                self.run_limited(mix, load, requests, Some(SWEEP_RUN))
+            };
+            let Some(run) = run else { break };
+            seconds += run.duration_s;
+            if !is_sized && seconds + 2.0 * run.duration_s > SWEEP_SECONDS {
+                break;
+            }
+        }
+        self.mark_outliers(first);
+    }
+
+    /// Outliers show only among runs of rising load.
+    fn mark_outliers(&mut self, first: usize) {
+        let whole = self.runs[first..].iter().take_while(|run| run.interrupted == 0).count();
+        let runs = &mut self.runs[first..first + whole];
+        if runs.is_sorted_by_key(|run| run.rate.unwrap_or(run.concurrency as f64)) {
+            warnings::mark_outliers(runs);
+        }
+    }
+
+    fn scenario(&mut self, mix: &Mix, scenario: Scenario) {
+        let (load, name, score): (_, _, fn(&Run) -> Option<f64>) = match scenario {
+            Scenario::SingleStream => {
+                (Load::Users(1), "single-stream: p90 of total time in ms", |run| run.total_ms.p90)
+            }
+            Scenario::MultiStream => (Load::MultiStream, "multi-stream: p99 of a query's time in ms", query_p99),
+            Scenario::Offline => (Load::Offline, "offline: tokens/s", |run| Some(run.tokens_per_second)),
+            Scenario::Server => return self.server_scenario(mix),
+        };
+        if let Some(run) = self.run(mix, load) {
+            run.score = score(run).map(|value| Score { name: name.into(), value });
+        }
+    }
+
+    fn server_scenario(&mut self, mix: &Mix) {
+        let usual = self.goal;
+        self.goal.targets = usual.targets.or(Targets::USUAL);
+        self.goal.attainment = usual.attainment.or(Some(SERVER_ATTAINMENT));
+        if self.flags.rate.is_empty() {
+            self.search(mix)
+        } else {
+            self.best_of(mix, &self.flags.rate)
+        }
+        self.goal = usual;
+    }
+}
+
+fn query_p99(run: &Run) -> Option<f64> {
+    let time = |query: &[Record]| query.iter().map(Record::end_ms).fold(0.0, f64::max) - query[0].start_ms;
+    let whole = run.requests.chunks(QUERY_SIZE).filter(|query| query.iter().all(|record| record.error.is_none()));
+    Distribution::of(whole.map(time)).p99
+}

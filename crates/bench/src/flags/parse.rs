@@ -1,0 +1,76 @@
+//! The values of flags.
+
+use std::time::Duration;
+
+use crate::workload::Lengths;
+
+pub const MOST_TOKENS: usize = 1 << 24;
+pub const MOST_REQUESTS: usize = 10_000_000;
+const MOST_USERS: usize = 100_000;
+
+fn within<T: std::str::FromStr + PartialOrd>(text: &str, range: std::ops::RangeInclusive<T>) -> Option<T> {
+    text.trim().parse().ok().filter(|value| range.contains(value))
+}
+
+pub fn users(text: &str) -> Result<usize, String> {
+    within(text, 1..=MOST_USERS).ok_or_else(|| format!("expected a number from 1 to {MOST_USERS}"))
+}
+
+pub fn requests(text: &str) -> Result<usize, String> {
+    within(text, 1..=MOST_REQUESTS).ok_or_else(|| format!("expected a number from 1 to {MOST_REQUESTS}"))
+}
+
+pub fn tokens(text: &str) -> Result<usize, String> {
+    within(text, 0..=MOST_TOKENS).ok_or_else(|| format!("expected up to {MOST_TOKENS} tokens"))
+}
+
+pub fn turns(text: &str) -> Result<usize, &'static str> {
+    within(text, 1..=1000).ok_or("expected a number from 1 to 1000")
+}
+
+pub fn lengths(text: &str) -> Result<Lengths, String> {
+    let (least, most) = text.split_once('-').unwrap_or((text, text));
+    let range = within(least, 1..=MOST_TOKENS).and_then(|least| Some((least, within(most, least..=MOST_TOKENS)?)));
+    range
+        .map(|(least, most)| Lengths { least, most })
+        .ok_or_else(|| format!("expected tokens from 1 to {MOST_TOKENS}, such as 1024 or 800-1024"))
+}
+
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    within(text, 1e-3..=1e6).ok_or("expected a number from 0.001 to 1000000")
+}
+
+pub fn dollars(text: &str) -> Result<f64, &'static str> {
+    within(text.trim_start_matches('$'), 0.0..=1e9).ok_or("expected dollars, such as 2.50")
+}
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    let percent = within(text.trim_end_matches('%'), 1.0..=100.0).filter(|&value| value > 1.0 || text.ends_with('%'));
+    percent
+        .map(|percent: f64| percent / 100.0)
+        .or(within(text, 0.01..=1.0))
+        .ok_or("expected a share, such as 0.95 or 95%")
+}
+
+/// A bare number is seconds.
+pub fn time(text: &str) -> Result<Duration, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let units = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds =
+        units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * unit));
+    let seconds = seconds.filter(|seconds| (0.0..=30.0 * 86_400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a time of up to 30 days, such as 500ms, 30s or 2min")
+}
+
+pub fn some_time(text: &str) -> Result<Duration, &'static str> {
+    time(text).and_then(|time| if time.is_zero() { Err("expected a time above 0") } else { Ok(time) })
+}
+
+/// `500` could be meant as milliseconds, so it is not taken for seconds.
+pub fn time_with_unit(text: &str) -> Result<Duration, &'static str> {
+    if text.trim().parse::<f64>().is_ok() {
+        Err("expected a time with its unit, such as 500ms or 2s")
+    } else {
+        some_time(text)
+    }
+}

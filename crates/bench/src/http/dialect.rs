@@ -1,0 +1,86 @@
+//! The body of a request, with only the fields that this server takes.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Endpoint {
+    Completions,
+    Chat,
+}
+
+/// A field that makes a measurement better, and that some servers refuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Extension {
+    IncludeUsage,
+    ContinuousUsageStats,
+    IgnoreEos,
+    CacheSalt,
+    Temperature,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Dialect {
+    pub endpoint: Endpoint,
+    pub length_field: &'static str,
+    pub extensions: Vec<Extension>,
+}
+
+pub enum Content<'a> {
+    Text(&'a str),
+    Messages(&'a Value),
+}
+
+impl Endpoint {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Completions => "/completions",
+            Self::Chat => "/chat/completions",
+        }
+    }
+}
+
+impl Extension {
+    pub const ALL: [Self; 5] =
+        [Self::IncludeUsage, Self::ContinuousUsageStats, Self::IgnoreEos, Self::CacheSalt, Self::Temperature];
+}
+
+impl Dialect {
+    pub fn full(endpoint: Endpoint) -> Self {
+        Self { endpoint, length_field: "max_tokens", extensions: Extension::ALL.into() }
+    }
+
+    /// A field of `extra` replaces ours, and removes it if it is null.
+    pub fn body(
+        &self,
+        model: &str,
+        content: Content,
+        max_tokens: usize,
+        salt: &str,
+        extra: &Map<String, Value>,
+    ) -> Value {
+        let mut body = json!({"model": model, "stream": true, self.length_field: max_tokens});
+        match (content, self.endpoint) {
+            (Content::Text(text), Endpoint::Completions) => body["prompt"] = text.into(),
+            (Content::Text(text), Endpoint::Chat) => body["messages"] = json!([{"role": "user", "content": text}]),
+            (Content::Messages(messages), _) => body["messages"] = messages.clone(),
+        }
+        for extension in &self.extensions {
+            match extension {
+                Extension::IncludeUsage => body["stream_options"]["include_usage"] = true.into(),
+                Extension::ContinuousUsageStats => body["stream_options"]["continuous_usage_stats"] = true.into(),
+                Extension::IgnoreEos => body["ignore_eos"] = true.into(),
+                Extension::CacheSalt => body["cache_salt"] = salt.into(),
+                Extension::Temperature => body["temperature"] = 0.into(),
+            }
+        }
+        if let Value::Object(fields) = &mut body {
+            fields.extend(extra.clone());
+            fields.retain(|_, value| !value.is_null());
+        }
+        body
+    }
+}

@@ -1,0 +1,142 @@
+//! Plays a workload through the real scheduler, on a virtual clock.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use paceline_core::{RequestId, Row, TokenId};
+use paceline_scheduler::{Event, Request, RowResult, Scheduler, Snapshot, Timeline, Work};
+
+use crate::experiment::Driver;
+use crate::record::{Observed, Outcome, Record, ms};
+use crate::workload::{Conversation, Due, Prompt, Segment, Workload, key_of};
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(250);
+const LONGEST_STEP: Duration = Duration::from_secs(3600);
+/// An open loop has this many requests for each slot, and at least this many, so that its queue settles.
+const REQUESTS_PER_SLOT: usize = 4;
+const LEAST_REQUESTS: usize = 300;
+
+#[derive(Clone)]
+pub struct Simulation {
+    pub snapshot: Snapshot,
+    context_len: Option<usize>,
+}
+
+/// One run.
+struct World<'a> {
+    simulation: &'a Simulation,
+    scheduler: Scheduler,
+    workload: Workload,
+    /// Each request's asked length, and the rest of its conversation.
+    live: HashMap<RequestId, (usize, Conversation)>,
+    observed: Observed,
+    now: Duration,
+}
+
+impl Simulation {
+    pub fn new(snapshot: Snapshot, context_len: Option<usize>) -> Result<Self> {
+        snapshot.scheduler()?;
+        let step = snapshot.costs.typical(Work::new(0, 1, 1));
+        ensure!(step.is_some_and(|time| !time.is_zero() && time < LONGEST_STEP), "it has no usable step costs");
+        Ok(Self { snapshot, context_len })
+    }
+
+    pub fn longest_request(&self) -> usize {
+        self.context_len.unwrap_or(usize::MAX).min(self.snapshot.cache.tokens())
+    }
+
+    pub fn step_time(&self, work: Work) -> Duration {
+        self.snapshot.costs.typical(work).unwrap_or_default().clamp(Duration::from_micros(1), LONGEST_STEP)
+    }
+}
+
+impl Driver for Simulation {
+    fn run(&mut self, workload: Workload, _label: &str) -> Observed {
+        let scheduler = self.snapshot.scheduler().expect("it was checked at the start");
+        let (live, observed, now) = Default::default();
+        World { simulation: self, scheduler, workload, live, observed, now }.play()
+    }
+
+    fn usual_requests(&self, _rate: f64) -> usize {
+        LEAST_REQUESTS.max(REQUESTS_PER_SLOT * self.snapshot.config.max_running.min(1024))
+    }
+}
+
+impl World<'_> {
+    fn play(mut self) -> Observed {
+        let mut next_sample = Duration::ZERO;
+        loop {
+            self.admit_arrivals();
+            let Some(step) = self.scheduler.plan(self.now) else {
+                let Some(due) = self.workload.next_due() else { return self.observed };
+                self.now = self.now.max(due);
+                continue;
+            };
+            self.now += self.simulation.step_time(step.rows.iter().map(Work::of_row).sum());
+            // As on a server, these are judged while the step runs.
+            self.admit_arrivals();
+            if self.now >= next_sample {
+                self.observed.queue_depths.push(self.scheduler.load(self.now).waiting as f64);
+                next_sample = self.now + SAMPLE_EVERY;
+            }
+            self.scheduler.commit(&step.rows.iter().map(result).collect::<Vec<_>>(), self.now);
+            for event in self.scheduler.take_events() {
+                if let Event::Ended { request, timeline } = event {
+                    self.end(request, &timeline);
+                }
+            }
+            self.now += self.simulation.snapshot.costs.between_steps(step.rows.len()).min(LONGEST_STEP);
+        }
+    }
+
+    fn admit_arrivals(&mut self) {
+        while let Some(Due { at, ask, rest }) = self.workload.take_due(self.now) {
+            let (tokens, most) = (ask.prompt.tokens() + ask.output_len, self.simulation.longest_request());
+            let added = if tokens > most {
+                Err(format!("a prompt and its reply are longer than the context of {most} tokens"))
+            } else {
+                let request = Request::greedy(&token_ids(&ask.prompt), ask.output_len);
+                self.scheduler.add(&request, at).map_err(|refusal| refusal.to_string())
+            };
+            match added {
+                Ok(id) => _ = self.live.insert(id, (ask.output_len, rest)),
+                Err(error) => {
+                    let refused =
+                        Record { start_ms: ms(at), outcome: Outcome::Error, error: Some(error), ..Record::default() };
+                    self.observed.records.push(refused);
+                    // A user who is refused comes back a moment later, or virtual time would stand still.
+                    self.workload.ended(rest, self.now + Duration::from_millis(1));
+                }
+            }
+        }
+    }
+
+    fn end(&mut self, request: RequestId, timeline: &Timeline) {
+        let Some((asked_output_tokens, rest)) = self.live.remove(&request) else { return };
+        self.workload.ended(rest, self.now);
+        self.observed.records.push(Record {
+            start_ms: ms(timeline.arrived),
+            total_ms: ms(self.now - timeline.arrived),
+            input_tokens: timeline.prompt_tokens,
+            cached_tokens: timeline.cached_tokens,
+            output_tokens: timeline.output_tokens(),
+            asked_output_tokens,
+            token_ms: timeline.choices[0].iter().map(|token| ms(token.at - timeline.arrived)).collect(),
+            ..Record::default()
+        });
+    }
+}
+
+fn result(row: &Row) -> RowResult {
+    RowResult { tokens: row.draw.iter().map(|_| TokenId(0)).collect(), ..RowResult::default() }
+}
+
+fn token_ids(prompt: &Prompt) -> Vec<TokenId> {
+    let ids = |Segment { key, tokens }| (0..tokens).map(move |at| TokenId(key.rotate_left(at as u32) as u32));
+    match prompt {
+        Prompt::Made(segments) => segments.iter().copied().flat_map(ids).collect(),
+        Prompt::Text(text) => ids(Segment { key: key_of(text), tokens: prompt.tokens() }).collect(),
+        Prompt::Messages(all) => ids(Segment { key: key_of(all.to_string()), tokens: prompt.tokens() }).collect(),
+    }
+}

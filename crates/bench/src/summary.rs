@@ -1,0 +1,214 @@
+//! One run's figures, from its records.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::goal::{Goal, Targets};
+use crate::record::{CountedBy, Observed, Outcome, Record};
+use crate::warnings::Warning;
+
+/// A wait is a stall from this many median waits on, and from this time.
+const STALL_WAITS: f64 = 3.0;
+const SHORTEST_STALL_MS: f64 = 50.0;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub label: String,
+    pub shape: String,
+    /// `concurrency`, `rate`, `multi-stream`, `offline` or `trace`.
+    pub load: String,
+    /// The users of a closed loop; otherwise the most requests that were open at once.
+    pub concurrency: usize,
+    /// The requests per second that an open loop offered.
+    pub rate: Option<f64>,
+    /// In a plan, that rate over the highest that the server can sustain.
+    pub utilization: Option<f64>,
+    pub completed: usize,
+    pub errors: usize,
+    pub interrupted: usize,
+    pub error_messages: BTreeMap<String, usize>,
+    pub duration_s: f64,
+    pub ttft_ms: Distribution,
+    pub itl_ms: Distribution,
+    pub total_ms: Distribution,
+    pub stalls: Stalls,
+    pub user_tokens_per_second: Distribution,
+    pub tokens_per_second: f64,
+    pub tokens_per_second_per_gpu: f64,
+    pub input_tokens_per_second: f64,
+    pub requests_per_second: f64,
+    pub input_tokens: usize,
+    pub cached_tokens: usize,
+    pub output_tokens: usize,
+    pub counted_by: Option<CountedBy>,
+    pub goodput: Goodput,
+    pub cost: Option<Cost>,
+    pub queue_depth: Option<Distribution>,
+    pub client_lag_ms: Distribution,
+    /// The one figure of an MLPerf-style scenario.
+    pub score: Option<Score>,
+    pub warnings: Vec<Warning>,
+    pub requests: Vec<Record>,
+}
+
+/// Percentiles are interpolated between the nearest samples.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Distribution {
+    pub count: usize,
+    pub mean: Option<f64>,
+    pub p5: Option<f64>,
+    pub p50: Option<f64>,
+    pub p90: Option<f64>,
+    pub p95: Option<f64>,
+    pub p99: Option<f64>,
+    pub max: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stalls {
+    pub count: usize,
+    pub threshold_ms: f64,
+    pub longest_wait_ms: Option<f64>,
+}
+
+/// The requests that completed and met every target.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Goodput {
+    pub targets: Targets,
+    pub ratio: f64,
+    pub requests_per_second: f64,
+    pub tokens_per_second: f64,
+}
+
+/// In dollars.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cost {
+    pub total: f64,
+    pub per_million_output_tokens: f64,
+    /// Input and output together.
+    pub per_million_tokens: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Score {
+    pub name: String,
+    pub value: f64,
+}
+
+impl Distribution {
+    pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
+        let mut samples: Vec<f64> = samples.into_iter().collect();
+        samples.sort_unstable_by(f64::total_cmp);
+        let Some(last) = samples.len().checked_sub(1) else { return Self::default() };
+        let [p5, p50, p90, p95, p99, max] = [0.05, 0.5, 0.9, 0.95, 0.99, 1.0].map(|share| {
+            let rank = share * last as f64;
+            let (below, above) = (samples[rank.floor() as usize], samples[rank.ceil() as usize]);
+            Some(rounded(below + (above - below) * rank.fract()))
+        });
+        let mean = Some(rounded(samples.iter().sum::<f64>() / samples.len() as f64));
+        Self { count: samples.len(), mean, p5, p50, p90, p95, p99, max }
+    }
+}
+
+impl Run {
+    /// Failed requests count as errors and as misses, and in no other figure.
+    pub fn of(observed: Observed, goal: &Goal) -> Self {
+        let Observed { mut records, queue_depths, client_lags_ms } = observed;
+        records.sort_by(|a, b| a.start_ms.total_cmp(&b.start_ms));
+        let with = |outcome| records.iter().filter(move |record| record.outcome == outcome);
+        let served = || records.iter().filter(|record| record.outcome != Outcome::Error);
+        let sum = |tokens: fn(&Record) -> usize| served().map(tokens).sum::<usize>();
+
+        let end_ms = records.iter().map(Record::end_ms).fold(0.0, f64::max);
+        let duration_s = (end_ms - records.first().map_or(0.0, |first| first.start_ms)) / 1000.0;
+        let per_second = |count: usize| if duration_s > 0.0 { count as f64 / duration_s } else { 0.0 };
+        let (completed, errors) = (with(Outcome::Completed).count(), with(Outcome::Error).count());
+        let (input_tokens, output_tokens) = (sum(|r| r.input_tokens), sum(|r| r.output_tokens));
+        let good: Vec<&Record> = served().filter(|record| goal.targets.are_met_by(record)).collect();
+        let mut error_messages = BTreeMap::new();
+        for message in records.iter().filter_map(|record| record.error.clone()) {
+            *error_messages.entry(message).or_default() += 1;
+        }
+
+        let mut run = Self {
+            concurrency: most_at_once(&records),
+            completed,
+            errors,
+            interrupted: with(Outcome::Interrupted).count(),
+            error_messages,
+            duration_s,
+            ttft_ms: Distribution::of(served().filter_map(Record::ttft_ms)),
+            itl_ms: Distribution::of(served().flat_map(Record::gaps_ms)),
+            total_ms: Distribution::of(with(Outcome::Completed).map(|record| record.total_ms)),
+            stalls: Stalls::of(&served().flat_map(Record::waits).map(|(wait, _)| wait).collect::<Vec<_>>()),
+            user_tokens_per_second: Distribution::of(served().filter_map(Record::tokens_per_second)),
+            tokens_per_second: per_second(output_tokens),
+            tokens_per_second_per_gpu: per_second(output_tokens) / goal.gpus as f64,
+            input_tokens_per_second: per_second(input_tokens),
+            requests_per_second: per_second(completed),
+            input_tokens,
+            cached_tokens: sum(|record| record.cached_tokens),
+            output_tokens,
+            counted_by: with(Outcome::Completed).map(|record| record.counted_by).max(),
+            goodput: Goodput {
+                targets: goal.targets,
+                ratio: good.len() as f64 / (completed + errors).max(1) as f64,
+                requests_per_second: per_second(good.len()),
+                tokens_per_second: per_second(good.iter().map(|record| record.output_tokens).sum()),
+            },
+            queue_depth: (!queue_depths.is_empty()).then(|| Distribution::of(queue_depths)),
+            client_lag_ms: Distribution::of(records.iter().map(|record| record.late_ms).chain(client_lags_ms)),
+            ..Self::default()
+        };
+        run.cost = Cost::of(&run, goal);
+        run.requests = records;
+        run
+    }
+}
+
+impl Stalls {
+    fn of(waits: &[f64]) -> Self {
+        let all = Distribution::of(waits.iter().copied());
+        let threshold_ms = rounded(SHORTEST_STALL_MS.max(STALL_WAITS * all.p50.unwrap_or(0.0)));
+        Self {
+            count: waits.iter().filter(|&&wait| wait >= threshold_ms).count(),
+            threshold_ms,
+            longest_wait_ms: all.max,
+        }
+    }
+}
+
+impl Cost {
+    fn of(run: &Run, goal: &Goal) -> Option<Self> {
+        let (cached, output) = (run.cached_tokens as f64, run.output_tokens as f64);
+        let computed = run.input_tokens.saturating_sub(run.cached_tokens) as f64;
+        let by_tokens =
+            goal.token_prices.map(|at| (computed * at.input + cached * at.cached + output * at.output) / 1e6);
+        let total = by_tokens.or(goal.hourly_cost.map(|hourly| hourly * run.duration_s / 3600.0))?;
+        (output > 0.0).then(|| Self {
+            total,
+            per_million_output_tokens: 1e6 * total / output,
+            per_million_tokens: 1e6 * total / (computed + cached + output),
+        })
+    }
+}
+
+/// `records` are in the order of their starts.
+fn most_at_once(records: &[Record]) -> usize {
+    let mut ends: Vec<f64> = records.iter().map(Record::end_ms).collect();
+    ends.sort_unstable_by(f64::total_cmp);
+    let open_at = |(index, record): (usize, &Record)| {
+        (index + 1).saturating_sub(ends.partition_point(|&end| end <= record.start_ms)).max(1)
+    };
+    records.iter().enumerate().map(open_at).max().unwrap_or(0)
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1e4).round() / 1e4
+}

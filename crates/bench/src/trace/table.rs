@@ -1,0 +1,156 @@
+//! Tables of times and lengths, as spreadsheets save them.
+
+use anyhow::{Context, Result, bail, ensure};
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+use super::columns::Column;
+use super::numbers::{decimal_mark, number, other_mark, token_count};
+use super::times::Times;
+use super::{Input, Parsed, Row};
+use crate::flags::parse::MOST_TOKENS;
+use crate::text::excerpt;
+use crate::workload::Prompt;
+
+const DELIMITERS: [u8; 4] = *b",;\t|";
+const MOST_TITLE_LINES: usize = 100;
+
+/// The cells of one column, without the rest of their rows.
+struct Cells {
+    name: String,
+    meaning: Column,
+    index: usize,
+    cells: Vec<String>,
+}
+
+pub fn parse(text: &str) -> Result<Parsed> {
+    let (lines_before, delimiter, header) = find_header(text)?;
+    let mut columns: Vec<Cells> = (header.iter().enumerate())
+        .filter_map(|(index, name)| {
+            Some(Cells { name: name.into(), meaning: Column::named(name)?, index, cells: vec![] })
+        })
+        .collect();
+    columns.sort_by_key(|column| Column::vagueness(&column.name));
+
+    let start: usize = text.split_inclusive('\n').take(lines_before).map(str::len).sum();
+    let (body, mut lines) = (&text[start..], Vec::new());
+    for record in records(body, delimiter) {
+        let record = record?;
+        // The reader's position is before the blank lines that it skipped.
+        let (byte, line) = record.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
+        let line = lines_before + line + body[byte..].bytes().take_while(|&byte| byte == b'\n').count();
+        if record.iter().all(str::is_empty) || record == header || record[0].starts_with('#') {
+            continue;
+        }
+        ensure!(
+            record.iter().skip(header.len()).all(str::is_empty),
+            "line {line} has {} cells and the header has {}; is a number with a comma not in quotes?",
+            record.len(),
+            header.len(),
+        );
+        lines.push(line);
+        columns.iter_mut().for_each(|column| column.cells.push(record.get(column.index).unwrap_or_default().into()));
+    }
+
+    let find = |meaning| columns.iter().find(|column| column.meaning == meaning);
+    let file_mark = columns.iter().find_map(Cells::decimal_mark);
+    let counts = |meaning| find(meaning).map(|column| column.counts(file_mark, &lines)).transpose();
+    let input = find(Column::Input).context("it has no column of input lengths")?;
+    let (outputs, cached) = (counts(Column::Output)?, counts(Column::Cached)?);
+    let inputs: Vec<Input> = if input.holds_prompts() {
+        input.cells.iter().map(|text| Input::Given(Prompt::Text(text.as_str().into()))).collect()
+    } else {
+        let cached = |row: usize| cached.as_ref().map_or(0, |cached| cached[row]);
+        let lengths = input.counts(file_mark, &lines)?.into_iter().enumerate();
+        lengths.map(|(row, tokens)| Input::of_lengths(tokens, cached(row))).collect()
+    };
+    let row = |(row, input): (usize, Input)| Row { input, output_len: outputs.as_ref().map(|outputs| outputs[row]) };
+    let rows = inputs.into_iter().enumerate().map(row).collect();
+
+    // A mark in a whole number separates thousands, so the other one is the decimal mark.
+    let grouping =
+        input.cells.iter().filter(|_| !input.holds_prompts()).flat_map(|cell| cell.chars()).find(|c| ",.".contains(*c));
+    let time = columns.iter().find(|column| matches!(column.meaning, Column::Time(_)));
+    let times = time.or(find(Column::Date)).map(|column| Times {
+        cells: match (time, find(Column::Date)) {
+            (Some(time), Some(date)) if time.cells.iter().all(|cell| is_time_of_day(cell)) => {
+                date.cells.iter().zip(&time.cells).map(|(date, time)| format!("{date} {time}")).collect()
+            }
+            _ => column.cells.clone(),
+        },
+        lines,
+        unit: if let Column::Time(unit) = column.meaning { unit } else { None },
+        decimal: column.decimal_mark().or(file_mark).or(grouping.map(other_mark)),
+        from_spreadsheet: true,
+    });
+    let mut notes = Vec::new();
+    if outputs.is_none() {
+        notes.push("no column of the trace is named like output_tokens, so replies have --output-len tokens".into());
+    }
+    if times.is_none() && header.len() > columns.len() {
+        notes.push("no column of the trace is named like timestamp, so it has no times to replay".into());
+    }
+    Ok(Parsed { rows, times, notes })
+}
+
+fn is_time_of_day(cell: &str) -> bool {
+    cell.find(':').is_some_and(|colon| colon <= 2)
+}
+
+fn records(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+    let mut builder = ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).trim(Trim::All).delimiter(delimiter);
+    builder.from_reader(text.as_bytes()).into_records()
+}
+
+/// The first line with the most known names, among them one for the input: how many lines come before it, its
+/// delimiter and its cells.
+fn find_header(text: &str) -> Result<(usize, u8, StringRecord)> {
+    let first = text.lines().find(|line| !line.trim().is_empty()).context("it is empty")?;
+    let stated =
+        first.trim_start_matches('"').to_ascii_lowercase().strip_prefix("sep=").and_then(|rest| rest.bytes().next());
+    let mut best = None;
+    for (number, line) in text.lines().enumerate().take(MOST_TITLE_LINES) {
+        for delimiter in stated.into_iter().chain(DELIMITERS) {
+            let Some(Ok(cells)) = records(line, delimiter).next() else { continue };
+            let known: Vec<Column> = cells.iter().filter_map(Column::named).collect();
+            if known.contains(&Column::Input) && best.as_ref().is_none_or(|(most, _)| known.len() > *most) {
+                best = Some((known.len(), (number, delimiter, cells)));
+            }
+        }
+    }
+    let Some((_, header)) = best else {
+        bail!(
+            "no header names a column of input lengths. Expected names such as `timestamp,input_tokens,output_tokens`; \
+             the file starts with `{}`",
+            excerpt(first),
+        );
+    };
+    Ok(header)
+}
+
+impl Cells {
+    fn decimal_mark(&self) -> Option<char> {
+        self.cells.iter().find_map(|cell| decimal_mark(cell))
+    }
+
+    fn holds_prompts(&self) -> bool {
+        Column::vagueness(&self.name) > 1 && self.cells.iter().all(|cell| cell.chars().any(char::is_alphabetic))
+    }
+
+    fn counts(&self, file_mark: Option<char>, lines: &[usize]) -> Result<Vec<usize>> {
+        // With three decimal places, every cell has the mark and three zeros.
+        let is_padded = |mark: &char| self.cells.iter().all(|cell| cell.ends_with(&format!("{mark}000")));
+        let decimal = self.decimal_mark().or(file_mark.filter(is_padded));
+        let count = |(cell, line): (&String, &usize)| {
+            let value =
+                if cell.is_empty() && self.meaning == Column::Cached { Some(0.0) } else { number(cell, decimal) };
+            value.and_then(token_count).with_context(|| {
+                let (name, cell) = (excerpt(&self.name), excerpt(cell));
+                format!(
+                    "line {line}: {name} is `{cell}`, which is not a whole number of tokens from 0 to {MOST_TOKENS}"
+                )
+            })
+        };
+        self.cells.iter().zip(lines).map(count).collect()
+    }
+}

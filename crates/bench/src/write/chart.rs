@@ -1,0 +1,162 @@
+//! Line charts as SVG, which need no script.
+
+use crate::text::{printable, short};
+
+const WIDTH: f64 = 640.0;
+const LEFT: f64 = 62.0;
+const RIGHT: f64 = 612.0;
+const TOP: f64 = 44.0;
+const BOTTOM: f64 = 340.0;
+const LEGEND_TOP: f64 = 402.0;
+const LEGEND_ROW: f64 = 19.0;
+const LEGEND_CHARS: usize = 84;
+/// Readable on light and on dark.
+pub const COLORS: [&str; 8] = ["#3b6ff0", "#e0761b", "#12a090", "#a35fe0", "#d9457a", "#7d9a1f", "#2aa3d6", "#9a7b52"];
+pub const INK: &str = "#768194";
+
+pub struct Chart {
+    pub title: &'static str,
+    pub x: Axis,
+    pub y: Axis,
+    pub series: Vec<Series>,
+    /// Drawn as a band under the series.
+    pub front: Vec<(f64, f64)>,
+}
+
+pub struct Axis {
+    pub label: &'static str,
+    pub logarithmic: bool,
+}
+
+pub struct Series {
+    pub name: String,
+    pub color: &'static str,
+    pub dashed: bool,
+    pub points: Vec<Point>,
+}
+
+pub struct Point {
+    pub x: f64,
+    pub y: f64,
+    pub label: String,
+}
+
+/// Round values, from the first of which to the last an axis runs.
+pub struct Scale {
+    pub ticks: Vec<f64>,
+    logarithmic: bool,
+}
+
+impl Scale {
+    pub fn over(values: impl Iterator<Item = f64>, logarithmic: bool) -> Self {
+        let (least, most) = values.fold((1e12, 1e-3), |(least, most): (f64, f64), v| (least.min(v), most.max(v)));
+        let (least, most) = (least.clamp(1e-4, most), most.min(1e12));
+        let round = || (-4..=13).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)));
+        let ticks = if logarithmic {
+            let is_wide = most / least > 300.0;
+            let all: Vec<f64> = round().step_by(if is_wide { 3 } else { 1 }).collect();
+            let first = all.iter().rposition(|&tick| tick <= least).unwrap_or(0);
+            let last = all.iter().position(|&tick| tick >= most).unwrap_or(0).max(first + 1);
+            all[first..=last].into()
+        } else {
+            let step = round().find(|step| most / step <= 7.0).unwrap_or(most);
+            (0..=(1.02 * most / step).ceil() as usize).map(|count| count as f64 * step).collect()
+        };
+        Self { ticks, logarithmic }
+    }
+
+    /// Where `value` lies between `from` and `to`.
+    pub fn place(&self, value: f64, from: f64, to: f64) -> f64 {
+        let spread = |value: f64| if self.logarithmic { value.max(1e-9).ln() } else { value };
+        let (first, last) = (spread(self.ticks[0]), spread(self.ticks[self.ticks.len() - 1]));
+        from + (to - from) * ((spread(value) - first) / (last - first)).clamp(0.0, 1.0)
+    }
+}
+
+impl Chart {
+    pub fn svg(&self) -> String {
+        let points = || self.series.iter().flat_map(|series| &series.points);
+        let across = Scale::over(points().map(|point| point.x), self.x.logarithmic);
+        let up = Scale::over(points().map(|point| point.y), self.y.logarithmic);
+        let place = |x, y| (across.place(x, LEFT, RIGHT), up.place(y, BOTTOM, TOP));
+        let path = |points: &mut dyn Iterator<Item = (f64, f64)>| -> String {
+            points.map(|(x, y)| place(x, y)).map(|(x, y)| format!("{x:.1},{y:.1} ")).collect()
+        };
+
+        let mut parts = vec![format!(r#"<text x="12" y="22" font-size="15" font-weight="600">{}</text>"#, self.title)];
+        for &tick in &across.ticks {
+            let x = across.place(tick, LEFT, RIGHT);
+            parts.extend([grid_line((x, TOP), (x, BOTTOM)), text(x, BOTTOM + 18.0, "middle", &short(tick))]);
+        }
+        for &tick in &up.ticks {
+            let y = up.place(tick, BOTTOM, TOP);
+            parts.extend([grid_line((LEFT, y), (RIGHT, y)), text(LEFT - 7.0, y + 4.0, "end", &short(tick))]);
+        }
+        parts.push(text((LEFT + RIGHT) / 2.0, BOTTOM + 38.0, "middle", self.x.label));
+        parts.push(format!(
+            r#"<g transform="rotate(-90)">{}</g>"#,
+            text(-(TOP + BOTTOM) / 2.0, 15.0, "middle", self.y.label)
+        ));
+
+        let mut legend = (0..).map(|row| LEGEND_TOP + LEGEND_ROW * f64::from(row));
+        let mut draw = |name: &str, points: String, style: String| {
+            let y = legend.next().unwrap_or_default();
+            let name: String = name.chars().take(LEGEND_CHARS).collect();
+            let line =
+                |points: &str| format!(r#"<polyline points="{points}" fill="none" stroke-linejoin="round" {style}/>"#);
+            line(&points)
+                + &line(&format!("{LEFT},{0} {1},{0}", y - 4.0, LEFT + 24.0))
+                + &text(LEFT + 32.0, y, "start", &name)
+        };
+        if self.front.len() > 1 {
+            let style = format!(r#"stroke="{INK}" stroke-opacity=".22" stroke-width="11" stroke-linecap="round""#);
+            parts.push(draw("the Pareto front", path(&mut self.front.iter().copied()), style));
+        }
+        let mut labelled: Vec<(f64, f64)> = Vec::new();
+        for Series { name, color, dashed, points } in &self.series {
+            let style = format!(
+                r#"stroke="{color}" stroke-width="2"{}"#,
+                if *dashed { r#" stroke-dasharray="6 4""# } else { "" }
+            );
+            parts.push(draw(name, path(&mut points.iter().map(|point| (point.x, point.y))), style));
+            for point in points {
+                let ((x, y), (own_x, own_y)) = (place(point.x, point.y), (short(point.x), short(point.y)));
+                let tip =
+                    escape(&format!("{name}, {}: {own_x} {}; {own_y} {}", point.label, self.x.label, self.y.label));
+                parts.push(format!(
+                    r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" fill="{color}"><title>{tip}</title></circle>"#
+                ));
+                if labelled.iter().all(|other| (other.0 - x).abs() > 56.0 || (other.1 - y).abs() > 13.0) {
+                    let (shift, anchor) = if x > RIGHT - 60.0 { (-6.0, "end") } else { (6.0, "start") };
+                    parts.push(format!(
+                        r#"<g font-size="11" fill="{color}">{}</g>"#,
+                        text(x + shift, y - 7.0, anchor, &point.label)
+                    ));
+                    labelled.push((x, y));
+                }
+            }
+        }
+        picture(WIDTH, legend.next().unwrap_or_default() - 6.0, &parts)
+    }
+}
+
+pub fn picture(width: f64, height: f64, parts: &[String]) -> String {
+    let style = format!(r#"font-family="system-ui, sans-serif" font-size="12" fill="{INK}""#);
+    let parts = parts.join("\n");
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {width} {height}\" role=\"img\" {style}>\n{parts}\n</svg>\n"
+    )
+}
+
+pub fn grid_line(from: (f64, f64), to: (f64, f64)) -> String {
+    format!(r#"<path d="M{:.1} {:.1}L{:.1} {:.1}" stroke="{INK}" stroke-opacity=".2"/>"#, from.0, from.1, to.0, to.1)
+}
+
+pub fn text(x: f64, y: f64, anchor: &str, content: &str) -> String {
+    format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{}</text>"#, escape(content))
+}
+
+pub fn escape(text: &str) -> String {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")];
+    entities.iter().fold(printable(text), |text, (character, entity)| text.replace(*character, entity))
+}

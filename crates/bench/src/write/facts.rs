@@ -1,0 +1,68 @@
+//! What the table and the page say besides the figures.
+
+use crate::report::Report;
+use crate::summary::Run;
+use crate::text::{count_of, figure, short};
+use crate::warnings::FEW_SAMPLES;
+
+const MOST_ERRORS_SHOWN: usize = 3;
+pub const PREDICTION: &str = "This is a prediction from the server's step costs, not a measurement.";
+
+/// Pairs of a topic and a sentence.
+pub type Facts = Vec<(&'static str, String)>;
+
+pub fn stamp(report: &Report) -> String {
+    let subject = &report.subject;
+    let gpus = (subject.gpus > 1).then(|| count_of(subject.gpus, "GPU"));
+    let known = [&subject.precision, &subject.hardware, &gpus, &subject.versions.server].into_iter().flatten().cloned();
+    let parts =
+        [subject.model.clone()].into_iter().chain(known).chain([report.date.clone(), format!("seed {}", report.seed)]);
+    parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" · ")
+}
+
+pub fn findings(report: &Report) -> Facts {
+    let mut facts = Facts::new();
+    facts.extend(report.quality.iter().map(|quality| ("Quality", quality.describe())));
+    let scores = report.runs.iter().filter_map(|run| Some((&run.shape, run.score.as_ref()?)));
+    facts
+        .extend(scores.map(|(shape, score)| ("Scenario", format!("{shape}, {}: {}", score.name, figure(score.value)))));
+    facts.extend(report.searches.iter().map(|search| ("Search", format!("{}: {}", search.shape, search.describe()))));
+    facts.extend(report.capacity.iter().flat_map(|capacity| capacity.describe()));
+    for run in &report.runs {
+        let about = |text: String| format!("{}: {text}", name(report, run));
+        let mut errors: Vec<_> = run.error_messages.iter().collect();
+        errors.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+        facts.extend(
+            errors.iter().take(MOST_ERRORS_SHOWN).map(|(text, count)| ("Error", about(format!("{count} × {text}")))),
+        );
+        let warnings = run.warnings.iter().filter(|warning| warning.kind != FEW_SAMPLES);
+        facts.extend(warnings.map(|warning| ("Warning", about(warning.message.clone()))));
+    }
+    facts.extend(method(report).into_iter().map(|sentence| ("Note", sentence)));
+    facts
+}
+
+fn method(report: &Report) -> Vec<String> {
+    let (requests, seconds) = (count_of(report.warmup.requests, "request"), short(report.warmup.seconds));
+    let is_marked = report.runs.iter().flat_map(|run| &run.warnings).any(|warning| warning.kind == FEW_SAMPLES);
+    let targets = report.runs.iter().map(|run| run.goodput.targets).find(|targets| targets.is_set());
+    let counted_by = report.runs.iter().filter_map(|run| run.counted_by).max().filter(|_| !report.prediction);
+    let sentences = [
+        report.interrupted.then(|| "Ctrl-C ended this early; it has what was measured until then".into()),
+        is_marked.then(|| "* too few samples for this percentile: p95 needs 20 and p99 needs 100 (--requests)".into()),
+        targets.map(|targets| format!("on target means {}", targets.describe())),
+        counted_by.map(|source| format!("token counts are from {}", source.describe())),
+        match report.prediction {
+            true => (report.warmup.requests > 0)
+                .then(|| format!("{requests} probed the server's step costs, in {seconds} s")),
+            false => Some(format!("a warm-up of {requests} in {seconds} s is left out")),
+        },
+    ];
+    sentences.into_iter().flatten().chain(report.notes.iter().cloned()).collect()
+}
+
+/// With its shape, where the result has several.
+pub fn name(report: &Report, run: &Run) -> String {
+    let is_mixed = report.runs.iter().any(|other| other.shape != run.shape);
+    if is_mixed { format!("{}, {}", run.shape, run.label) } else { run.label.clone() }
+}
