@@ -79,10 +79,6 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
     };
     let Some((target, mixes, quality)) = clock.wait(connecting).transpose()? else { return Ok(Ending::Interrupted) };
     let goal = flags.goal.goal(Targets::of_stats(&target.stats), target.subject.hourly_cost);
-    ensure!(
-        goal.targets.is_set() || !flags.load.search,
-        "--search needs --ttft-target, --tps-target or --total-target"
-    );
     let notes: Vec<String> = trace.iter().flat_map(|trace| &trace.notes).chain(&target.notes).cloned().collect();
 
     let mut driver = HttpDriver { clock: &clock, target: Arc::clone(&target) };

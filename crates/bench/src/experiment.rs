@@ -61,7 +61,7 @@ impl<'a> Experiment<'a> {
             self.sweep(mix, flags.rate.iter().map(|&rate| Load::Rate(rate)));
         }
         if flags.search {
-            self.search(mix);
+            self.with_targets(None, |this| this.search(mix));
         }
         flags.scenario.iter().for_each(|&scenario| self.scenario(mix, scenario));
         match mix {
@@ -184,23 +184,24 @@ impl<'a> Experiment<'a> {
             }
             Scenario::MultiStream => (Load::MultiStream, "multi-stream: p99 of a query's time in ms", query_p99),
             Scenario::Offline => (Load::Offline, "offline: tokens/s", |run| Some(run.tokens_per_second)),
-            Scenario::Server => return self.server_scenario(mix),
+            Scenario::Server => {
+                let rates = &self.flags.rate;
+                let find = |this: &mut Self| if rates.is_empty() { this.search(mix) } else { this.best_of(mix, rates) };
+                return self.with_targets(Some(SERVER_ATTAINMENT), find);
+            }
         };
         if let Some(run) = self.run(mix, load) {
             run.score = score(run).map(|value| Score { name: name.into(), value });
         }
     }
 
-    fn server_scenario(&mut self, mix: &Mix) {
-        let usual = self.goal;
-        self.goal.targets = usual.targets.or(Targets::USUAL);
-        self.goal.attainment = usual.attainment.or(Some(SERVER_ATTAINMENT));
-        if self.flags.rate.is_empty() {
-            self.search(mix)
-        } else {
-            self.best_of(mix, &self.flags.rate)
-        }
-        self.goal = usual;
+    /// A search needs targets, so those that the flags leave open get usual values.
+    fn with_targets(&mut self, attainment: Option<f64>, search: impl FnOnce(&mut Self)) {
+        let given = self.goal;
+        self.goal =
+            Goal { targets: given.targets.or(Targets::USUAL), attainment: given.attainment.or(attainment), ..given };
+        search(self);
+        self.goal = given;
     }
 }
 

@@ -105,8 +105,7 @@ impl World<'_> {
                     let refused =
                         Record { start_ms: ms(at), outcome: Outcome::Error, error: Some(error), ..Record::default() };
                     self.observed.records.push(refused);
-                    // A user who is refused comes back a moment later, or virtual time would stand still.
-                    self.workload.ended(rest, self.now + Duration::from_millis(1));
+                    self.workload.ended(rest, self.now, true);
                 }
             }
         }
@@ -114,7 +113,7 @@ impl World<'_> {
 
     fn end(&mut self, request: RequestId, timeline: &Timeline) {
         let Some((asked_output_tokens, rest)) = self.live.remove(&request) else { return };
-        self.workload.ended(rest, self.now);
+        self.workload.ended(rest, self.now, false);
         self.observed.records.push(Record {
             start_ms: ms(timeline.arrived),
             total_ms: ms(self.now - timeline.arrived),

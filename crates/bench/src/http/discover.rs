@@ -24,7 +24,10 @@ pub async fn discover(client: &Client, model: Option<&str>) -> Result<Discovered
     let models = match models {
         Err(failure) if failure.kind == FailureKind::Unreachable => bail!(failure),
         Err(failure) if model.is_none() => {
-            bail!("{}/models does not name a model ({failure}); name one with --model", client.address)
+            bail!(
+                "cannot read {}/models: {failure}. If the server has no such route, name a model with --model",
+                client.address
+            )
         }
         models => models.unwrap_or_default(),
     };

@@ -57,7 +57,7 @@ impl Driver for HttpDriver<'_> {
             if let Ok((exchange, rest)) =
                 reports.recv_timeout(next.map_or(TICK, |at| at.saturating_sub(start.elapsed()).min(TICK)))
             {
-                workload.ended(rest, exchange.ended - start);
+                workload.ended(rest, exchange.ended - start, exchange.error.is_some());
                 exchanges.push(exchange);
                 bar.inc(1);
             } else {

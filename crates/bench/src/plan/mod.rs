@@ -2,6 +2,7 @@
 
 mod advice;
 mod capacity;
+mod probe;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -18,7 +19,7 @@ use crate::Ending;
 use crate::experiment::Experiment;
 use crate::flags::{FindTokenizer, GoalFlags, LoadFlags, ServerFlags, parse};
 use crate::goal::Targets;
-use crate::report::{Report, Warmup};
+use crate::report::Report;
 use crate::write::OutputFlags;
 
 #[derive(Args)]
@@ -57,14 +58,17 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
         ),
     };
     let mixes = flags.load.mixes(trace.clone(), Some(source.simulation.longest_request()))?;
-    let warmup = if flags.no_probe { Warmup::default() } else { source.probe(&mixes[0], &flags.load.concurrency)? };
+    let warmup = if flags.no_probe { None } else { source.probe(&mixes[0], &flags.load.concurrency)? };
     let (mut simulation, subject) = source.close();
 
     let mut notes: Vec<String> = trace.iter().flat_map(|trace| trace.notes.clone()).collect();
+    if warmup.is_none() {
+        notes.push("steps unlike those that the server had run are extrapolated; plan --url probes them first".into());
+    }
     let mut goal = flags.goal.goal(Targets::of_pace(simulation.snapshot.config.pace), subject.hourly_cost);
     let plays_loads = flags.load.names_a_load() || trace.is_some();
     let plans_capacity = !plays_loads || !flags.traffic.is_empty();
-    if !goal.targets.is_set() && (plans_capacity || flags.load.search) {
+    if !goal.targets.is_set() && plans_capacity {
         goal.targets = Targets::USUAL;
         notes.push("no target was given, so usual ones are assumed; --ttft-target and --tps-target set yours".into());
     }
@@ -72,7 +76,7 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
     let settings = flags.load.stamp(&mixes, &goal);
     let mut report = Report {
         prediction: true,
-        warmup,
+        warmup: warmup.unwrap_or_default(),
         notes,
         scheduler: Some(serde_json::to_value(&simulation.snapshot)?),
         ..Report::new(flags.server.describe(subject, &goal), flags.output.label.as_deref(), settings, seed)

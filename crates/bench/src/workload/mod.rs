@@ -15,6 +15,8 @@ pub use self::arrivals::{Arrivals, random_starts};
 pub use self::mix::Mix;
 pub use self::shape::{Lengths, Shape};
 
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+
 /// Made-up text. Two segments with the same key start with the same tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -123,7 +125,9 @@ impl Workload {
         Some(Due { at, ask, rest })
     }
 
-    pub fn ended(&mut self, rest: Conversation, now: Duration) {
+    pub fn ended(&mut self, rest: Conversation, now: Duration, failed: bool) {
+        // With only a time to stop them, users would flood a server that fails at once.
+        let now = if failed && self.deadline.is_some() { now + PAUSE_AFTER_FAILURE } else { now };
         self.in_flight -= 1;
         match (rest.front(), &self.arrivals) {
             (Some(next), _) => self.schedule(now + next.pause, rest, false),

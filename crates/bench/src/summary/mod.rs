@@ -1,5 +1,8 @@
 //! One run's figures, from its records.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
