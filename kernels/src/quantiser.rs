@@ -32,7 +32,7 @@ impl Quantiser {
         Self { format: Format::Fp8 { group: source.shape().1 }, source, isa: Isa::detect() }
     }
 
-    pub fn int4(source: Box<dyn MatrixSource>, _: Option<&[f32]>) -> Self {
+    pub fn int4(source: Box<dyn MatrixSource>) -> Self {
         Self { source, format: Format::Int4 { group: GROUP, zero_points: true }, isa: Isa::detect() }
     }
 }

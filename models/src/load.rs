@@ -11,6 +11,7 @@ use crate::decoder::{Capacity, Decoder};
 use crate::groups::Grouping;
 use crate::memory::{Memory, size};
 use crate::plan::Plan;
+use crate::precision::Width;
 use crate::random_weights::RandomWeights;
 use crate::source::TensorSource;
 use crate::weights::Weights;
@@ -68,6 +69,8 @@ impl ModelRunner {
         let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(block_size));
         let setup = Setup {
             fp8_cache: precision.fp8_cache,
+            // A checkpoint that is stored as W4A16 keeps its 16-bit inputs.
+            byte_inputs: conversion == Some(Width::Int4),
             groups,
             max_rows,
             max_table_entries,

@@ -21,8 +21,6 @@ pub struct Plan {
 pub struct LinearPlan {
     pub parts: Vec<Part>,
     pub biases: Vec<Box<dyn MatrixSource>>,
-    /// The norm that the input comes straight from.
-    pub input_norm: Option<String>,
 }
 
 pub struct Part {
@@ -31,21 +29,15 @@ pub struct Part {
     pub convert_to: Option<Width>,
 }
 
-/// The name of the norm before a layer's MLP.
-pub fn mlp_norm_name(config: &ModelConfig) -> &'static str {
-    if config.family.output_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" }
-}
-
 impl Plan {
     pub fn new(source: &dyn TensorSource, config: &ModelConfig, conversion: Option<Width>) -> Result<Self> {
         let mut planner = Planner { source, config, conversion, linears: Vec::new(), unaligned: Vec::new() };
         for (index, kind) in config.layers.iter().enumerate() {
             let layer = format!("model.layers.{index}");
-            let norm = format!("{layer}.{}", mlp_norm_name(config));
             planner.attention(&layer)?;
             match kind.sparse {
-                true => planner.experts(&format!("{layer}.mlp"), &norm)?,
-                false => planner.mlp(&format!("{layer}.mlp"), &norm, config.intermediate_size, config.mlp_bias)?,
+                true => planner.experts(&format!("{layer}.mlp"))?,
+                false => planner.mlp(&format!("{layer}.mlp"), config.intermediate_size, config.mlp_bias)?,
             }
         }
         let tables = match source.shared_table()? {
@@ -53,7 +45,7 @@ impl Plan {
             None => vec![(HEAD, Role::Head), (EMBEDDING, Role::Embedding)],
         };
         for (name, role) in tables {
-            planner.add(&[(name.into(), config.vocab_size)], config.hidden_size, role, false, None)?;
+            planner.add(&[(name.into(), config.vocab_size)], config.hidden_size, role, false)?;
         }
         if let Some(first) = planner.unaligned.first() {
             let (count, unit) = (planner.unaligned.len(), Format::ALIGNMENT);
@@ -112,42 +104,35 @@ impl Planner<'_> {
         let ModelConfig { hidden_size: hidden, heads, qkv_bias, attention_out_bias, .. } = *self.config;
         let part = |name, outputs| (format!("{layer}.self_attn.{name}_proj"), outputs);
         let qkv = [part("q", heads.query_width()), part("k", heads.kv_width()), part("v", heads.kv_width())];
-        self.add(&qkv, hidden, Role::Projection, qkv_bias, Some(&format!("{layer}.input_layernorm")))?;
-        self.add(&[part("o", hidden)], heads.query_width(), Role::Projection, attention_out_bias, None)
+        self.add(&qkv, hidden, Role::Projection, qkv_bias)?;
+        self.add(&[part("o", hidden)], heads.query_width(), Role::Projection, attention_out_bias)
     }
 
-    fn mlp(&mut self, mlp: &str, norm: &str, inner: usize, has_bias: bool) -> Result<()> {
+    fn mlp(&mut self, mlp: &str, inner: usize, has_bias: bool) -> Result<()> {
         let (part, hidden) = (|name, outputs| (format!("{mlp}.{name}_proj"), outputs), self.config.hidden_size);
-        self.add(&[part("gate", inner), part("up", inner)], hidden, Role::Projection, has_bias, Some(norm))?;
-        self.add(&[part("down", hidden)], inner, Role::Projection, has_bias, None)
+        self.add(&[part("gate", inner), part("up", inner)], hidden, Role::Projection, has_bias)?;
+        self.add(&[part("down", hidden)], inner, Role::Projection, has_bias)
     }
 
-    fn experts(&mut self, mlp: &str, norm: &str) -> Result<()> {
+    fn experts(&mut self, mlp: &str) -> Result<()> {
         let ModelConfig { hidden_size: hidden, experts, .. } = *self.config;
         let (inner, all) = (experts.intermediate_size, format!("{mlp}.experts"));
-        self.add(&[(format!("{mlp}.gate"), experts.count)], hidden, Role::Router, false, None)?;
+        self.add(&[(format!("{mlp}.gate"), experts.count)], hidden, Role::Router, false)?;
         let (gate_up, down) = ([(format!("{all}.gate_up_proj"), 2 * inner)], [(format!("{all}.down_proj"), hidden)]);
         for expert in 0..experts.count {
             if self.source.has(&gate_up[0].0) {
-                self.add(&gate_up, hidden, Role::FusedExpert(expert), false, Some(norm))?;
-                self.add(&down, inner, Role::FusedExpert(expert), false, None)?;
+                self.add(&gate_up, hidden, Role::FusedExpert(expert), false)?;
+                self.add(&down, inner, Role::FusedExpert(expert), false)?;
             } else {
-                self.mlp(&format!("{all}.{expert}"), norm, inner, false)?;
+                self.mlp(&format!("{all}.{expert}"), inner, false)?;
             }
         }
         Ok(())
     }
 
     /// `parts` are names and numbers of outputs.
-    fn add(
-        &mut self,
-        parts: &[(String, usize)],
-        inputs: usize,
-        role: Role,
-        has_bias: bool,
-        input_norm: Option<&str>,
-    ) -> Result<()> {
-        let mut linear = LinearPlan { parts: Vec::new(), biases: Vec::new(), input_norm: input_norm.map(Into::into) };
+    fn add(&mut self, parts: &[(String, usize)], inputs: usize, role: Role, has_bias: bool) -> Result<()> {
+        let mut linear = LinearPlan { parts: Vec::new(), biases: Vec::new() };
         for (name, outputs) in parts {
             linear.parts.push(self.part(Module { name: name.clone(), role, outputs: *outputs, inputs })?);
             if has_bias {
@@ -160,7 +145,7 @@ impl Planner<'_> {
 
     fn part(&mut self, module: Module) -> Result<Part> {
         let (weight, is_aligned) = (self.source.matrix(&module)?, module.inputs.is_multiple_of(Format::ALIGNMENT));
-        let convert_to = self.conversion.and_then(|width| width.for_role(module.role));
+        let convert_to = self.conversion.and_then(|width| width.for_module(&module, self.config));
         if !is_aligned && (convert_to.is_some() || matches!(weight, Weight::Quantised(_))) {
             self.unaligned.push(module.name.clone());
         }

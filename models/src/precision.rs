@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use candle_core::DType;
 
 use crate::ModelConfig;
-use crate::module::Role;
+use crate::module::{Module, Role};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Precision {
@@ -41,11 +41,15 @@ pub enum Method {
 }
 
 impl Width {
-    /// What each kind of matrix is converted to when a model is converted to this width.
-    pub(crate) fn for_role(self, role: Role) -> Option<Self> {
-        match role {
+    /// What a matrix is converted to when its model is converted to this width. Those that feed the logits
+    /// directly cost the most accuracy for their size, so they get the next width up.
+    pub(crate) fn for_module(self, module: &Module, config: &ModelConfig) -> Option<Self> {
+        let wider = (self == Self::Int4).then_some(Self::Fp8);
+        let is_last = || module.name == format!("model.layers.{}.mlp.down_proj", config.layers.len() - 1);
+        match module.role {
+            Role::Embedding | Role::Head => wider,
+            Role::Projection if is_last() => Some(Self::Fp8),
             Role::Projection | Role::FusedExpert(_) => Some(self),
-            Role::Embedding | Role::Head => Some(Self::Fp8),
             Role::Router => None,
         }
     }

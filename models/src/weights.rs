@@ -6,7 +6,7 @@ use paceline_kernels::{Experts, HeadNorms, Kernels, Linear, Matrix, MatrixSource
 
 use crate::ModelConfig;
 use crate::config::ExpertShape;
-use crate::plan::{LinearPlan, Part, Plan, mlp_norm_name};
+use crate::plan::{LinearPlan, Part, Plan};
 use crate::precision::Width;
 use crate::source::{TensorSource, Weight};
 use crate::stack::stack;
@@ -89,22 +89,20 @@ impl Loader<'_> {
                 key: norm("self_attn.k_norm", heads.size)?,
             })
         };
+        let before_mlp = if family.output_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         Ok(Norms {
             before_attention: norm("input_layernorm", hidden_size)?,
             heads: family.head_norms.then(of_heads).transpose()?,
             after_attention: of_output("post_attention_layernorm")?,
-            before_mlp: norm(mlp_norm_name(self.config), hidden_size)?,
+            before_mlp: norm(before_mlp, hidden_size)?,
             after_mlp: of_output("post_feedforward_layernorm")?,
         })
     }
 
     fn norm(&self, name: &str, len: usize) -> Result<Norm> {
-        let weight = self.norm_weight(name, len)?.to_device(self.kernels.device())?;
+        let stored = read_vector(&*self.source.vector(&format!("{name}.weight"), len)?)?;
+        let weight = (stored + self.config.family.norm_offset)?.to_device(self.kernels.device())?;
         Ok(Norm { weight, epsilon: self.config.norm_epsilon })
-    }
-
-    fn norm_weight(&self, name: &str, len: usize) -> Result<Tensor> {
-        Ok((read_vector(&*self.source.vector(&format!("{name}.weight"), len)?)? + self.config.family.norm_offset)?)
     }
 
     fn linears(&self, plan: Plan) -> Result<Vec<Linear>> {
@@ -116,16 +114,10 @@ impl Loader<'_> {
     }
 
     /// As few matrices as the formats allow, and the bias.
-    fn stacked(&self, LinearPlan { parts, biases, input_norm }: LinearPlan) -> Result<(Vec<Weight>, Option<Tensor>)> {
-        let input_sizes: Option<Vec<f32>> = match input_norm.filter(|_| parts[0].convert_to == Some(Width::Int4)) {
-            Some(name) => Some(self.norm_weight(&name, self.config.hidden_size)?.to_vec1()?),
-            None => None,
-        };
+    fn stacked(&self, LinearPlan { parts, biases }: LinearPlan) -> Result<(Vec<Weight>, Option<Tensor>)> {
         let convert = |Part { name, weight, convert_to }| match (weight, convert_to) {
             (Weight::Floats(floats), Some(Width::Fp8)) => (name, Weight::Quantised(Box::new(Quantiser::fp8(floats)))),
-            (Weight::Floats(floats), Some(Width::Int4)) => {
-                (name, Weight::Quantised(Box::new(Quantiser::int4(floats, input_sizes.as_deref()))))
-            }
+            (Weight::Floats(floats), Some(Width::Int4)) => (name, Weight::Quantised(Box::new(Quantiser::int4(floats)))),
             (weight, _) => (name, weight),
         };
         let biases = biases.iter().map(|bias| read_vector(&**bias)).collect::<Result<Vec<_>>>()?;

@@ -141,7 +141,7 @@ fn load(kernels: &dyn Kernels, width: &str) -> Result<Vec<Matrix>> {
     let floats = SHAPES.iter().map(|&(outputs, inputs)| random(outputs, inputs)).collect::<Result<Vec<_>>>()?;
     let quantise = |weights: &Tensor| match width {
         "fp8" => Quantiser::fp8(Box::new(weights.clone())),
-        _ => Quantiser::int4(Box::new(weights.clone()), None),
+        _ => Quantiser::int4(Box::new(weights.clone())),
     };
     let quantisers: Vec<Quantiser> = floats.iter().map(quantise).collect();
     let source = |index: usize| match width {

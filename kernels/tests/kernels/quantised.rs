@@ -204,7 +204,7 @@ fn the_search_for_scales_beats_rounding_between_the_extremes() {
     let low = groups.min_keepdim(1).unwrap();
     let step = ((groups.max_keepdim(1).unwrap() - &low).unwrap() / 15.0).unwrap();
     let plain = groups.broadcast_div(&step).unwrap().round().unwrap().broadcast_mul(&step).unwrap();
-    let searched = dequantise(&Quantiser::int4(Box::new(weights.clone()), None));
+    let searched = dequantise(&Quantiser::int4(Box::new(weights.clone())));
     // An error counts for more on a weight that is large for its row.
     let squares = weights.sqr().unwrap();
     let counts = (squares.broadcast_div(&squares.mean_keepdim(1).unwrap()).unwrap() + 1.0).unwrap().sqrt().unwrap();
@@ -216,7 +216,7 @@ fn the_search_for_scales_beats_rounding_between_the_extremes() {
 fn odd_weights_are_quantised_or_refused() {
     let rows = [[0.0; 32], [3.0; 32], [-1e-12; 32], std::array::from_fn(|input| f32::from(input == 5) * 1e9)];
     let weights = Tensor::new(&rows, &Device::Cpu).unwrap();
-    for quantiser in [Quantiser::fp8(Box::new(weights.clone())), Quantiser::int4(Box::new(weights), Some(&[0.0; 32]))] {
+    for quantiser in [Quantiser::fp8(Box::new(weights.clone())), Quantiser::int4(Box::new(weights))] {
         for (actual, expected) in rows_of(&dequantise(&quantiser)).iter().zip(rows) {
             assert_close(actual, &expected, 1e-5 * expected[5].abs(), quantiser.format());
         }

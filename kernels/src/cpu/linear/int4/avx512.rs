@@ -1,5 +1,5 @@
-//! With VNNI. A whole block stays in 16 registers while the rows pass, several at a time, since each dot product waits
-//! for the one before it.
+//! A whole block stays in 16 registers while the rows pass, several at a time, since each dot product waits for the
+//! one before it. Without VNNI, products are summed in 16 bits, as with [AVX2](super::avx2).
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -11,19 +11,25 @@ use crate::cpu::tile::{LANES, Lanes};
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
+    // SAFETY: this function has the same requirement of its caller.
+    unsafe { multiply::<Avx512<true>>(input, rows, strip, store) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
 pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Vnni>(input, rows, strip, store) }
+    unsafe { multiply::<Avx512<false>>(input, rows, strip, store) }
 }
 
 /// A block, unpacked.
-struct Vnni {
+struct Avx512<const VNNI: bool> {
     codes: [[__m512i; STRIP]; 8],
     multiples: [__m512; STRIP],
     zeros: [__m512; STRIP],
 }
 
-impl Simd for Vnni {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block) {
         let (first, second) = sums.split_at_mut(rows.len());
@@ -43,7 +49,7 @@ impl Simd for Vnni {
     }
 }
 
-impl Vnni {
+impl<const VNNI: bool> Avx512<VNNI> {
     #[inline(always)]
     unsafe fn unpack(header: &Header, block: &Block) -> Self {
         // SAFETY: the caller vouches for AVX-512, and any 64 bytes are a vector.
@@ -66,21 +72,26 @@ impl Vnni {
 
     #[inline(always)]
     unsafe fn add_rows<const ROWS: usize>(&self, sums: [&mut [Lanes; ROWS]; STRIP], rows: &[Piece; ROWS]) {
-        // SAFETY: the caller vouches for AVX-512 and VNNI, and a vector is 16 `f32`.
+        // SAFETY: the caller vouches for the instruction set, and a vector is 16 `f32`.
         unsafe {
             let mut dots = [[_mm512_setzero_si512(); STRIP]; ROWS];
             for word in 0..self.codes.len() {
                 for row in 0..ROWS {
                     let bytes = _mm512_set1_epi32(rows[row].words[word]);
                     for (dots, &codes) in dots[row].iter_mut().zip(&self.codes[word]) {
-                        *dots = _mm512_dpbusd_epi32(*dots, codes, bytes);
+                        *dots = match VNNI {
+                            true => _mm512_dpbusd_epi32(*dots, codes, bytes),
+                            false => _mm512_add_epi16(*dots, _mm512_maddubs_epi16(codes, bytes)),
+                        };
                     }
                 }
             }
             for (row, piece) in rows.iter().enumerate() {
                 let (sum, scale) = (_mm512_set1_ps(piece.sum), _mm512_set1_ps(piece.scale));
                 for panel in 0..STRIP {
-                    let centred = _mm512_fnmadd_ps(self.zeros[panel], sum, _mm512_cvtepi32_ps(dots[row][panel]));
+                    let dots = dots[row][panel];
+                    let dots = if VNNI { dots } else { _mm512_madd_epi16(dots, _mm512_set1_epi16(1)) };
+                    let centred = _mm512_fnmadd_ps(self.zeros[panel], sum, _mm512_cvtepi32_ps(dots));
                     let before = transmute::<Lanes, __m512>(sums[panel][row]);
                     let after = _mm512_fmadd_ps(centred, _mm512_mul_ps(self.multiples[panel], scale), before);
                     sums[panel][row] = transmute::<__m512, Lanes>(after);

@@ -131,9 +131,11 @@ type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&mut [Lanes]));
 fn kernel(isa: Isa) -> Kernel {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 | Isa::Avx512Bf16 if std::arch::is_x86_feature_detected!("avx512vnni") => avx512::kernel,
+        Isa::Avx512 | Isa::Avx512Bf16 if std::arch::is_x86_feature_detected!("avx512vnni") => avx512::vnni_kernel,
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 | Isa::Avx512 | Isa::Avx512Bf16 => avx2::kernel,
+        Isa::Avx512 | Isa::Avx512Bf16 => avx512::kernel,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => avx2::kernel,
         _ => multiply::<portable::Portable>,
     }
 }
