@@ -1,9 +1,12 @@
 """Starts the real binary, and talks to it."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -12,6 +15,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from openai import OpenAI
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -22,12 +26,14 @@ DATA = ROOT / "tests" / "data"
 TINY = DATA / "tiny-llama3"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RIVERS = [{"role": "user", "content": "Name three rivers."}]
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 COUNTING = "one, two, three, four,"
 
 
 class Server:
-    def __init__(self, url, start_log):
-        self.url, self.start_log = url, start_log
+    def __init__(self, url, start_log, process, log_file):
+        self.url, self.start_log, self.process, self.log = url, start_log, process, log_file.read_text
+        self.address = ("127.0.0.1", int(url.rsplit(":", 1)[1]))
         self.client = OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=120)
 
     def request(self, path, body=None, method=None):
@@ -38,6 +44,14 @@ class Server:
                 return r.status, r.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
+
+    def exchange(self, method, path, body=None, **headers):
+        """Return the response, with its body as `text`. In a header's name, `_` stands for `-`."""
+        with contextlib.closing(http.client.HTTPConnection(*self.address, timeout=120)) as link:
+            link.request(method, path, body and json.dumps(body), {k.replace("_", "-"): v for k, v in headers.items()})
+            response = link.getresponse()
+            response.text = response.read().decode()
+            return response
 
     def json(self, path, body=None):
         status, text = self.request(path, body)
@@ -78,10 +92,10 @@ def serving(model, *flags, binary=BINARY, **environment):
         command = [binary, "serve", model, "--port", "0", "--served-model-name", "m", *map(str, flags)]
         process = subprocess.Popen(command, stderr=stderr, env=os.environ | environment)
         try:
-            while not (ready := re.search(r"serving on (\S+)\n", Path(log.name).read_text())):
+            while not (ready := re.search(r'serving on ([^\s"]+).*\n', Path(log.name).read_text())):
                 assert process.poll() is None, log.read()
                 time.sleep(0.01)
-            yield Server(ready[1], ready.string)
+            yield Server(ready[1], ready.string, process, Path(log.name))
         finally:
             process.kill()
             process.wait()
@@ -96,6 +110,36 @@ def refusal(*arguments, binary=BINARY, **environment):
     )
     assert result.returncode in (1, 2) and "panicked" not in result.stderr, result.stderr
     return result.stderr
+
+
+def program(name):
+    """A test that needs a missing program is skipped, but fails in CI."""
+    return shutil.which(name) or (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name} on PATH")
+
+
+@contextlib.contextmanager
+def started(*command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(attempt, patience=60):
+    """Return the first result that is true. A connection that fails counts as false."""
+    deadline = time.monotonic() + patience
+    while True:
+        with contextlib.suppress(OSError):
+            if result := attempt():
+                return result
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def variant(source, folder, **changes):

@@ -49,6 +49,8 @@ BAD_FIELDS = [
         for value in [5, [5], [{"type": "image_url"}], "a b " * 5000]
     ),
     (CHAT, "messages", [{"role": "assistant", "tool_calls": [5]}]),
+    (CHAT, "messages", [{"role": "user"}] * 16385),
+    (CHAT, "logit_bias", dict.fromkeys(range(32769), 1)),
     (CHAT, "top_logprobs", 3),
     (CHAT, "reasoning_effort", "some"),
     (CHAT, "thinking_token_budget", -2),
@@ -86,7 +88,8 @@ def test_a_bad_field_is_named(server, path, name, value):
         (b'{"temperature": NaN}', 400, "JSON"),
         (b'{"user": "\xff"}', 400, "JSON"),
         (b"[]", 400, "object"),
-        (b'{"messages": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", 400, "recursion"),
+        (b'{"messages": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", 400, "128 levels"),
+        (b'{"unknown": ' + b"[" * 128 + b"]" * 128 + b"}", 400, "128 levels"),
         (b'{"messages": [' + b"0," * 3_000_000 + b"0]}", 400, "2000000"),
         (b'{"user": "' + b"x" * (17 << 20) + b'"}', 413, "16 MiB"),
         (b'{"messages": [{"role": "user", "content": "' + b"a b " * 3_000_000 + b'"}]}', 400, "8192"),

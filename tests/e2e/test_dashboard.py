@@ -116,3 +116,13 @@ def test_the_chat_streams_a_real_reply_and_shows_its_timings(browser):
             pytest.approx(request["tokens_per_second"], rel=0.01),
             request["output_tokens"],
         )
+
+
+def test_it_asks_for_the_key_of_a_server_that_has_one(browser):
+    with serving(TINY, "--api-key", "sesame") as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url)
+        page.get_by_label("API key").fill("sesame")
+        page.get_by_role("button", name="Unlock").click()
+        expect(page.locator("#link")).to_have_text("Live")
+        expect(page.get_by_label("API key")).to_be_hidden()

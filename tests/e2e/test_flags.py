@@ -1,13 +1,14 @@
 import subprocess
 
 import pytest
-from harness import ROOT, TINY, answer, refusal, serving
+from harness import BINARY, ROOT, TINY, answer, refusal, serving
 
 
 def test_a_vllm_command_line_works():
     flags = (
         "--trust_remote_code --enable-chunked-prefill --enable-auto-tool-choice --tensor-parallel-size 1 --enforce-eager "
-        "--gpu-memory-utilization 0.9 --max_model_len=0.5K --dtype half --kv-cache-dtype auto --no-vllm-metrics"
+        "--gpu-memory-utilization 0.9 --max_model_len=0.5K --dtype half --kv-cache-dtype auto --no-vllm-metrics "
+        f"-pp 1 --swap-space 4 --uvicorn-log-level warning --disable-log-requests --tokenizer {TINY}"
     )
     with serving(TINY, *flags.split()) as server:
         assert server.json("/v1/models")["data"][0]["max_model_len"] == 512
@@ -20,7 +21,13 @@ def test_a_vllm_command_line_works():
         ("--device cuda:0", "CUDA"),
         ("--tensor-parallel-size 2", "--tensor-parallel-size"),
         ("--quantization int3", "--quantization"),
-        ("--api-key secret", "--api-key"),
+        ("-tp 2", "--tensor-parallel-size"),
+        ("--hf-token secret", "HF_TOKEN"),
+        ("--tokenizer other/model", "--tokenizer"),
+        ("--config serve.yaml", "--config"),
+        ("--allowed-origins example.com", "--allowed-origins"),
+        ("--read-timeout 0", "--read-timeout"),
+        ("--max-connections 16000000", "ulimit"),
         ("--enable-lora", "--enable-lora"),
         ("--max-model-len 2000", "1024"),
         ("--max-model-len 1000 --kv-cache-tokens 512", "--kv-cache-tokens"),
@@ -56,6 +63,12 @@ def test_cargo_run_means_the_server():
         ["cargo", "run", "--release", "--", "--version"], cwd=ROOT, capture_output=True, check=True
     )
     assert version.stdout.startswith(b"paceline ")
+
+
+def test_bash_completes_a_flag():
+    script = f"""source <('{BINARY}' completions bash)
+    COMP_WORDS=(paceline serve --ttft) COMP_CWORD=2; _paceline paceline --ttft serve; echo "${{COMPREPLY[@]}}" """
+    assert subprocess.check_output(["bash", "-c", script], text=True) == "--ttft-target\n"
 
 
 def test_a_port_that_is_taken_is_named(tiny):

@@ -119,7 +119,7 @@ impl<'a> Experiment<'a> {
             (Load::Rate(rate), Some(time), _) => (rate * time.as_secs_f64()).ceil() as usize,
             (Load::Users(_) | Load::MultiStream, Some(_), _) => MOST_REQUESTS,
             (Load::Rate(rate), None, _) => self.driver.usual_requests(rate),
-            (_, _, Mix::Trace(trace)) => trace.len(),
+            (_, _, Mix::Trace(trace)) => trace.requests(),
             (Load::Users(users), None, _) => (users * mix.turns().max(4)).max(8),
             (Load::MultiStream | Load::Offline | Load::Replay, ..) => 8 * QUERY_SIZE * mix.turns(),
         };

@@ -16,7 +16,7 @@ mod search;
 mod simulation;
 mod summary;
 mod text;
-mod trace;
+pub mod trace;
 mod warnings;
 mod workload;
 mod write;

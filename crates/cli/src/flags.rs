@@ -1,11 +1,14 @@
 //! The flags of `paceline serve`.
 
+use std::path::{Path, PathBuf};
+
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 use paceline_engine::Speculation;
 use paceline_server::Overload;
 
 use crate::device::DeviceFlags;
+use crate::http_flags::HttpFlags;
 use crate::pace::PaceFlags;
 use crate::precision::PrecisionFlags;
 use crate::text_flags::TextFlags;
@@ -26,6 +29,12 @@ pub struct Serve {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long)]
     pub revision: Option<String>,
+    /// Where such a model is kept [default: the Hugging Face cache]
+    #[arg(long, value_name = "FOLDER")]
+    pub download_dir: Option<PathBuf>,
+    /// vLLM's name for the folder of the tokenizer, which must be the model's
+    #[arg(long, hide = true)]
+    tokenizer: Option<String>,
     /// What clients call the model [default: MODEL]
     #[arg(long, num_args = 1.., action = ArgAction::Set, value_name = "NAME")]
     served_model_name: Vec<String>,
@@ -100,6 +109,8 @@ pub struct Serve {
 
     #[command(flatten)]
     pub vllm: VllmFlags,
+    #[command(flatten)]
+    pub http: HttpFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -117,7 +128,15 @@ impl Serve {
             "--served-model-name took {:?} as names, and no model is left; put the model first",
             self.served_model_name,
         );
-        Ok(given.unwrap_or(DEFAULT_MODEL))
+        let is_like_model = |key: &String| key.contains('/') || Path::new(key).is_dir();
+        anyhow::ensure!(
+            given.is_some() || !self.http.api_key.iter().skip(1).any(is_like_model),
+            "--api-key took what looks like a model as a key; put the model first",
+        );
+        let model = given.unwrap_or(DEFAULT_MODEL);
+        let is_own = self.tokenizer.as_ref().is_none_or(|tokenizer| Path::new(tokenizer) == Path::new(model));
+        anyhow::ensure!(is_own, "--tokenizer is supported only as the model itself");
+        Ok(model)
     }
 
     pub fn names(&self, model: &str) -> Vec<String> {

@@ -3,6 +3,8 @@
 mod check;
 mod device;
 mod flags;
+mod http_flags;
+mod logging;
 mod measure;
 mod pace;
 mod precision;
@@ -11,18 +13,22 @@ mod speculation;
 mod text_flags;
 mod vllm_flags;
 
-use std::ffi::OsString;
-use std::io::IsTerminal;
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::logging::LogFormat;
 
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// json gives one object for each line of the log
+    #[arg(long, global = true, env = "PACELINE_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -35,29 +41,31 @@ enum Command {
     Bench(Box<paceline_bench::bench::Flags>),
     /// Predict a server's latency, capacity and cost from its step costs
     Plan(Box<paceline_bench::plan::Flags>),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: Shell },
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(std::env::args_os().map(with_dashes));
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,paceline=info".into());
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    log.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
-
+    let cli = Cli::parse_from(std::env::args_os().map(vllm_flags::respell));
+    let log = logging::start(cli.log_format);
     let result = match cli.command {
-        Command::Serve(flags) => serve::run(&flags).map(|()| ExitCode::SUCCESS),
+        Command::Serve(flags) => serve::run(&flags),
         Command::Check(flags) => check::run(&flags).map(|()| ExitCode::SUCCESS),
         Command::Bench(flags) => measure::bench(&flags),
         Command::Plan(flags) => measure::plan(&flags),
+        Command::Completions { shell } => print_completions(shell),
     };
+    drop(log);
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
 }
 
-/// Reads `--max_model_len` as `--max-model-len`, as vLLM does.
-fn with_dashes(argument: OsString) -> OsString {
-    let Some(flag) = argument.to_str().filter(|text| text.starts_with("--")) else { return argument };
-    let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
-    (name.replace('_', "-") + value).into()
+fn print_completions(shell: Shell) -> anyhow::Result<ExitCode> {
+    // The library would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "paceline", &mut script);
+    std::io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
 }

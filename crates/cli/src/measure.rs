@@ -16,7 +16,7 @@ pub fn plan(flags: &plan::Flags) -> Result<ExitCode> {
 }
 
 fn find_tokenizer(model: &str) -> Result<PathBuf> {
-    find_model(model, None, Files::WithoutWeights)
+    find_model(model, None, None, Files::WithoutWeights)
 }
 
 fn status(ending: Ending) -> ExitCode {

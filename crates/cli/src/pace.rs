@@ -130,7 +130,7 @@ fn unless_off<T>(text: &str, parse: fn(&str) -> Result<T, &'static str>) -> Resu
     if text == "off" { Ok(Setting(None)) } else { parse(&text).map(Some).map(Setting) }
 }
 
-fn time(text: &str) -> Result<Duration, &'static str> {
+pub fn time(text: &str) -> Result<Duration, &'static str> {
     let in_seconds =
         |(suffix, unit): (&str, f64)| Some(text.strip_suffix(suffix)?.trim_end().parse::<f64>().ok()? * unit);
     let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)]

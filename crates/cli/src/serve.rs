@@ -1,49 +1,43 @@
 //! Loads a model and serves it.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::process::ExitCode;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_core::{CacheShape, Runner};
 use paceline_engine::{Config, Engine, Identity, Options, warm_up};
 use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
-use paceline_server::{ServedModel, Service};
+use paceline_server::{ServedModel, Server, Service};
 use paceline_text::ModelText;
 use tokio::net::TcpSocket;
 
 use crate::flags::{LoadFormat, Serve};
 use crate::pace::warn_if_out_of_reach;
 
-/// Far longer than a step of the largest model on a CPU at the default budget.
-const HUNG_AFTER: Duration = Duration::from_secs(300);
 const LARGE_GPU_BYTES: u64 = 70 << 30;
 /// Beyond this, a step only takes more memory.
 const MAX_USUAL_STEP_TOKENS: usize = 16384;
-const HTTP_THREADS: usize = 2;
-/// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
-const REQUEST_THREADS: usize = 8;
-const BACKLOG: u32 = 4096;
 
-pub fn run(flags: &Serve) -> Result<()> {
+pub fn run(flags: &Serve) -> Result<ExitCode> {
     flags.vllm.check()?;
     ensure!(
         flags.kv_offload_bytes == 0 || !flags.no_enable_prefix_caching,
         "--kv-offload-gb keeps cached prefixes, so it cannot go with --no-enable-prefix-caching",
     );
-    let started = Instant::now();
+    let (started, options) = (Instant::now(), flags.http.options()?);
     // A port that is taken shows before a long download, but nothing listens until the model can answer.
     let cannot_listen = || format!("cannot listen on {}:{} (--host, --port)", flags.host, flags.port);
     let socket = bind(&flags.host, flags.port).with_context(cannot_listen)?;
-    let service = load(flags)?;
-
-    let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    let runtime = runtime.worker_threads(HTTP_THREADS).max_blocking_threads(REQUEST_THREADS).enable_all().build()?;
-    runtime.block_on(async {
-        let listener = socket.listen(BACKLOG).with_context(cannot_listen)?;
-        tracing::info!("ready in {:.2?}, serving on http://{}", started.elapsed(), listener.local_addr()?);
-        Ok(paceline_server::serve(listener, service).await?)
-    })
+    if options.api_keys.is_empty() && !socket.local_addr()?.ip().is_loopback() {
+        tracing::warn!("there is no --api-key, so anyone who can reach {} is served", flags.host);
+    }
+    let server = Server::start(socket, load(flags)?, options).with_context(cannot_listen)?;
+    let signals = server.signals()?;
+    tracing::info!("ready in {:.2?}, serving on http://{}", started.elapsed(), server.address());
+    // The server has logged the cause of a failure.
+    Ok(server.run(&signals, flags.http.shutdown_timeout).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS))
 }
 
 fn bind(host: &str, port: u16) -> Result<TcpSocket> {
@@ -60,7 +54,7 @@ fn load(flags: &Serve) -> Result<Service> {
     let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
-    let folder = find_model(model, flags.revision.as_deref(), files)?;
+    let folder = find_model(model, flags.revision.as_deref(), flags.download_dir.as_deref(), files)?;
     let config = ModelConfig::read(&folder)?;
     let options = load_options(flags, &config, &processor)?;
     let text_options = flags.text.options(random_weights);
@@ -106,7 +100,7 @@ fn load(flags: &Serve) -> Result<Service> {
         identity,
         vllm_metrics: !flags.no_vllm_metrics,
         gpu_sensors,
-        hung_after: HUNG_AFTER,
+        hung_after: flags.http.step_timeout,
     };
     let engine = Engine::start(Box::new(runner), &engine_options)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };

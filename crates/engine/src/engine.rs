@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use paceline_core::{GpuSensors, Output, RequestId, Runner};
 use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use crate::metrics::{Metrics, Readings};
@@ -16,6 +16,8 @@ use crate::observer::Observer;
 use crate::state::{Choice, Client, Shared, State};
 use crate::stats::{Live, Setup, Snapshot};
 use crate::{Failure, Identity, RequestDetail, Stats, Update, step_loop};
+
+const DROP_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Options {
@@ -28,16 +30,15 @@ pub struct Options {
     /// Also export the metrics under vLLM's names.
     pub vllm_metrics: bool,
     pub gpu_sensors: Option<GpuSensors>,
-    /// A step that takes longer than this makes the engine unhealthy until it ends.
+    /// A step that takes longer than this stops the engine, at the next [`Engine::check`].
     pub hung_after: Duration,
 }
 
-/// Dropping it stops the engine's thread, after the step that is running.
+/// Dropping it stops the engine's thread after the step that is running. Nothing waits for that, since it may hang.
 pub struct Engine {
     shared: Arc<Shared>,
     hung_after: Duration,
     setup: Setup,
-    thread: Option<JoinHandle<()>>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -63,15 +64,21 @@ impl Engine {
         let metrics = Arc::new(Metrics::new(&setup, options.vllm_metrics, options.gpu_sensors.clone()));
         let observer = Observer::new(options, Arc::clone(&metrics))?;
         let shared = Arc::new(Shared {
-            state: Mutex::new(State { scheduler, observer, clients: HashMap::new(), stopped: None, busy_since: None }),
+            state: Mutex::new(State {
+                scheduler,
+                observer,
+                clients: HashMap::new(),
+                draining: false,
+                stopped: None,
+                busy_since: None,
+            }),
             work: Condvar::new(),
             metrics,
             epoch: Instant::now(),
         });
         let for_thread = Arc::clone(&shared);
-        let thread =
-            thread::Builder::new().name("engine".into()).spawn(move || step_loop::run(&for_thread, &mut *runner))?;
-        Ok(Self { shared, hung_after: options.hung_after, setup, thread: Some(thread) })
+        thread::Builder::new().name("engine".into()).spawn(move || step_loop::run(&for_thread, &mut *runner))?;
+        Ok(Self { shared, hung_after: options.hung_after, setup })
     }
 
     /// Queues a request that reached the server at `arrived`. `output` makes each choice's [`Output`].
@@ -86,9 +93,7 @@ impl Engine {
         let client = Client { sender, choices: choices.collect() };
 
         let mut state = self.shared.state.lock();
-        if let Some(failure) = &state.stopped {
-            return Err(failure.clone().into());
-        }
+        state.accepts()?;
         let added = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch));
         let id = added.inspect_err(|refusal| state.observer.record_refusal(refusal, self.shared.now()))?;
         state.clients.insert(id, client);
@@ -144,23 +149,48 @@ impl Engine {
         record.map(|record| record.detail())
     }
 
-    /// `Err` says why the engine cannot serve.
-    pub fn health(&self) -> Result<(), String> {
-        let state = self.shared.state.lock();
-        match (&state.stopped, state.busy_since.map(|since| self.shared.now().saturating_sub(since))) {
-            (Some(failure), _) => Err(failure.to_string()),
-            (None, Some(busy)) if busy > self.hung_after => Err(format!("a step has been running for {busy:.0?}")),
-            _ => Ok(()),
+    /// `Err` says why the engine takes no requests.
+    pub fn health(&self) -> Result<(), Failure> {
+        self.shared.state.lock().accepts()
+    }
+
+    /// Stops an engine that hangs. `Err` says why it has stopped; `Ok` is the number of requests that are not over.
+    pub fn check(&self) -> Result<usize, Failure> {
+        let hung = || Failure::EngineStopped(format!("a step has taken over {:?} (--step-timeout)", self.hung_after));
+        // If the engine hangs with the lock, no one can be told.
+        let state = self.shared.state.try_lock_for(self.hung_after).ok_or_else(hung)?;
+        let busy = state.busy_since.map(|since| self.shared.now().saturating_sub(since));
+        match &state.stopped {
+            Some(failure) => Err(failure.clone()),
+            None if busy.is_some_and(|busy| busy > self.hung_after) => {
+                drop(state);
+                self.shared.stop(hung());
+                Err(hung())
+            }
+            None => Ok(state.clients.len()),
         }
+    }
+
+    /// Refuses new requests, and lets the others finish.
+    pub fn drain(&self) {
+        self.shared.state.lock().draining = true;
+    }
+
+    /// Fails the requests that are left, and waits up to `patience` for the request log to be written.
+    pub fn shut_down(&self, patience: Duration) {
+        let Some(mut state) = self.shared.state.try_lock_for(patience) else { return };
+        if state.stopped.is_none() {
+            MutexGuard::unlocked(&mut state, || self.shared.stop(Failure::ShuttingDown));
+        }
+        let log = state.observer.log.take();
+        drop(state);
+        log.into_iter().for_each(|log| log.close(patience));
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.shared.state.lock().stopped.get_or_insert(Failure::EngineStopped("it was shut down".into()));
-        self.shared.work.notify_one();
-        // The thread catches its own panics, so there is no error to report.
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.shut_down(DROP_PATIENCE);
     }
 }
 

@@ -15,8 +15,8 @@ use crate::stats::{History, Recent};
 pub struct Observer {
     pub history: History,
     pub recent: Recent,
+    pub log: Option<RequestLog>,
     metrics: Arc<Metrics>,
-    log: Option<RequestLog>,
     config: Config,
     hourly_cost: Option<f64>,
 }

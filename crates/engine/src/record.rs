@@ -18,6 +18,7 @@ pub struct Record {
 #[derive(Debug, Serialize)]
 pub struct RequestSummary {
     id: String,
+    request_id: String,
     arrived_unix_ms: f64,
     tenant: String,
     tier: &'static str,
@@ -66,15 +67,16 @@ impl Record {
 
     /// Roughly the memory that it holds.
     pub fn bytes(&self) -> usize {
-        let Timeline { tenant, reply_id, choices, .. } = &self.timeline;
+        let Timeline { tenant, reply_id, trace_id, choices, .. } = &self.timeline;
         let tokens = size_of_val(choices.as_slice()) + self.timeline.output_tokens() * size_of::<TokenTime>();
-        size_of::<Self>() + tenant.len() + reply_id.len() + tokens
+        size_of::<Self>() + tenant.len() + reply_id.len() + trace_id.len() + tokens
     }
 
     pub fn summary(&self) -> RequestSummary {
         let timeline = &self.timeline;
         RequestSummary {
             id: timeline.reply_id.to_string(),
+            request_id: timeline.trace_id.to_string(),
             arrived_unix_ms: ms(self.arrived.duration_since(UNIX_EPOCH).unwrap_or_default()),
             tenant: timeline.tenant.to_string(),
             tier: timeline.tier.name(),

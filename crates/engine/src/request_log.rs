@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -19,6 +20,8 @@ pub struct RequestLog {
     sender: mpsc::Sender<Arc<Record>>,
     backlog_bytes: Arc<AtomicUsize>,
     overflow_warning: Once,
+    /// Disconnects when the thread ends.
+    ended: mpsc::Receiver<()>,
 }
 
 #[derive(Serialize)]
@@ -37,13 +40,14 @@ impl RequestLog {
         Self::start(Lines { file, mid_line: has_lines && last_byte(path).is_ok_and(|byte| byte != b'\n') })
     }
 
-    /// The thread ends when the log is dropped. Nothing waits for it, since its disk may be stuck.
+    /// The thread ends when the log is dropped and its lines are written.
     fn start(mut lines: Lines<impl Write + Send + 'static>) -> io::Result<Self> {
         let (sender, records) = mpsc::channel::<Arc<Record>>();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let backlog = Arc::clone(&backlog_bytes);
+        let (running, ended) = mpsc::channel();
         thread::Builder::new().name("request-log".into()).spawn(move || {
-            let warning = Once::new();
+            let (_running, warning) = (running, Once::new());
             for record in records {
                 if let Err(error) = lines.append(&Line { format_version: FORMAT_VERSION, request: record.detail() }) {
                     warning.call_once(|| tracing::warn!("the request log is losing lines (--request-log): {error}"));
@@ -51,7 +55,15 @@ impl RequestLog {
                 backlog.fetch_sub(record.bytes(), Relaxed);
             }
         })?;
-        Ok(Self { sender, backlog_bytes, overflow_warning: Once::new() })
+        Ok(Self { sender, backlog_bytes, overflow_warning: Once::new(), ended })
+    }
+
+    /// Waits for the lines to be written, but not for ever, since the disk may be stuck.
+    pub fn close(self, patience: Duration) {
+        drop(self.sender);
+        if self.ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("the request log has lost its last lines (--request-log): its disk is too slow");
+        }
     }
 
     /// Never waits.
@@ -103,7 +115,6 @@ impl<W: Write> Write for Lines<W> {
 #[cfg(test)]
 mod tests {
     use std::io::{BufRead, BufReader};
-    use std::time::Duration;
 
     use paceline_scheduler::{Timeline, TokenTime};
 

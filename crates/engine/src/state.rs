@@ -31,7 +31,9 @@ pub struct State {
     pub scheduler: Scheduler,
     pub observer: Observer,
     pub clients: HashMap<RequestId, Client>,
-    /// Why the engine takes no more requests.
+    /// Requests that have been accepted go on, and no others are.
+    pub draining: bool,
+    /// Why the engine takes no more steps.
     pub stopped: Option<Failure>,
     /// When the engine's thread last came for work or ended a step; `None` while it sleeps.
     pub busy_since: Option<Duration>,
@@ -62,19 +64,25 @@ impl Shared {
         }
     }
 
-    /// Fails every request, now and later.
-    pub fn stop(&self, cause: String) {
+    /// Fails every request, now and later. The first failure is the one that counts.
+    pub fn stop(&self, failure: Failure) {
         let mut state = self.state.lock();
-        let failure = state.stopped.get_or_insert(Failure::EngineStopped(cause)).clone();
-        state.scheduler.fail(self.now());
-        state.record_events(self.now());
+        let failure = state.stopped.get_or_insert(failure).clone();
+        // Clients first, since a panic may have left the scheduler broken.
         for (_, client) in state.clients.drain() {
             client.send(Err(failure.clone()));
         }
+        self.work.notify_one();
+        state.scheduler.fail(self.now());
+        state.record_events(self.now());
     }
 }
 
 impl State {
+    pub fn accepts(&self) -> Result<(), Failure> {
+        self.stopped.clone().or(self.draining.then_some(Failure::ShuttingDown)).map_or(Ok(()), Err)
+    }
+
     pub fn masks(&self, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
         rows.iter().map(|id| self.clients.get(&id.request)?.choices[id.choice].output.mask()).collect()
     }

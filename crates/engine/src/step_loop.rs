@@ -4,20 +4,20 @@ use std::panic::{self, AssertUnwindSafe};
 
 use paceline_core::{Runner, RunnerError, SequenceId, Step, TokenMask};
 
+use crate::Failure;
 use crate::state::Shared;
 
 /// Runs until the engine is stopped, the runner fails or something panics.
 pub fn run(shared: &Shared, runner: &mut dyn Runner) {
     let cause = match panic::catch_unwind(AssertUnwindSafe(|| run_steps(shared, runner))) {
-        Ok(Ok(())) => return shared.stop("it was shut down".into()),
+        Ok(Ok(())) => return,
         Ok(Err(error)) => error.to_string(),
         Err(payload) => {
             let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
             format!("it panicked: {}", message.unwrap_or("no message"))
         }
     };
-    tracing::error!("the engine has stopped: {cause}");
-    shared.stop(cause);
+    shared.stop(Failure::EngineStopped(cause));
 }
 
 fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError> {
@@ -74,13 +74,20 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
 fn masks(shared: &Shared, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
     let mut state = shared.state.lock();
     let masks = state.masks(rows);
-    state.scheduler.note_masks(rows, &masks);
+    if state.stopped.is_none() {
+        state.scheduler.note_masks(rows, &masks);
+    }
     masks
 }
 
 fn complete(shared: &Shared, runner: &mut dyn Runner, rows: &[SequenceId]) -> Result<(), RunnerError> {
     let outputs = runner.wait()?;
-    shared.state.lock().complete(rows, outputs, shared.now());
+    let mut state = shared.state.lock();
+    // A stop during the step has ended its requests already.
+    if state.stopped.is_none() {
+        state.complete(rows, outputs, shared.now());
+    }
+    drop(state);
     shared.metrics.fold_samples_now_and_then();
     Ok(())
 }

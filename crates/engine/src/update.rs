@@ -32,6 +32,8 @@ impl Update {
 pub enum Failure {
     #[error("the engine has stopped: {0}")]
     EngineStopped(String),
+    #[error("the server is shutting down")]
+    ShuttingDown,
     #[error("no token could be chosen: the model's logits are not finite, or every token is forbidden")]
     NoToken,
     /// The request's own rules for its reply, such as a grammar, cannot be followed.

@@ -24,6 +24,8 @@ pub struct Request {
     pub user: Arc<str>,
     /// What its client knows it by.
     pub reply_id: Arc<str>,
+    /// What logs call the request.
+    pub trace_id: Arc<str>,
 }
 
 #[derive(Clone, Debug)]
@@ -57,6 +59,7 @@ impl Request {
             tenant: Arc::default(),
             user: Arc::default(),
             reply_id: Arc::default(),
+            trace_id: Arc::default(),
             cache_salt: String::new(),
         }
     }

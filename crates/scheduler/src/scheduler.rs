@@ -130,6 +130,7 @@ impl Scheduler {
         self.next_request += 1;
         let timeline = Timeline {
             reply_id: request.reply_id.clone(),
+            trace_id: request.trace_id.clone(),
             tier: request.tier,
             tenant: request.tenant.clone(),
             arrived,

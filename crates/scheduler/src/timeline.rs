@@ -9,6 +9,7 @@ use crate::Tier;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timeline {
     pub reply_id: Arc<str>,
+    pub trace_id: Arc<str>,
     pub tier: Tier,
     pub tenant: Arc<str>,
     pub arrived: Duration,

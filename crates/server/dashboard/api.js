@@ -1,10 +1,13 @@
 // Every URL is relative, so that the page also works behind a path prefix.
 
+import { askForKey, keyHeaders } from "./key.js";
+
 const PATIENCE_MS = 5000;
 
 /** Throws the server's own message for a refusal. */
 export async function call(path, options) {
-  const response = await fetch(path, options);
+  const response = await fetch(path, { ...options, headers: { ...options.headers, ...keyHeaders() } });
+  askForKey(response.status === 401);
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   throw new Error(body?.error?.message ?? `the server answered ${response.status}`);

@@ -3,6 +3,7 @@
 import { getJson } from "./api.js";
 import { startChat } from "./chat.js";
 import { find } from "./dom.js";
+import { onKey } from "./key.js";
 import { showPanels } from "./panels.js";
 import { showRequests } from "./requests.js";
 
@@ -46,5 +47,6 @@ find("#theme").addEventListener("click", switchTheme);
 find("#window").addEventListener("change", poll);
 document.addEventListener("visibilitychange", poll);
 window.addEventListener("resize", () => latest && showPanels(latest));
+onKey(poll);
 startChat();
 poll();

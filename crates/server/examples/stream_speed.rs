@@ -11,16 +11,14 @@ use std::time::{Duration, Instant};
 
 use paceline_core::{CacheShape, RowOutput, Runner, RunnerError, Sampled, Step, StepOutput, TokenId, TokenMask};
 use paceline_engine::{Config, Engine, Identity, Options};
-use paceline_server::{Overload, ServedModel, Service};
+use paceline_server::{HttpOptions, Overload, ServedModel, Server, Service};
 use paceline_text::{ModelText, TextOptions};
 use serde_json::json;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpSocket, TcpStream};
 use tokio::runtime::Builder;
 
 const CLIENTS: usize = 256;
 const TOKENS: usize = 1000;
-/// As in `paceline serve`.
-const HTTP_THREADS: usize = 2;
 const TEXT: &str = "The quick brown fox jumps over the \"lazy\" dog, and naps in a café.\n";
 
 struct InstantRunner {
@@ -110,11 +108,10 @@ fn cpu_seconds() -> Option<f64> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let server =
-        Builder::new_multi_thread().worker_threads(HTTP_THREADS).max_blocking_threads(8).enable_all().build()?;
-    let listener = server.block_on(TcpListener::bind("127.0.0.1:0"))?;
-    let address = listener.local_addr()?;
-    server.spawn(paceline_server::serve(listener, service()?));
+    let socket = TcpSocket::new_v4()?;
+    socket.bind(([127, 0, 0, 1], 0).into())?;
+    let server = Server::start(socket, service()?, HttpOptions::default())?;
+    let address = server.address();
 
     let clients = Builder::new_current_thread().enable_all().build()?;
     for route in ["/v1/chat/completions", "/v1/responses", "/v1/messages"] {

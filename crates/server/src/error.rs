@@ -22,6 +22,13 @@ pub struct ApiError {
     for_anthropic: bool,
 }
 
+/// What the log may say of an error. Its message can quote a prompt.
+#[derive(Clone)]
+pub struct ErrorNote {
+    pub code: Option<&'static str>,
+    pub field: Option<String>,
+}
+
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), param: None, code: None, for_anthropic: false }
@@ -55,10 +62,7 @@ impl ApiError {
     }
 
     pub fn from_submit(error: SubmitError, overload: Overload) -> Self {
-        let busy = match overload {
-            Overload::TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
-            Overload::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        };
+        let busy = overload.status();
         match error {
             SubmitError::Refused(Refusal::QueueFull { .. }) => {
                 Self::new(busy, error.to_string()).with_code("queue_full")
@@ -82,9 +86,15 @@ impl ApiError {
         Self { for_anthropic: true, ..self }
     }
 
+    /// In the shape of the API that `path` belongs to.
+    pub fn for_route(self, path: &str) -> Self {
+        Self { for_anthropic: path.starts_with("/v1/messages"), ..self }
+    }
+
     pub fn body(&self) -> Value {
         let kind = match (self.status, self.for_anthropic) {
             (StatusCode::TOO_MANY_REQUESTS, _) => "rate_limit_error",
+            (StatusCode::UNAUTHORIZED, true) => "authentication_error",
             (StatusCode::NOT_FOUND, true) => "not_found_error",
             (StatusCode::PAYLOAD_TOO_LARGE, true) => "request_too_large",
             (StatusCode::SERVICE_UNAVAILABLE, true) => "overloaded_error",
@@ -101,11 +111,12 @@ impl ApiError {
 
 impl From<Failure> for ApiError {
     fn from(failure: Failure) -> Self {
-        let is_clients = matches!(failure, Failure::Output(_));
-        Self::new(
-            if is_clients { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
-            failure.to_string(),
-        )
+        let status = match failure {
+            Failure::Output(_) => StatusCode::BAD_REQUEST,
+            Failure::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::EngineStopped(_) | Failure::NoToken => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, failure.to_string())
     }
 }
 
@@ -115,6 +126,11 @@ impl IntoResponse for ApiError {
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
+        if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        let field = self.param.and_then(|param| param.split(['.', '[']).next().map(str::to_owned));
+        response.extensions_mut().insert(ErrorNote { code: self.code, field });
         response
     }
 }

@@ -1,5 +1,6 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use axum::http::StatusCode;
 use paceline_engine::Engine;
 use paceline_text::ModelText;
 use parking_lot::Mutex;
@@ -26,6 +27,12 @@ pub enum Overload {
     Unavailable,
 }
 
+impl Overload {
+    pub(crate) fn status(self) -> StatusCode {
+        if self == Self::Unavailable { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::TOO_MANY_REQUESTS }
+    }
+}
+
 /// What every route works with.
 pub struct Service {
     pub(crate) engine: Engine,
@@ -33,8 +40,6 @@ pub struct Service {
     pub(crate) model: ServedModel,
     pub(crate) overload: Overload,
     pub(crate) started: u64,
-    /// Keys the hashes that stand for API keys.
-    pub(crate) secret: [u8; 32],
     seeds: Mutex<StdRng>,
 }
 
@@ -42,7 +47,7 @@ impl Service {
     /// `seed` fixes the seeds of requests that bring none, in the order of their arrival.
     pub fn new(engine: Engine, text: ModelText, model: ServedModel, overload: Overload, seed: Option<u64>) -> Self {
         let seeds = Mutex::new(seed.map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64));
-        Self { engine, text, model, overload, started: unix_seconds(), secret: rand::random(), seeds }
+        Self { engine, text, model, overload, started: unix_seconds(), seeds }
     }
 
     pub(crate) fn next_seed(&self) -> u64 {

@@ -1,5 +1,6 @@
-//! Jinja chat templates, set up as transformers sets them up.
+//! Jinja chat templates, set up as transformers sets them up. They have no loader, so they cannot read files.
 
+use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +18,8 @@ const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 /// Instructions for one rendering: a second or so, and far more than the longest conversation takes.
 const FUEL: u64 = 50_000_000;
+/// Twice the largest body.
+const MAX_PROMPT_BYTES: usize = 32 << 20;
 
 pub struct Templates {
     environment: Environment<'static>,
@@ -63,9 +66,34 @@ impl Templates {
                 "this model has no chat template; use /v1/completions, or start the server with --chat-template";
             return Err(TextError::Invalid(message.into()));
         };
-        template
-            .render(Serde(variables))
-            .map_err(|error| TextError::Invalid(format!("the chat template failed: {error}")))
+        let mut prompt = Bounded::default();
+        match template.render_captured_to(Serde(variables), &mut prompt) {
+            Ok(_) => Ok(String::from_utf8_lossy(&prompt.bytes).into_owned()),
+            Err(_) if prompt.is_full => {
+                Err(TextError::Invalid(format!("the chat template wrote more than {} MiB", MAX_PROMPT_BYTES >> 20)))
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                Err(TextError::Invalid(format!("the chat template took more than its limit of {FUEL} instructions")))
+            }
+            Err(error) => Err(TextError::Invalid(format!("the chat template failed: {error}"))),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Bounded {
+    bytes: Vec<u8>,
+    is_full: bool,
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.is_full = self.bytes.len() + bytes.len() > MAX_PROMPT_BYTES;
+        if self.is_full { Err(io::ErrorKind::FileTooLarge.into()) } else { self.bytes.write(bytes) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -104,8 +104,8 @@ impl ModelConfig {
         Self::parse(&config, settings).with_context(|| cannot_use(&path) + &with)
     }
 
-    /// `beside` is what one of the [`QUANTISATION_FILES`] holds.
-    fn parse(file: &Value, beside: Option<Map<String, Value>>) -> Result<Self> {
+    /// `beside` is the settings that GPTQ's and AWQ's older tools put in a file of their own.
+    pub fn parse(file: &Value, beside: Option<Map<String, Value>>) -> Result<Self> {
         let family = Family::of(file)?;
         let (json, is_multimodal) = text_config(file, family)?;
         refuse_what_is_not_implemented(&json)?;

@@ -148,7 +148,7 @@ impl LoadFlags {
     /// What is needed, with the seed, to repeat a result.
     pub fn stamp(&self, mixes: &[Mix], goal: &Goal) -> Value {
         let stamp_mix = |mix: &Mix| match mix {
-            Mix::Trace(trace) => json!({"name": trace.name, "requests": trace.len(), "speed": self.speed}),
+            Mix::Trace(trace) => json!({"name": trace.name, "requests": trace.requests(), "speed": self.speed}),
             Mix::Shape(shape) => json!({
                 "name": shape.name,
                 "input_len": [shape.input.least, shape.input.most],

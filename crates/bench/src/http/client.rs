@@ -119,7 +119,7 @@ impl Client {
                 if event.data.trim() == "[DONE]" {
                     // A body that is read to its end leaves the connection fit for another request.
                     tokio::spawn(timeout(WAIT_AFTER_FINISH, async move { response.chunk().await }));
-                    return reply.finished.map(drop).ok_or_else(ended_early);
+                    return (reply.finished.is_some() || reply.has(max_tokens)).then_some(()).ok_or_else(ended_early);
                 }
                 let failed = |said: String| self.failure(FailureKind::Broken, "the stream ended in an error", &said);
                 match serde_json::from_str(&event.data) {

@@ -78,6 +78,11 @@ impl Reply {
         Ok(())
     }
 
+    /// Such a reply is whole, also from a server that sends no finish reason.
+    pub fn has(&self, tokens: usize) -> bool {
+        self.tokens(None, false).total >= tokens
+    }
+
     pub fn chunk_count(&self) -> usize {
         self.chunks.len()
     }

@@ -86,7 +86,7 @@ impl Trace {
         Self::parse(&name, &text, reading).with_context(|| format!("cannot replay {}", path.display()))
     }
 
-    fn parse(name: &str, text: &str, reading: Reading) -> Result<Self> {
+    pub fn parse(name: &str, text: &str, reading: Reading) -> Result<Self> {
         if text.contains('\0') {
             bail!("it is not text: unpack an archive, save a workbook as CSV, and UTF-16 with its byte order mark");
         }
@@ -107,7 +107,7 @@ impl Trace {
         Ok(Self { name: name.into(), rows, starts, notes })
     }
 
-    pub fn len(&self) -> usize {
+    pub fn requests(&self) -> usize {
         self.rows.len()
     }
 

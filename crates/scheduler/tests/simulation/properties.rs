@@ -53,6 +53,7 @@ fn action() -> impl Strategy<Value = Action> {
                     tenant,
                     user,
                     reply_id,
+                    trace_id: "".into(),
                 },
                 stop_after,
             }

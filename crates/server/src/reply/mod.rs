@@ -22,6 +22,10 @@ use crate::error::ApiError;
 use crate::request::{Fields, Generation, blocking};
 use crate::service::unix_seconds;
 
+/// On a response, for the log.
+#[derive(Clone)]
+pub struct ReplyId(pub Arc<str>);
+
 /// How an API spells a reply.
 pub trait Writer: Sized + Send + 'static {
     const ID_PREFIX: &str;

@@ -1,23 +1,35 @@
 //! Reads a body within its limits, and keeps the work on it off the threads that serve streams.
 
+use std::error::Error;
+
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Fields;
 use crate::error::ApiError;
+use crate::http::BodyTooSlow;
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 /// A body that is too large is still read this far, since most clients see no answer until they have sent it all.
 const MAX_DISCARDED_BYTES: usize = 256 << 20;
+/// For all bodies in memory together. Only whole pieces count, so a small request is never refused for others.
+const ALL_BODIES_BYTES: usize = 1 << 30;
+const PIECE_BYTES: usize = 64 << 10;
+static PIECES: Semaphore = Semaphore::const_new(ALL_BODIES_BYTES / PIECE_BYTES);
 
 /// Calls `work` with the body's fields, on a thread where it may take its time.
 pub async fn with_fields<T: Send + 'static>(
     body: Body,
     work: impl FnOnce(&Fields) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let bytes = read(body).await?;
-    blocking(move || work(&Fields::parse(&bytes)?)).await?
+    let (bytes, permits) = read(body).await?;
+    let work = move || {
+        let _permits = permits;
+        work(&Fields::parse(&bytes)?)
+    };
+    blocking(work).await?
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, ApiError> {
@@ -25,20 +37,36 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     tokio::task::spawn_blocking(work).await.map_err(failed)
 }
 
-async fn read(body: Body) -> Result<Vec<u8>, ApiError> {
-    let (mut chunks, mut bytes, mut size) = (body.into_data_stream(), Vec::new(), 0);
+async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>), ApiError> {
+    let (mut chunks, mut bytes, mut size, mut permits) = (body.into_data_stream(), Vec::new(), 0, Vec::new());
     while size <= MAX_DISCARDED_BYTES
         && let Some(chunk) = chunks.next().await
     {
-        let chunk = chunk.map_err(|error| ApiError::bad_request(format!("the body cannot be read: {error}")))?;
+        let chunk = chunk.map_err(unreadable)?;
         size += chunk.len();
-        if size <= MAX_BODY_BYTES {
-            bytes.extend_from_slice(&chunk);
+        if size > MAX_BODY_BYTES {
+            (bytes, permits) = Default::default();
+            continue;
         }
+        while permits.len() < size / PIECE_BYTES {
+            permits.push(PIECES.try_acquire().map_err(|_| {
+                let message = format!("the server is reading {} GiB of bodies, its limit", ALL_BODIES_BYTES >> 30);
+                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+            })?);
+        }
+        bytes.extend_from_slice(&chunk);
     }
     if size > MAX_BODY_BYTES {
         let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
-    Ok(bytes)
+    Ok((bytes, permits))
+}
+
+fn unreadable(error: axum::Error) -> ApiError {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    match causes.find(|cause| cause.is::<BodyTooSlow>()) {
+        Some(cause) => ApiError::new(StatusCode::REQUEST_TIMEOUT, cause.to_string()),
+        None => ApiError::bad_request(format!("the body cannot be read: {error}")),
+    }
 }

@@ -8,6 +8,8 @@ use super::{Ask, Constraint, Dialect, Fields, Limit, Mode, PromptInput, Thinking
 use crate::Service;
 use crate::error::ApiError;
 
+const MAX_MESSAGES: usize = 16384;
+
 pub struct Conversation {
     /// The field that the messages came from.
     pub param: &'static str,
@@ -53,6 +55,9 @@ impl Conversation {
     fn encode(&mut self, fields: &Fields, service: &Service, limit: Limit) -> Result<(Vec<TokenId>, Phase), ApiError> {
         if self.messages.is_empty() {
             return Err(ApiError::field(self.param, "is required, with at least one message"));
+        }
+        if self.messages.len() > MAX_MESSAGES {
+            return Err(ApiError::field(self.param, format_args!("has more than {MAX_MESSAGES} messages")));
         }
         let given: Option<Map<String, Value>> = fields.get("chat_template_kwargs", "an object")?;
         let chat = Chat {

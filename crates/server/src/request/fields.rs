@@ -12,6 +12,7 @@ use crate::error::{ApiError, excerpt};
 
 /// Parsed values take many times the memory of their text, so their number has a limit of its own.
 const MAX_VALUES: usize = 2_000_000;
+const MAX_DEPTH: usize = 128;
 
 pub struct Fields<'a> {
     /// What stands before a field's name in messages, such as `stream_options.`.
@@ -22,9 +23,7 @@ pub struct Fields<'a> {
 impl<'a> Fields<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body);
-        if body.len() > MAX_VALUES && count_values(body) > MAX_VALUES {
-            return Err(ApiError::bad_request(format!("the body has more than {MAX_VALUES} JSON values")));
-        }
+        check_size(body).map_err(ApiError::bad_request)?;
         let values = serde_json::from_slice(body).map_err(|error| match error.is_data() {
             true => ApiError::bad_request("the body must be a JSON object"),
             false => ApiError::bad_request(format!("the body is not valid JSON: {error}")),
@@ -46,7 +45,7 @@ impl<'a> Fields<'a> {
         let parse = |text| {
             serde_json::from_str(text).map_err(|error| match error.is_data() {
                 true => self.wrong(name, expected),
-                // Half a surrogate pair, a number beyond any type, or nesting beyond the parser's limit.
+                // Half a surrogate pair, or a number beyond any type.
                 false => ApiError::field(&self.path(name), format_args!("is not usable JSON: {error}")),
             })
         };
@@ -107,16 +106,22 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// About how many values a JSON text has: each follows a comma or an opening bracket outside a string.
-fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+/// A value follows a comma or an opening bracket outside a string.
+fn check_size(json: &[u8]) -> Result<(), String> {
+    let (mut values, mut depth, mut in_string, mut bytes) = (0, 0usize, false, json.iter());
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),
             b'"' => in_string = !in_string,
-            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ if in_string => {}
+            b',' => values += 1,
+            b'[' | b'{' if depth == MAX_DEPTH => {
+                return Err(format!("the body has more than {MAX_DEPTH} levels of nesting"));
+            }
+            b'[' | b'{' => (values, depth) = (values + 1, depth + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
     }
-    count
+    if values > MAX_VALUES { Err(format!("the body has more than {MAX_VALUES} JSON values")) } else { Ok(()) }
 }

@@ -10,6 +10,7 @@ use super::unsupported::refuse_unsupported;
 use super::{Fields, PromptInput, standing};
 use crate::Service;
 use crate::error::ApiError;
+use crate::http::Arrival;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_CHOICES_PER_PROMPT: usize = 128;
@@ -47,10 +48,9 @@ pub struct Ask {
     pub reading: Reading,
 }
 
-/// What is known of a request beside its body.
 pub struct Caller {
-    pub reply_id: String,
-    pub key_name: Option<String>,
+    pub reply_id: Arc<str>,
+    pub arrival: Arrival,
 }
 
 /// A request that has passed every check.
@@ -93,9 +93,10 @@ impl Generation {
             token_ids: fields.flag("return_token_ids")?,
             token_timings: fields.flag("token_timings")?,
         };
-        let [tenant, user] = standing::names(fields, caller.key_name.as_deref())?;
+        let [tenant, user] = standing::names(fields, caller.arrival.key_name.as_deref())?;
         let request = Request {
-            reply_id: caller.reply_id.into(),
+            reply_id: caller.reply_id,
+            trace_id: caller.arrival.request_id,
             tier: standing::tier(fields)?,
             tenant,
             user,

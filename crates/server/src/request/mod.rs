@@ -20,7 +20,6 @@ pub use generation::{Ask, Caller, Dialect, Generation, MAX_TOP_LOGPROBS};
 pub use messages::{PART_SEPARATOR, chat_conversation, normalize, required_string, text_of};
 pub use prompt::{Limit, PromptInput, completion_prompts, token_ids};
 pub use sampling::MAX_COUNT;
-pub use standing::key_name;
 pub use structured::{Constraint, compile, constraint, response_format};
 pub use thinking::Thinking;
 pub use tools::{Mode, Tools, function};

@@ -7,6 +7,7 @@ use super::{Dialect, Fields, token_ids};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 
+const MAX_BIASES: usize = 32768;
 const MAX_STOP_STRINGS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
@@ -30,6 +31,9 @@ pub fn sampling(fields: &Fields, service: &Service, logprobs: Option<usize>) -> 
 
 fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(TokenId, f32)>, ApiError> {
     let entries = fields.object("logit_bias")?;
+    if entries.names().count() > MAX_BIASES {
+        return Err(ApiError::field("logit_bias", format_args!("has more than {MAX_BIASES} entries")));
+    }
     let mut biases = Vec::new();
     for key in entries.names() {
         let Some(token) = key.parse().ok().map(TokenId).filter(|token| token.index() < vocab_size) else {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use axum::http::{HeaderMap, header};
 use paceline_engine::Tier;
 
 use super::Fields;
@@ -17,16 +16,6 @@ pub fn tier(fields: &Fields) -> Result<Tier, ApiError> {
         Some("flex") => Ok(Tier::Flex),
         Some(_) => Err(fields.wrong("service_tier", "\"auto\", \"default\", \"priority\" or \"flex\"")),
     }
-}
-
-/// A name for the request's API key that is safe to show. The hash is keyed, so it cannot be used to guess the key.
-pub fn key_name(headers: &HeaderMap, secret: &[u8; 32]) -> Option<String> {
-    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
-    });
-    let key = bearer.or(headers.get("x-api-key").map(|value| value.as_bytes()))?.trim_ascii();
-    (!key.is_empty()).then(|| format!("key-{}", &blake3::keyed_hash(secret, key).to_hex()[..10]))
 }
 
 /// The tenant, and the user within it.

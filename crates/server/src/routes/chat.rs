@@ -1,23 +1,22 @@
 //! `/v1/chat/completions`
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::{Extension, Json};
 use paceline_engine::Update;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Shared;
 use super::generate::generate;
+use super::{Arrived, Shared};
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{ChatLogprobs, Choices, Context, Format};
 use crate::request::{Ask, Dialect, Fields, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format, with_fields};
 
-pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<ChatFormat>>(service, &headers, body, read).await
+pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
+    generate::<Choices<ChatFormat>>(service, arrival, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

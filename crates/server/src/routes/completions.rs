@@ -1,18 +1,17 @@
 //! `/v1/completions`
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::{Extension, Json};
 use paceline_core::TokenId;
 use paceline_engine::Update;
 use paceline_text::{Reading, Tokenizer, Utf8Stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Shared;
 use super::generate::generate;
+use super::{Arrived, Shared};
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{Choices, Context, Format, TextLogprobs};
@@ -24,8 +23,8 @@ use crate::request::{
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<TextFormat>>(service, &headers, body, read).await
+pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
+    generate::<Choices<TextFormat>>(service, arrival, body, read).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

@@ -17,7 +17,7 @@ macro_rules! asset {
 }
 
 /// The path, content type and content of each.
-const FILES: [(&str, &str, &str); 12] = [
+const FILES: [(&str, &str, &str); 13] = [
     ("/", "text/html; charset=utf-8", include_str!("../../dashboard/index.html")),
     asset!("icon.svg", "image/svg+xml"),
     asset!("style.css", "text/css; charset=utf-8"),
@@ -26,11 +26,16 @@ const FILES: [(&str, &str, &str); 12] = [
     asset!("chat.js", SCRIPT),
     asset!("dom.js", SCRIPT),
     asset!("format.js", SCRIPT),
+    asset!("key.js", SCRIPT),
     asset!("main.js", SCRIPT),
     asset!("panels.js", SCRIPT),
     asset!("requests.js", SCRIPT),
     asset!("timeline.js", SCRIPT),
 ];
+
+pub fn has_file(path: &str) -> bool {
+    FILES.iter().any(|file| file.0 == path)
+}
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     FILES.into_iter().fold(Router::new(), |router, (path, content_type, content)| {

@@ -17,7 +17,10 @@ use axum::routing::{get, post};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 
+pub const GENERATING: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"];
+
 type Shared = axum::extract::State<Arc<Service>>;
+type Arrived = axum::Extension<crate::http::Arrival>;
 
 pub fn router(service: Arc<Service>) -> Router {
     Router::new()
@@ -36,6 +39,7 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/v1/models/{*id}", get(status::model))
         .route("/health", get(status::health))
         .route("/version", get(status::version))
+        .route("/openapi.json", get(status::openapi))
         .route("/metrics", get(status::metrics))
         .route("/stats", get(stats::stats))
         .route("/stats/requests/{id}", get(stats::request))
@@ -49,7 +53,11 @@ pub fn router(service: Arc<Service>) -> Router {
         .with_state(service)
 }
 
+/// Whether `path` is served without a key.
+pub fn is_public(path: &str) -> bool {
+    matches!(path, "/health" | "/metrics") || dashboard::has_file(path)
+}
+
 fn no_route(uri: &Uri, status: StatusCode, message: String) -> ApiError {
-    let error = ApiError::new(status, message);
-    if uri.path().starts_with("/v1/messages") { error.for_anthropic() } else { error }
+    ApiError::new(status, message).for_route(uri.path())
 }

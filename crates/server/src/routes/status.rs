@@ -32,12 +32,21 @@ fn card(service: &Service, name: &str) -> Value {
 }
 
 pub async fn health(State(service): Shared) -> Result<Json<Value>, ApiError> {
-    service.engine.health().map_err(|cause| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause))?;
+    service.engine.health().map_err(|cause| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause.to_string()))?;
     Ok(Json(json!({"status": "ok"})))
 }
 
 pub async fn version() -> Json<Value> {
     Json(json!({"version": env!("CARGO_PKG_VERSION")}))
+}
+
+pub async fn openapi(State(service): Shared) -> Json<Value> {
+    let mut description: Value = serde_json::from_str(include_str!("../../openapi.json")).expect("valid JSON");
+    description["info"]["version"] = env!("CARGO_PKG_VERSION").into();
+    let schemas = &mut description["components"]["schemas"];
+    schemas["ModelName"]["enum"] = json!(service.model.names);
+    schemas["TokenId"]["maximum"] = (service.model.vocab_size - 1).into();
+    Json(description)
 }
 
 pub async fn metrics(State(service): Shared) -> impl IntoResponse {

@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::harness::{Server, Setup, eventually};
+use crate::harness::{Server, Setup};
 use crate::mock::Fault;
 
 const ERRORS: &str = "requests_total{outcome=\"error\"}";
 
 #[test]
 fn a_dead_engine_fails_every_request_with_the_cause_and_turns_unhealthy() {
+    let mut endings = Vec::new();
     for fault in [Fault::Error, Fault::Panic] {
         for server in Server::both(Setup { slots: 1, ..Setup::default() }) {
             let streamed = server.pause_in_step(|| server.complete("a", 9, true));
@@ -23,7 +24,11 @@ fn a_dead_engine_fails_every_request_with_the_cause_and_turns_unhealthy() {
             assert_eq!(answers.each_ref().map(|answer| answer.status), [500, 503, 503]);
             assert!(answers.iter().all(|answer| answer.body.contains("the device is gone")));
             assert_eq!(server.metrics([ERRORS, "requests_running", "kv_cache_usage_ratio"]), [2.0, 0.0, 0.0]);
+            endings.push(std::thread::spawn(|| server.ending()));
         }
+    }
+    for ending in endings {
+        assert!(ending.join().unwrap().unwrap_err().to_string().contains("the device is gone"));
     }
 }
 
@@ -40,14 +45,15 @@ fn broken_logits_fail_only_their_own_request() {
 }
 
 #[test]
-fn health_is_red_while_a_step_hangs_and_not_while_the_engine_sleeps() {
-    let server = Server::start(Setup { hung_after: Duration::from_millis(50), ..Setup::default() });
-    let call = server.pause_in_step(|| server.complete("a", 1, false));
-    assert!(eventually(|| server.get("/health").status == 503));
-    server.model.set(|model| model.paused = false);
-    assert_eq!(call.answer().status, 200);
-    std::thread::sleep(Duration::from_millis(100));
+fn a_step_that_hangs_fails_every_request_and_ends_the_server_but_sleep_does_not() {
+    let server = Server::start(Setup { hung_after: Duration::from_millis(300), ..Setup::default() });
+    std::thread::sleep(Duration::from_millis(700));
     assert_eq!(server.get("/health").status, 200);
+    let streamed = server.pause_in_step(|| server.complete("a", 1, true));
+    assert!(streamed.answer().chunks()[0]["error"]["message"].as_str().unwrap().contains("--step-timeout"));
+    assert_eq!(server.get("/health").status, 503);
+    assert_eq!(server.metrics([ERRORS]), [1.0]);
+    assert!(server.ending().unwrap_err().to_string().contains("--step-timeout"));
 }
 
 #[test]

@@ -2,15 +2,16 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use paceline_core::TokenId;
-use paceline_engine::{Config, Engine, Identity, Options};
-use paceline_server::{Overload, ServedModel, Service};
+use paceline_engine::{Config, Engine, Failure, Identity, Options};
+use paceline_server::{HttpOptions, Overload, ServedModel, Service};
 use paceline_text::{ModelText, TextOptions};
 use serde_json::{Value, json};
-use tokio::runtime::Runtime;
+use tokio::net::TcpSocket;
 
 use crate::mock::{Controls, MockRunner};
 
@@ -24,6 +25,7 @@ pub struct Setup {
     pub overlap: bool,
     pub overload: Overload,
     pub hung_after: Duration,
+    pub grace: Duration,
     pub template: Option<&'static str>,
     /// Control tokens beside the tokenizer's own.
     pub control_tokens: &'static [&'static str],
@@ -37,6 +39,7 @@ impl Default for Setup {
             overlap: false,
             overload: Overload::default(),
             hung_after: PATIENCE,
+            grace: PATIENCE,
             template: None,
             control_tokens: &[],
         }
@@ -46,7 +49,8 @@ impl Default for Setup {
 pub struct Server {
     pub model: Arc<Controls>,
     address: SocketAddr,
-    _runtime: Runtime,
+    stop: mpsc::Sender<()>,
+    running: Option<JoinHandle<Result<(), Failure>>>,
 }
 
 impl Server {
@@ -80,11 +84,22 @@ impl Server {
         let text = model_text(setup);
         let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: 1 << 20 };
 
-        let runtime = Runtime::new().unwrap();
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let address = listener.local_addr().unwrap();
-        runtime.spawn(paceline_server::serve(listener, Service::new(engine, text, served, setup.overload, None)));
-        Self { model, address, _runtime: runtime }
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let service = Service::new(engine, text, served, setup.overload, None);
+        let server = paceline_server::Server::start(socket, service, HttpOptions::default()).unwrap();
+        let (address, (stop, stops)) = (server.address(), mpsc::channel());
+        Self { model, address, stop, running: Some(thread::spawn(move || server.run(&stops, setup.grace))) }
+    }
+
+    /// As SIGTERM does.
+    pub fn signal(&self) {
+        self.stop.send(()).unwrap();
+    }
+
+    /// Waits for the server to end.
+    pub fn ending(mut self) -> Result<(), Failure> {
+        self.running.take().unwrap().join().unwrap()
     }
 
     /// Sends a request and leaves its answer unread. HTTP/1.0 keeps the body free of chunk headers.
@@ -181,7 +196,7 @@ pub fn eventually(condition: impl Fn() -> bool) -> bool {
         if start.elapsed() > PATIENCE {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(2));
+        thread::sleep(Duration::from_millis(2));
     }
     true
 }

@@ -2,6 +2,7 @@
 
 mod chat;
 mod dialects;
+mod drain;
 mod failures;
 mod harness;
 mod load;

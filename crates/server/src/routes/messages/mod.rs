@@ -3,24 +3,23 @@
 mod input;
 mod output;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::Response;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use self::output::MessageWriter;
-use super::Shared;
 use super::generate::generate;
+use super::{Arrived, Shared};
 use crate::Service;
 use crate::error::ApiError;
 use crate::request::{Ask, Dialect, Fields, Limit, constraint, refuse_any, with_fields};
 
 const DIALECT: Dialect = Dialect { max_tokens: &["max_tokens"], stop: "stop_sequences", max_choices: 1 };
 
-pub async fn create(State(service): Shared, headers: HeaderMap, body: Body) -> Result<Response, ApiError> {
-    generate::<MessageWriter>(service, &headers, body, read).await.map_err(ApiError::for_anthropic)
+pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
+    generate::<MessageWriter>(service, arrival, body, read).await.map_err(ApiError::for_anthropic)
 }
 
 pub async fn count_tokens(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

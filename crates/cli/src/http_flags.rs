@@ -1,0 +1,140 @@
+//! The flags that say who may connect, for how long, and how the server ends.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use paceline_core::read_text_file;
+use paceline_server::{Cors, HttpOptions};
+
+use crate::flags::from_one_to;
+use crate::pace::time;
+
+const KEYS_VARIABLE: &str = "PACELINE_API_KEY";
+/// One key, which may hold commas.
+const VLLM_KEY_VARIABLE: &str = "VLLM_API_KEY";
+/// For the log, the model's files and the runtime.
+const OTHER_FILES: usize = 64;
+
+#[derive(Args)]
+#[command(next_help_heading = "Access and limits")]
+pub struct HttpFlags {
+    /// Keys that clients must bring; PACELINE_API_KEY, with commas between keys, keeps them out of `ps`
+    #[arg(long, num_args = 1.., value_name = "KEY")]
+    pub api_key: Vec<String>,
+    /// A file with a key on each line
+    #[arg(long, env = "PACELINE_API_KEY_FILE", value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Web origins whose pages may call the API, such as https://example.com or *; with commas, or as a JSON list
+    #[arg(long, value_parser = origins, value_name = "LIST")]
+    allowed_origins: Option<Origins>,
+    /// Let those pages send cookies
+    #[arg(long)]
+    allow_credentials: bool,
+    /// Refuse requests on connections past this many [default: 32768, or what `ulimit -Hn` allows]
+    #[arg(long, value_parser = from_one_to(1 << 24), value_name = "N")]
+    max_connections: Option<usize>,
+    /// The time to send a request's headers, and again its body [default: 30s]
+    #[arg(long, value_parser = some_seconds, value_name = "TIME")]
+    read_timeout: Option<Duration>,
+    /// How long an idle connection stays open [default: 620s]
+    #[arg(long, value_parser = some_seconds, value_name = "TIME")]
+    keep_alive_timeout: Option<Duration>,
+    /// How long running requests may go on after SIGTERM
+    #[arg(long, default_value = "30s", value_parser = seconds, value_name = "TIME")]
+    pub shutdown_timeout: Duration,
+    /// A step that takes longer than this counts as a hang, and ends the server
+    #[arg(long, default_value = "300s", value_parser = some_seconds, value_name = "TIME")]
+    pub step_timeout: Duration,
+    /// Log no line for each request
+    #[arg(long, alias = "disable-uvicorn-access-log")]
+    no_access_log: bool,
+}
+
+#[derive(Clone)]
+struct Origins(Vec<String>);
+
+impl HttpFlags {
+    pub fn options(&self) -> Result<HttpOptions> {
+        let usual = HttpOptions::default();
+        let cors = |Origins(origins)| Cors { origins, credentials: self.allow_credentials };
+        Ok(HttpOptions {
+            api_keys: self.api_keys()?,
+            cors: self.allowed_origins.clone().map(cors),
+            max_connections: self.fit_connections(usual.max_connections)?,
+            read_timeout: self.read_timeout.unwrap_or(usual.read_timeout),
+            keep_alive: self.keep_alive_timeout.unwrap_or(usual.keep_alive),
+            access_log: !self.no_access_log,
+        })
+    }
+
+    /// A source without a key is an error, so that a secret that went missing does not open the server.
+    /// No message quotes a key.
+    fn api_keys(&self) -> Result<Vec<String>> {
+        let mut keys = Vec::new();
+        let mut add = |source: &str, given: Vec<&str>| {
+            let given: Vec<&str> = given.into_iter().map(str::trim).filter(|key| !key.is_empty()).collect();
+            ensure!(!given.is_empty(), "{source} is given, but has no key");
+            let is_plain = |key: &&str| key.bytes().all(|byte| byte.is_ascii_graphic());
+            ensure!(given.iter().all(is_plain), "{source} has a key with a space or a character beyond ASCII");
+            keys.extend(given.into_iter().map(str::to_owned));
+            Ok(())
+        };
+        for key in &self.api_key {
+            add("--api-key", vec![key])?;
+        }
+        let variable = |name| std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+        if let Some(list) = variable(KEYS_VARIABLE) {
+            add(KEYS_VARIABLE, list.split([',', '\n']).collect())?;
+        }
+        // vLLM takes an empty one for none.
+        if let Some(key) = variable(VLLM_KEY_VARIABLE).filter(|key| !key.is_empty()) {
+            add(VLLM_KEY_VARIABLE, vec![&key])?;
+        }
+        if let Some(path) = &self.api_key_file {
+            let text = read_text_file(path).context("--api-key-file")?;
+            add("--api-key-file", text.lines().filter(|line| !line.trim_start().starts_with('#')).collect())?;
+        }
+        Ok(keys)
+    }
+
+    /// Raises the limit of open files as far as the connections need.
+    fn fit_connections(&self, usual: usize) -> Result<usize> {
+        let (wanted, others) = (self.max_connections.unwrap_or(usual), HttpOptions::SPARE_CONNECTIONS + OTHER_FILES);
+        let files = rlimit::increase_nofile_limit((wanted + others) as u64).context("the limit of open files")?;
+        let room = (files as usize).saturating_sub(others).max(1);
+        ensure!(
+            room >= wanted || self.max_connections.is_none(),
+            "--max-connections is {wanted}, but the limit of {files} open files (`ulimit -Hn`) leaves room for {room}",
+        );
+        Ok(wanted.min(room))
+    }
+}
+
+/// A bare number is seconds, as in vLLM.
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    if matches!(text, "0" | "0s") { Ok(Duration::ZERO) } else { some_seconds(text) }
+}
+
+fn some_seconds(text: &str) -> Result<Duration, &'static str> {
+    time(text).or_else(|_| time(&format!("{text}s")))
+}
+
+fn origins(text: &str) -> Result<Origins, &'static str> {
+    let listed: Vec<String> = match text.trim_start().starts_with('[') {
+        true => serde_json::from_str(text).map_err(|_| "expected a JSON list of strings")?,
+        false => text.split(',').map(str::to_owned).collect(),
+    };
+    let origin = |given: &String| {
+        let origin = given.trim().trim_end_matches('/');
+        let has_no_path = origin.split_once("://").is_some_and(|(_, host)| !host.contains('/'));
+        (origin == "*" || has_no_path).then(|| origin.to_owned())
+    };
+    listed
+        .iter()
+        .map(origin)
+        .collect::<Option<_>>()
+        .map(Origins)
+        .ok_or("expected * or origins like https://example.com")
+}

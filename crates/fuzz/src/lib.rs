@@ -1,0 +1,86 @@
+//! What the parsers must hold to on any bytes. Each check panics if they do not. `scripts/fuzz` searches for such
+//! bytes, and the test replays `inputs`, which has its seeds and its findings.
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use paceline_bench::trace::{self, Trace};
+use paceline_core::{Delta, Output, TokenId};
+use paceline_models::ModelConfig;
+use paceline_text::{CallRules, ModelText, OutputRules, Phase, Reading, TextOptions, TextOutput, Tool, ToolFormat};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+pub type Check = fn(&[u8]);
+pub const TARGETS: [(&str, Check); 3] = [("config", config), ("reply", reply), ("trace", trace)];
+
+/// Has one token for each byte, and thinks in `<think>`.
+static TEXT: LazyLock<ModelText> = LazyLock::new(|| {
+    let options =
+        TextOptions { tokenizer_optional: true, reasoning_format: "qwen3".parse().ok(), ..TextOptions::default() };
+    ModelText::load(Path::new(env!("CARGO_MANIFEST_DIR")), &options).unwrap()
+});
+
+/// Tool calls, thinking and stop strings. The bytes are two digits for the settings, then stop strings and the
+/// reply, with `~` between them.
+fn reply(bytes: &[u8]) {
+    let [format, phase, rest @ ..] = bytes else { return };
+    let mut pieces: Vec<&[u8]> = rest.split(|&byte| byte == b'~').collect();
+    let said = pieces.pop().unwrap_or_default();
+    let stops = pieces.iter().filter_map(|stop| String::from_utf8(stop.to_vec()).ok()).filter(|stop| !stop.is_empty());
+    let formats = [None, Some(ToolFormat::Hermes), Some(ToolFormat::Llama), Some(ToolFormat::MistralList)];
+    let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null }]);
+    let calls = formats[*format as usize % 4].map(|kind| CallRules { format: kind, tools, several: format & 4 == 0 });
+    let thinking =
+        TEXT.thinking_rules([Phase::Answer, Phase::Undecided, Phase::Thinking][*phase as usize % 3], None, false);
+    let is_plain = calls.is_none() && thinking.is_none();
+    let reading = Reading { thinking, calls, ..Reading::default() };
+    let rules =
+        Arc::new(OutputRules { stop_strings: stops.collect(), vocab_size: 256, reading, ..OutputRules::default() });
+
+    let (mut output, mut all) = (TextOutput::new(&TEXT.tokenizer, &rules, &[]), Delta::default());
+    let ended = said.iter().any(|&byte| output.push(TokenId(byte.into()), &mut all).is_some());
+    output.flush(&mut all);
+
+    let (said, text) = (String::from_utf8_lossy(said), all.text());
+    for (name, arguments) in all.calls() {
+        assert!(name == "f" && serde_json::from_str::<&RawValue>(arguments).unwrap().get().starts_with('{'));
+    }
+    if is_plain {
+        assert!(said.starts_with(&text));
+        match &all.stop_string {
+            Some(stop) => assert!(said[text.len()..].starts_with(stop) && !text.contains(stop)),
+            None => assert_eq!(text, said),
+        }
+    } else if !ended && all.calls().next().is_none() {
+        assert_eq!((all.reasoning() + &text).matches('Z').count(), said.matches('Z').count());
+    }
+}
+
+fn config(bytes: &[u8]) {
+    let Ok(json) = serde_json::from_slice(bytes) else { return };
+    if let Ok(config) = ModelConfig::parse(&json, None) {
+        assert!(config.vocab_size > 0 && config.context_len > 0);
+    }
+}
+
+fn trace(bytes: &[u8]) {
+    let reading = trace::Reading { unit: None, date_order: None, output_len: 7 };
+    let Ok(trace) = Trace::parse("trace", &String::from_utf8_lossy(bytes), reading) else { return };
+    // The slowest that `--speed` allows.
+    assert!(trace.starts(1e-3).is_sorted());
+    for ask in (0..trace.requests()).map(|number| trace.ask(number)) {
+        assert!(ask.output_len > 0 && ask.prompt.tokens() < 1 << 32);
+    }
+}
+
+#[test]
+fn seeds_and_findings_pass() {
+    for (name, check) in TARGETS {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("inputs").join(name);
+        for file in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+            println!("{}", file.display());
+            check(&std::fs::read(file).unwrap());
+        }
+    }
+}

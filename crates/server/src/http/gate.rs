@@ -1,0 +1,122 @@
+//! What every request passes before its route.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::{BoxError, Router};
+use futures_util::StreamExt;
+
+use super::HttpOptions;
+use super::access_log::Entry;
+use super::activity::until_sent;
+use super::connections::OverLimit;
+use super::keys::Keys;
+use crate::error::ApiError;
+use crate::{Service, routes};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const MAX_REQUEST_ID_BYTES: usize = 256;
+/// A body gets another second for each so many bytes.
+const SLOWEST_BODY_RATE: f64 = 16384.0;
+
+/// What is known of a request beside its body.
+#[derive(Clone)]
+pub struct Arrival {
+    pub at: Instant,
+    pub request_id: Arc<str>,
+    pub key_name: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the body came too slowly: {bytes} bytes in {waited:.0?} (--read-timeout)")]
+pub struct BodyTooSlow {
+    bytes: usize,
+    waited: Duration,
+}
+
+pub struct Gate {
+    service: Arc<Service>,
+    keys: Keys,
+    read_timeout: Duration,
+    max_connections: usize,
+    access_log: bool,
+}
+
+impl Gate {
+    /// The routes behind the gate.
+    pub fn router(service: &Arc<Service>, options: &HttpOptions) -> Router {
+        let HttpOptions { read_timeout, max_connections, access_log, .. } = *options;
+        let keys = Keys::new(&options.api_keys);
+        let gate = Self { service: Arc::clone(service), keys, read_timeout, max_connections, access_log };
+        let router = routes::router(Arc::clone(service)).layer(middleware::from_fn_with_state(Arc::new(gate), pass));
+        // Outside, since a browser's preflight has no key, and its page should be able to read a refusal.
+        options.cors.iter().fold(router, |router, cors| router.layer(cors.layer()))
+    }
+
+    /// Returns the name of the request's key.
+    fn admit(&self, request: &Request) -> Result<Option<String>, ApiError> {
+        if routes::is_public(request.uri().path()) {
+            return Ok(None);
+        }
+        let key_name = self.keys.check(request.headers())?;
+        if request.extensions().get::<OverLimit>().is_some() {
+            let message =
+                format!("the server has its limit of {} connections (--max-connections)", self.max_connections);
+            return Err(ApiError::new(self.service.overload.status(), message).with_code("too_many_connections"));
+        }
+        Ok(key_name)
+    }
+}
+
+async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
+    let (at, request_id) = (Instant::now(), request_id(request.headers()));
+    let mut entry = gate.access_log.then(|| Entry::new(&request, &request_id, at));
+    let mut response = match gate.admit(&request) {
+        Ok(key_name) => {
+            request.extensions_mut().insert(Arrival { at, request_id: Arc::clone(&request_id), key_name });
+            next.run(request.map(|body| in_time(body, at, gate.read_timeout))).await
+        }
+        Err(error) => {
+            let path = request.uri().path();
+            if request.method() == Method::POST && routes::GENERATING.contains(&path) {
+                gate.service.engine.count_rejection();
+            }
+            error.for_route(path).into_response()
+        }
+    };
+    response.headers_mut().extend(HeaderValue::from_str(&request_id).map(|id| (REQUEST_ID, id)));
+    entry.iter_mut().for_each(|entry| entry.note(&response));
+    until_sent(response, entry)
+}
+
+/// The client's, if it is short and plain, or else a new one.
+fn request_id(headers: &HeaderMap) -> Arc<str> {
+    let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let usable = given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()));
+    usable.map_or_else(|| format!("{:032x}", rand::random::<u128>()).into(), Arc::from)
+}
+
+fn in_time(body: Body, start: Instant, timeout: Duration) -> Body {
+    if body.is_end_stream() {
+        return body;
+    }
+    Body::from_stream(futures_util::stream::unfold(
+        (body.into_data_stream(), 0),
+        move |(mut chunks, bytes)| async move {
+            let deadline = start + timeout + Duration::from_secs_f64(bytes as f64 / SLOWEST_BODY_RATE);
+            // A body that has stopped gets no credit for what came before.
+            let deadline = deadline.min(Instant::now() + timeout);
+            let chunk = match tokio::time::timeout_at(deadline.into(), chunks.next()).await {
+                Ok(chunk) => chunk?.map_err(BoxError::from),
+                Err(_) => Err(BodyTooSlow { bytes, waited: start.elapsed() }.into()),
+            };
+            let bytes = bytes + chunk.as_ref().map_or(0, |chunk| chunk.len());
+            Some((chunk, (chunks, bytes)))
+        },
+    ))
+}

@@ -1,0 +1,111 @@
+//! A server from its first connection to its end, by a signal or by the death of its engine.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use paceline_engine::Failure;
+use tokio::net::TcpSocket;
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::http::{Gate, accept};
+use crate::{HttpOptions, Service};
+
+const HTTP_THREADS: usize = 2;
+/// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
+const REQUEST_THREADS: usize = 8;
+const BACKLOG: u32 = 4096;
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+const DRAIN_INTERVAL: Duration = Duration::from_millis(10);
+/// For the request log to be written, and again for the last responses to leave.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
+pub struct Server {
+    runtime: Runtime,
+    service: Arc<Service>,
+    address: SocketAddr,
+    closing: watch::Sender<bool>,
+}
+
+impl Server {
+    /// Serves on threads of its own, until it is dropped.
+    pub fn start(socket: TcpSocket, service: Service, options: HttpOptions) -> io::Result<Self> {
+        let mut runtime = Builder::new_multi_thread();
+        let runtime =
+            runtime.worker_threads(HTTP_THREADS).max_blocking_threads(REQUEST_THREADS).enable_all().build()?;
+        let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
+        let (address, service, closing) = (listener.local_addr()?, Arc::new(service), watch::Sender::new(false));
+        runtime.spawn(accept(listener, Gate::router(&service, &options), options, closing.clone()));
+        Ok(Self { runtime, service, address, closing })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// From now on, SIGTERM and SIGINT do not end the process, but arrive here.
+    pub fn signals(&self) -> io::Result<mpsc::Receiver<()>> {
+        let (_context, (sender, receiver)) = (self.runtime.enter(), mpsc::channel());
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let (mut signals, sender) = (signal(kind)?, sender.clone());
+            self.runtime.spawn(async move { while signals.recv().await.is_some() && sender.send(()).is_ok() {} });
+        }
+        Ok(receiver)
+    }
+
+    /// Returns when the engine has died, or after a drain. The first of `stops` starts that, with `grace` for
+    /// the requests that are running, and a second cuts it short.
+    ///
+    /// It uses no timer of the runtime, whose threads a hung engine can hold up.
+    pub fn run(self, stops: &mpsc::Receiver<()>, grace: Duration) -> Result<(), Failure> {
+        let ending = self.await_stop(stops).and_then(|()| self.drain(stops, grace));
+        if let Err(failure) = &ending {
+            tracing::error!("{failure}");
+        }
+        self.service.engine.shut_down(LAST_WORDS);
+        if ending.is_err() {
+            // So that probes can learn the cause.
+            thread::sleep(LAST_WORDS);
+        }
+        self.close_connections(stops, Instant::now() + LAST_WORDS);
+        self.runtime.shutdown_background();
+        ending
+    }
+
+    fn await_stop(&self, stops: &mpsc::Receiver<()>) -> Result<(), Failure> {
+        while stops.recv_timeout(CHECK_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.service.engine.check()?;
+        }
+        Ok(())
+    }
+
+    fn drain(&self, stops: &mpsc::Receiver<()>, grace: Duration) -> Result<(), Failure> {
+        let (engine, deadline) = (&self.service.engine, Instant::now() + grace);
+        engine.drain();
+        tracing::info!(requests = engine.check()?, "draining for up to {grace:?}; another signal stops at once");
+        while let requests @ 1.. = engine.check()? {
+            if Instant::now() >= deadline || is_stopped_meanwhile(stops) {
+                tracing::warn!(requests, "failing the requests that are left (--shutdown-timeout)");
+                return Ok(());
+            }
+        }
+        // Slow readers get the rest of the time.
+        self.close_connections(stops, deadline);
+        Ok(())
+    }
+
+    fn close_connections(&self, stops: &mpsc::Receiver<()>, deadline: Instant) {
+        self.closing.send_replace(true);
+        while !self.closing.is_closed() && Instant::now() < deadline && !is_stopped_meanwhile(stops) {}
+    }
+}
+
+/// Waits a moment.
+fn is_stopped_meanwhile(stops: &mpsc::Receiver<()>) -> bool {
+    thread::sleep(DRAIN_INTERVAL);
+    stops.try_recv().is_ok()
+}

@@ -1,0 +1,75 @@
+"""What is in deploy/, with the real Prometheus, promtool and Helm."""
+
+import json
+import math
+import re
+import subprocess
+import urllib.parse
+import urllib.request
+
+import kubernetes_validate
+import pytest
+import yaml
+from harness import ROOT, TINY, eventually, free_port, program, serving, started
+
+DEPLOY = ROOT / "deploy"
+
+
+def chart(*settings):
+    command = [program("helm"), "template", "paceline", DEPLOY / "chart", "--kube-version", "1.33.0"]
+    text = subprocess.check_output([*command, *(f"--set={setting}" for setting in settings)], text=True)
+    return {(item["kind"], item["metadata"]["name"]): item for item in yaml.safe_load_all(text) if item}
+
+
+def test_promtool_passes_the_metrics_the_config_and_each_alert(tiny):
+    own = "".join(line for line in tiny.request("/metrics")[1].splitlines(keepends=True) if "vllm:" not in line)
+    subprocess.run([program("promtool"), "check", "metrics"], input=own, text=True, check=True)
+    subprocess.run([program("promtool"), "check", "config", DEPLOY / "compose/prometheus.yml"], check=True)
+    subprocess.run([program("promtool"), "test", "rules", DEPLOY / "alerts.test.yml"], check=True)
+    rules, tests = ((DEPLOY / name).read_text() for name in ["chart/monitoring/alerts.yml", "alerts.test.yml"])
+    assert set(re.findall(r"alert: (\w+)", rules)) == set(re.findall(r"alertname: (\w+)", tests))
+    assert set(re.findall(r"paceline_\w+", rules)) <= {sample.name for sample in tiny.samples()}
+
+
+@pytest.mark.slow
+def test_prometheus_scrapes_a_server_and_every_query_has_data(tmp_path):
+    panels = json.loads((DEPLOY / "chart/monitoring/dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    queries = [query.replace("$job", "paceline").replace("$__rate_interval", "1m") for query in queries]
+    queries += [trigger["metadata"]["query"] for trigger in chart()["ScaledObject", "paceline"]["spec"]["triggers"]]
+    address = f"127.0.0.1:{free_port()}"
+
+    def has_data(query):
+        server.complete([5] * 40, max_tokens=9, ignore_eos=True)
+        with urllib.request.urlopen(f"http://{address}/api/v1/query?query={urllib.parse.quote(query)}") as response:
+            series = json.load(response)["data"]["result"]
+        return series and all(math.isfinite(float(one["value"][1])) for one in series)
+
+    with serving(TINY, "--hourly-cost", 2, "--profile", "chat") as server:
+        config = yaml.safe_load((DEPLOY / "compose/prometheus.yml").read_text())
+        config["global"]["scrape_interval"] = "200ms"
+        config["rule_files"] = [str(DEPLOY / "compose" / name) for name in config["rule_files"]]
+        target = {"targets": [server.url.removeprefix("http://")], "labels": {"namespace": "default"}}
+        config["scrape_configs"][0]["static_configs"] = [target]
+        (tmp_path / "prometheus.yml").write_text(yaml.dump(config))
+        flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+        with started(program("prometheus"), *flags, cwd=tmp_path):
+            for query in queries:
+                print(query)
+                eventually(lambda query=query: has_data(query))
+
+
+@pytest.mark.slow
+def test_the_chart_fits_the_schemas_of_kubernetes_and_its_flags_start_a_server():
+    subprocess.run([program("helm"), "lint", "--strict", "--kube-version=1.33.0", DEPLOY / "chart"], check=True)
+    usual = chart()
+    other = chart("gpu=false", "router.enabled=true", "autoscaling.enabled=false", "secret=s", "cacheClaim=c")
+    for item in [*usual.values(), *other.values()]:
+        if item["apiVersion"].split("/")[0] not in ("monitoring.coreos.com", "keda.sh"):
+            kubernetes_validate.validate(item, "1.33", strict=True)
+
+    on_gpu, on_cpu = (items["Deployment", "paceline"]["spec"]["template"]["spec"] for items in (usual, other))
+    assert on_gpu["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    (container,) = on_cpu["containers"]
+    with serving(TINY, *container["args"][1:], "--host=127.0.0.1") as server:
+        assert server.request(container["readinessProbe"]["httpGet"]["path"])[0] == 200
