@@ -43,7 +43,12 @@ def guidellm(options: argparse.Namespace, server: Server, users: int, folder: Pa
     flags = f"run --backend kind=openai_http,target={url_of(server)} --profile kind=concurrent,streams={users}"
     flags += f" --constraint kind=max_requests,count={users * options.waves} --disable-progress"
     flags += f" --data kind=synthetic_text,prompt_tokens={options.input_len},output_tokens={options.output_len}"
-    paths = ["--tokenizer", f"kind=huggingface_auto,model={options.model}", "--output", f"kind=json,path={folder}/g.json"]
+    paths = [
+        "--tokenizer",
+        f"kind=huggingface_auto,model={options.model}",
+        "--output",
+        f"kind=json,path={folder}/g.json",
+    ]
     call([options.guidellm, *flags.split(), *paths], {"HF_HUB_OFFLINE": "1"})
     metrics = json.loads((folder / "g.json").read_text())["benchmarks"][0]["metrics"]
     ttft, total, gap = (

@@ -28,6 +28,8 @@ impl<'a> Memory<'a> {
             memory.gpu_figures(),
             memory.or_more_of_the_gpu(),
         );
+        let (offload, host) = (options.offload_bytes as f64, machine::available_memory() as f64);
+        ensure!(offload < host, "--kv-offload-gb is {}, and the host has {} free", size(offload), size(host));
         Ok(memory)
     }
 

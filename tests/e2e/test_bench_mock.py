@@ -1,5 +1,6 @@
 """`paceline bench` against servers whose timings and faults are known."""
 
+import itertools
 import json
 import signal
 import socket
@@ -19,7 +20,7 @@ def agrees(run, exchanges):
     """With the times at which the mock really wrote: within 3% or 2 ms."""
     writes = [exchange.writes for exchange in exchanges]
     ttft = median(exchange.writes[0][0] - exchange.arrived for exchange in exchanges)
-    gap = median((b[0] - a[0]) / b[1] for each in writes for a, b in zip(each, each[1:], strict=False))
+    gap = median((b[0] - a[0]) / b[1] for each in writes for a, b in itertools.pairwise(each))
     rate = median(sum(tokens for _, tokens in each[1:]) / (each[-1][0] - each[0][0]) for each in writes)
     span = max(each[-1][0] for each in writes) - min(exchange.arrived for exchange in exchanges)
     return (
@@ -103,7 +104,9 @@ def test_prompts_repeat_only_with_their_seed_and_never_in_a_cache():
 
 def test_a_trace_is_sent_on_time_and_timed_from_when_it_was_due(tmp_path):
     trace = tmp_path / "trace.csv"
-    rows = "Mein Export\r\n\r\nZeit;Timestamp;Input Tokens;Output Tokens\r\n;0,1;1.030;11\r\n;0;10;11\r\n;0,05;20;11\r\n"
+    rows = (
+        "Mein Export\r\n\r\nZeit;Timestamp;Input Tokens;Output Tokens\r\n;0,1;1.030;11\r\n;0;10;11\r\n;0,05;20;11\r\n"
+    )
     trace.write_bytes(rows.encode("utf-16"))
     with mocking() as mock:
         result, _ = bench(mock.url, "--trace", trace)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 KEY = "sk-test"
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
-WORDS = "river stone cloud paper window garden engine silver market winter".split()
+WORDS = ["river", "stone", "cloud", "paper", "window", "garden", "engine", "silver", "market", "winter"]
 
 
 @contextlib.contextmanager
@@ -59,7 +59,10 @@ def test_conversations_that_start_together_spread_out_and_keep_their_prefixes(sm
 
 def test_traffic_leaves_a_replica_that_refuses_it(smollm2):
     with routed("--max-num-seqs", 1, "--max-queue", 1) as (client, (full, free)):
-        direct, endless = full.client.with_options(api_key=KEY), {"max_tokens": 8000, "extra_body": {"ignore_eos": True}}
+        direct, endless = (
+            full.client.with_options(api_key=KEY),
+            {"max_tokens": 8000, "extra_body": {"ignore_eos": True}},
+        )
         with contextlib.ExitStack() as streams:
             next(streams.enter_context(direct.completions.create(model="m", prompt="a", stream=True, **endless)))
             streams.enter_context(direct.completions.create(model="m", prompt="b", stream=True, **endless))

@@ -1,0 +1,98 @@
+{{- $resources := deepCopy .Values.resources }}
+{{- if .Values.gpu }}
+{{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "paceline.selector" . | nindent 4 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  selector:
+    matchLabels: {{- include "paceline.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "paceline.selector" . | nindent 8 }}
+    spec:
+      # The sleep below, the drain, and the last responses.
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+        - name: paceline
+          image: {{ .Values.image | quote }}
+          command: [paceline, serve]
+          args:
+            - {{ .Values.model | quote }}
+            - --host=0.0.0.0
+            - --device={{ .Values.gpu | ternary "cuda" "cpu" }}
+            - --log-format=json
+            - --shutdown-timeout={{ .Values.drainSeconds }}s
+            {{- if .Values.router.enabled }}
+            - --overload-status=503
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ . | quote }}
+            {{- end }}
+          {{- with .Values.secret }}
+          envFrom:
+            - secretRef: {name: {{ . | quote }}}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+          resources: {{ toJson $resources }}
+          securityContext: {{- include "paceline.unprivileged" . | nindent 12 }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            failureThreshold: {{ div .Values.startupSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          # A dead or hung engine ends the process by itself, so this can be patient.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            # A draining server refuses new requests, so Services and routers must drop the pod first.
+            preStop:
+              sleep: {seconds: 10}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+      volumes:
+        - name: models
+          {{- with .Values.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ . | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "paceline.selector" . | nindent 4 }}
+spec:
+  selector: {{- include "paceline.selector" . | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Release.Name }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "paceline.selector" . | nindent 6 }}
