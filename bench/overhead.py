@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure what an open dashboard, scrapes and the request log cost, and memory over many requests. Linux only."""
+"""Measure what an open dashboard, scrapes and the request log cost. Linux only."""
 
 import argparse
 import contextlib
@@ -21,7 +21,6 @@ LOAD = Load("8 users", users=8, prompt_len=32, output_len=64, rate=output_rate)
 # What the dashboard asks for each second, and a scrape at the same rate, 15 times Prometheus' usual one.
 POLLED = ["/stats?window=1m", "/metrics"]
 POLL_SECONDS = 1
-TINY_TOKENS, CLIENTS, READINGS = range(256), 16, 10
 
 
 def connect(server: Server) -> contextlib.AbstractContextManager[http.client.HTTPConnection]:
@@ -122,48 +121,22 @@ def between_steps(command: list[str]) -> None:
     show("between two steps", f"{between * 1e6:.0f} µs, {share:.2%} of the time")
 
 
-def resident_megabytes(server: Server) -> float:
-    return int(Path(f"/proc/{server.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
-
-
-def memory(command: list[str], log: Path, requests: int) -> None:
-    """Every request has a prompt and a tenant of its own. A small KV pool is soon all in use, so it hides no growth."""
-    each = requests // READINGS // CLIENTS
-
-    def send(first: int) -> None:
-        with connect(server) as link:
-            for number in range(first, first + each):
-                body = {"prompt": random_prompt(20, TINY_TOKENS), "max_tokens": 4, "user": f"tenant {number}"}
-                fetch(link, "/v1/completions", json.dumps(body))
-
-    command = [*command, "--request-log", str(log), "--kv-cache-tokens", "4096"]
-    with running(command) as server, watching(server), ThreadPoolExecutor(CLIENTS) as pool:
-        started = time.perf_counter()
-        for reading in range(READINGS):
-            list(pool.map(send, [(reading * CLIENTS + client) * each for client in range(CLIENTS)]))
-            name = f"resident after {(reading + 1) * CLIENTS * each:,} requests, {time.perf_counter() - started:.0f} s"
-            show(name, f"{resident_megabytes(server):.1f} MB")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `paceline serve`.")
-    parser.add_argument("measure", choices=["throughput", "between-steps", "memory"])
+    parser.add_argument("measure", choices=["throughput", "between-steps"])
     parser.add_argument("model", help="a folder or a Hugging Face id")
     parser.add_argument("--rounds", type=int, default=20, help="for throughput")
-    parser.add_argument("--requests", type=int, default=100_000, help="for memory")
     parser.add_argument("--binary", default="target/release/paceline")
     options, flags = parser.parse_known_args()
-    if options.rounds < 2 or options.requests < READINGS * CLIENTS:
-        parser.error(f"it takes at least 2 rounds and {READINGS * CLIENTS} requests")
+    if options.rounds < 2:
+        parser.error("it takes at least 2 rounds")
 
     command = paceline_command(options.binary, options.model, ["--hourly-cost", "1", *flags])
     with tempfile.TemporaryDirectory() as folder:
         if options.measure == "throughput":
             throughput(command, Path(folder) / "requests.jsonl", options.rounds)
-        elif options.measure == "between-steps":
-            between_steps(command)
         else:
-            memory(command, Path(folder) / "requests.jsonl", options.requests)
+            between_steps(command)
 
 
 if __name__ == "__main__":

@@ -21,5 +21,7 @@ tar xf llama_cpp_python-*.tar.gz --strip-components=2 --wildcards '*/vendor/llam
 cmake -S llama.cpp -B . -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
     -DLLAMA_OPENSSL=OFF
-ninja llama-server llama-quantize
-bin/llama-quantize ../bf16.gguf ../F16.gguf F16
+ninja llama-server llama-quantize llama-perplexity
+for kind in F16 Q8_0 Q4_0; do
+    bin/llama-quantize ../bf16.gguf "../$kind.gguf" "$kind"
+done

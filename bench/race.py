@@ -9,7 +9,8 @@ from pathlib import Path
 from client import THREADS, paceline_command, random_prompt, running
 from loads import Load, decode_rate, output_rate, prompt_rate
 
-GGUF_TYPES = ("bf16", "F16")
+# For each `--quantization`, the files that the peer gets.
+GGUF_TYPES = {"none": ("bf16", "F16"), "fp8": ("Q8_0",), "int4": ("Q4_0",)}
 LOADS = [
     Load("prompt, 1 user", 1, 512, 1, prompt_rate),
     Load("decode, 1 user", 1, 16, 128, decode_rate),
@@ -18,12 +19,12 @@ LOADS = [
 ]
 
 
-def peer_commands(folder: Path) -> dict[str, list[str]]:
+def peer_commands(folder: Path, quantization: str) -> dict[str, list[str]]:
     """Which type and which attention are faster depends on the CPU and the load, so all are tried."""
     server = [str(folder / "peer/bin/llama-server"), "-t", THREADS, "-np", "16", "-c", "65536", "--cache-ram", "0"]
     return {
         f"{kind}, flash attention {flash}": [*server, "-m", str(folder / f"{kind}.gguf"), "-fa", flash]
-        for kind in GGUF_TYPES
+        for kind in GGUF_TYPES[quantization]
         for flash in ("on", "off")
     }
 
@@ -33,9 +34,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="what prepare.sh has filled")
     parser.add_argument("--binary", default="target/release/paceline")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--quantization", choices=GGUF_TYPES, default="none")
     options, flags = parser.parse_known_args()
+    flags += ["--quantization", options.quantization]
 
-    peers = peer_commands(options.folder)
+    peers = peer_commands(options.folder, options.quantization)
     commands = peers | {"paceline": paceline_command(options.binary, str(options.folder / "model"), flags)}
     rates: dict[tuple[str, Load], list[float]] = defaultdict(list)
     for _ in range(options.rounds):

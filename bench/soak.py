@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from client import Server, paceline_command, running
-from overhead import resident_megabytes
 
 POOL, CONTEXT = 2048, 1024
 READINGS = 10
@@ -27,6 +26,10 @@ TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 BAD_BODIES = [b"", b'{"prompt": ', b'{"prompt": "a", "n": 0}', b"[" * 999, b'{"prompt": "' + b"a" * 2000 + b'"}']
 HABITS = {"reads": 74, "sends bad input": 10, "leaves at once": 5, "leaves later": 5, "stops sending": 3, "stalls": 3}
+
+
+def resident_megabytes(server: Server) -> float:
+    return int(Path(f"/proc/{server.pid}/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024 / 1e6
 
 
 def good_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
@@ -133,9 +136,10 @@ def main() -> None:
             seen, memory = asyncio.run(soak(server, options.requests, options.connections))
             time.sleep(2)
             after, lines = metrics(server), Path(log.name).read_text().splitlines()
-            # Two whole contexts fit the pool together only if every block is free.
-            whole = {"prompt": [[1] * (CONTEXT - 9), [2] * (CONTEXT - 9)], "max_tokens": 9, "ignore_eos": True}
-            fits = server.post("/v1/completions", whole)["timings"]["preemptions"] == 0
+            # Two whole contexts share a step only if every block is free.
+            whole = {"prompt": [[token] * (CONTEXT - 9) for token in (1, 2)], "max_tokens": 9, "ignore_eos": True}
+            tokens = server.post("/v1/completions", whole | {"token_timings": True})["timings"]["tokens"]
+            fits = any(token["batch"] == 2 for token in tokens)
 
     ended = {name.split('"')[1]: int(count) for name, count in after.items() if name.startswith("requests_total")}
     print(f"clients: {dict(seen)}\nserver: {ended}, {after['preemptions_total']:.0f} preemptions")

@@ -89,7 +89,7 @@ impl Kernels for CpuKernels {
         self.paging.block_len() * self.cache_dtype().size_in_bytes()
     }
 
-    /// A block takes memory from when it is first written.
+    /// A page takes memory from when it is first written.
     fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
         self.blocks(blocks).map(KvCache)
     }
