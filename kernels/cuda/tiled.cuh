@@ -73,20 +73,23 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     using Tokens = Tile<UNIT * INPUT_BYTES>;
     // The host gives a block enough warps along the outputs for that many copies to cover the tokens.
     constexpr int TOKEN_CHUNKS = 8 * GROUPS * Tokens::CHUNKS, COPIES = TOKEN_CHUNKS > 32 ? 2 : 1;
+    // sm_90 and sm_100 widen FP8 operands in registers, which leaves none to spare beside the most sums.
+    constexpr bool IS_TIGHT = GROUPS == 8 && INPUT_BYTES == 1;
+    auto keep = [](unsigned value) { return IS_TIGHT ? value : kept(value); };
     const Weights& weights = share.weights;
     int first_unit = (blockIdx.z * blockDim.z + threadIdx.z) * job.warp_units;
     int units = min(job.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
 
     int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES;
     int depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
-    unsigned stage_bytes = kept(blockDim.z * depth_bytes), start = shared_address(shared) + threadIdx.z * depth_bytes;
-    unsigned slots = kept(start + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES);
-    Tokens tokens = {kept(start + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16)};
+    unsigned stage_bytes = keep(blockDim.z * depth_bytes), start = shared_address(shared) + threadIdx.z * depth_bytes;
+    unsigned slots = keep(start + threadIdx.x / 32 * 2 * Strip::SLOT_BYTES);
+    Tokens tokens = {keep(start + slots_bytes + threadIdx.y * TOKEN_CHUNKS * 16)};
 
     // Warps along the tokens fetch one strip each. Past the end of the matrix, the first stands in for the second.
     Strip strips[2];
     unsigned fetched = GROUPS == 8 && blockDim.y > 1 ? 1 << threadIdx.y : 3;
-    fetched = kept(share.first_outputs[0] < share.outputs ? fetched : 0);
+    fetched = keep(share.first_outputs[0] < share.outputs ? fetched : 0);
     strips[0].seek(weights, share.first_outputs[0], first_unit);
     strips[1].seek(weights, share.first_outputs[1] < weights.outputs ? share.first_outputs[1] : share.first_outputs[0],
                    first_unit);
@@ -100,7 +103,7 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
         int chunk = copy * blockDim.x + threadIdx.x, token = chunk / Tokens::CHUNKS;
         int row_bytes = weights.inputs * INPUT_BYTES;
         int first_byte = (first_unit * Tokens::CHUNKS + chunk % Tokens::CHUNKS) * 16;
-        targets[copy] = kept(tokens.chunk(token, chunk % Tokens::CHUNKS));
+        targets[copy] = keep(tokens.chunk(token, chunk % Tokens::CHUNKS));
         sources[copy] = job.input;
         lengths[copy] = chunk < TOKEN_CHUNKS ? 0 : -1;
         if (token >= share.tokens || first_byte >= row_bytes) continue;
@@ -154,9 +157,20 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
             start_group(1, slot + Strip::SLOT_BYTES);
             to_read = group_after(step);
         }
+        Tokens staged = {tokens.address + stage};
+        if constexpr (IS_TIGHT) {
+#pragma unroll
+            for (int strip = 0; strip < 2; strip++) {
+                strips[strip].read(slot + strip * Strip::SLOT_BYTES);
+#pragma unroll
+                for (int group = 0; group < GROUPS; group++) {
+                    strips[strip].multiply(sums.of[group][strip], Strip::read_tokens(staged.after(8 * group)));
+                }
+            }
+            continue;
+        }
         strips[0].read(slot);
         strips[1].read(slot + Strip::SLOT_BYTES);
-        Tokens staged = {tokens.address + stage};
         uint4 next = Strip::read_tokens(staged);
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
