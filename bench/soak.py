@@ -136,8 +136,8 @@ def main() -> None:
             seen, memory = asyncio.run(soak(server, options.requests, options.connections))
             time.sleep(2)
             after, lines = metrics(server), Path(log.name).read_text().splitlines()
-            # Two whole contexts share a step only if every block is free.
-            whole = {"prompt": [[token] * (CONTEXT - 9) for token in (1, 2)], "max_tokens": 9, "ignore_eos": True}
+            # With the spare block that admission asks for, these share a step only if every block is free.
+            whole = {"prompt": [[1] * (CONTEXT - 9), [2] * (CONTEXT - 25)], "max_tokens": 9, "ignore_eos": True}
             tokens = server.post("/v1/completions", whole | {"token_timings": True})["timings"]["tokens"]
             fits = any(token["batch"] == 2 for token in tokens)
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use candle_core::DType;
 use paceline_core::{CacheShape, Sampling};
 use paceline_kernels::{Batch, Choice, Processor, Setup, check};
 
@@ -69,8 +70,8 @@ impl ModelRunner {
         let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(block_size));
         let setup = Setup {
             fp8_cache: precision.fp8_cache,
-            // A checkpoint that is stored as W4A16 keeps its 16-bit inputs.
-            byte_inputs: conversion == Some(Width::Int4),
+            // A checkpoint that is stored as W4A16 keeps its 16-bit inputs, and so does one who asks for float32.
+            byte_inputs: conversion == Some(Width::Int4) && precision.dtype != Some(DType::F32),
             groups,
             max_rows,
             max_table_entries,

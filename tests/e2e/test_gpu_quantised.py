@@ -84,7 +84,7 @@ def test_a_precision_chosen_at_load_agrees_with_the_cpu(name, flags, gpu):
     folder, prompt = DATA / f"tiny-{name}", list(range(30, 130))
     with serving(folder, *SMALL, *flags, binary=SIMULATED, **gpu) as server:
         (ours,) = server.complete(prompt, max_tokens=24, echo=True, **SCORED)["choices"]
-    with serving(folder, *flags) as cpu:
+    with serving(folder, *flags, "--dtype", "float32") as cpu:
         (theirs,) = cpu.complete(prompt + ours["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
     _, allowed = FP8 if "fp8" in flags else USUAL
     assert distance(*(choice["logprobs"]["token_logprobs"][1:] for choice in (ours, theirs))) < allowed

@@ -71,7 +71,11 @@ def test_past_the_limit_of_connections_requests_are_refused_and_probes_are_not()
 @pytest.mark.parametrize(
     ("template", "named"),
     [
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "instructions"),
+        pytest.param(
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "instructions",
+            marks=pytest.mark.slow,
+        ),
         ("{% for a in range(99999) %}{{ 'x' * 1000000 }}{% endfor %}", "32 MiB"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         (f"{{% include '{TINY}/config.json' %}}", "not found"),

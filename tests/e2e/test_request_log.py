@@ -59,7 +59,7 @@ def test_a_full_disk_costs_no_request_and_is_reported_once(tmp_path):
     with messages.open("w") as stderr, subprocess.Popen(command, stderr=stderr) as process:
         try:
             ready = await_match(messages, r"serving on (\S+)\n")
-            server = Server(ready[1], ready.string)
+            server = Server(ready[1], ready.string, process, messages)
             for _ in range(20):
                 assert server.complete(PROMPT, max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
             await_match(messages, "losing lines")

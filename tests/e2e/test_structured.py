@@ -72,9 +72,15 @@ def test_a_schema_holds(tiny, schema):
 
 @pytest.mark.slow
 def test_the_schemas_hold_on_a_real_vocabulary(server):
+    """A schema without bounds, such as any integer, may let every choice run to its limit."""
+    checked = 0
     for schema in SCHEMAS:
-        for text in stopped(server.chat(RIVERS, response_format=as_format(schema), max_tokens=100, n=3, **HOT)):
+        choices = server.chat(RIVERS, response_format=as_format(schema), max_tokens=100, n=3, **HOT)["choices"]
+        texts = [choice["message"]["content"] for choice in choices if choice["finish_reason"] == "stop"]
+        for text in texts:
             jsonschema.validate(json.loads(text), schema)
+        checked += bool(texts)
+    assert checked > 20
 
 
 @pytest.mark.slow
