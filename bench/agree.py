@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 from client import Server, paceline_command, running
@@ -61,6 +60,18 @@ def guidellm(options: argparse.Namespace, server: Server, users: int, folder: Pa
     return (ttft, 1000 * total, 1000 / gap, throughput), round(input_len)
 
 
+def recorded(server: Server, requests: int) -> Figures:
+    """The server's own record of its last requests, which shows how much the machine's speed drifts between runs."""
+    last = server.get("/stats")["recent_requests"][:requests]
+    if len(last) < requests:
+        sys.exit(f"the server remembers {len(last)} requests, and --users times --waves is {requests}")
+    ttft, total, rate = (
+        statistics.median(one[key] for one in last) for key in ("ttft_ms", "total_ms", "tokens_per_second")
+    )
+    span = max(one["arrived_unix_ms"] + one["total_ms"] for one in last) - min(one["arrived_unix_ms"] for one in last)
+    return ttft, total, rate, 1000 * sum(one["output_tokens"] for one in last) / span
+
+
 def call(command: list[str], environment: dict[str, str]) -> None:
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -77,28 +88,33 @@ def main() -> None:
     parser.add_argument("--waves", type=int, default=8, help="requests of each user")
     parser.add_argument("--input-len", type=int, default=128)
     parser.add_argument("--output-len", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=1)
     options, flags = parser.parse_known_args()
     tools = [tool for tool in (aiperf, guidellm) if getattr(options, tool.__name__)]
     if not tools:
         parser.error("give --aiperf, --guidellm or both")
 
-    pairs: dict[tuple[str, int, str], list[tuple[float, float]]] = defaultdict(list)
-    # Those tools send the same prompts every time.
-    with running(paceline_command(options.binary, options.model, ["--no-enable-prefix-caching", *flags])) as server:
-        for tool, users in [(tool, users) for tool in tools for users in options.users] * options.rounds:
+    # The tools are busy enough to slow a server that shares their cores, and they send the same prompts every time.
+    cores = sorted(os.sched_getaffinity(0))
+    half = max(1, len(cores) // 2)
+    os.sched_setaffinity(0, cores[:half])
+    flags = ["--no-enable-prefix-caching", "--threads", str(half), *flags]
+    worst = 0.0
+    with running(paceline_command(options.binary, options.model, flags)) as server:
+        os.sched_setaffinity(0, cores[-half:])
+        print(f"{'tool':10}{'users':>6}  {'figure':20}{'ours':>9}{'theirs':>9}{'apart':>8}{'without drift':>15}")
+        for tool, users in [(tool, users) for tool in tools for users in options.users]:
             with tempfile.TemporaryDirectory() as folder:
                 # Their lengths leave the chat template out, and ours count it.
                 theirs, input_len = tool(options, server, users, Path(folder))
-            for figure, *pair in zip(FIGURES, ours(options, server, users, input_len), theirs, strict=True):
-                pairs[tool.__name__, users, figure].append((pair[0], pair[1]))
-
-    print(f"{'tool':10}{'users':>6}  {'figure':20}{'ours':>9}{'theirs':>9}{'apart':>8}")
-    worst = 0.0
-    for (name, users, figure), rounds in pairs.items():
-        own, other = (statistics.median(column) for column in zip(*rounds, strict=True))
-        print(f"{name:10}{users:6}  {figure:20}{own:9.1f}{other:9.1f}{own / other - 1:+8.1%}")
-        worst = max(worst, abs(own / other - 1))
+            then = recorded(server, users * options.waves)
+            own = ours(options, server, users, input_len)
+            now = recorded(server, users * options.waves)
+            for figure, one, other, first, second in zip(FIGURES, own, theirs, then, now, strict=True):
+                apart = one / second / (other / first) - 1
+                print(
+                    f"{tool.__name__:10}{users:6}  {figure:20}{one:9.1f}{other:9.1f}{one / other - 1:+8.1%}{apart:+15.1%}"
+                )
+                worst = max(worst, abs(apart))
     if worst > TOLERANCE:
         sys.exit(f"some figures are more than {TOLERANCE:.0%} apart")
 

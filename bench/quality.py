@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what prepare.sh has filled")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("alice.txt"))
-    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens")
     parser.add_argument("--binary", default="target/release/paceline")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig")

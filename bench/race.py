@@ -4,6 +4,7 @@
 import argparse
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 from client import THREADS, paceline_command, random_prompt, running
@@ -19,12 +20,12 @@ LOADS = [
 ]
 
 
-def peer_commands(folder: Path, quantization: str) -> dict[str, list[str]]:
+def peer_commands(folder: Path, kinds: Sequence[str]) -> dict[str, list[str]]:
     """Which type and which attention are faster depends on the CPU and the load, so all are tried."""
     server = [str(folder / "peer/bin/llama-server"), "-t", THREADS, "-np", "16", "-c", "65536", "--cache-ram", "0"]
     return {
         f"{kind}, flash attention {flash}": [*server, "-m", str(folder / f"{kind}.gguf"), "-fa", flash]
-        for kind in GGUF_TYPES[quantization]
+        for kind in kinds
         for flash in ("on", "off")
     }
 
@@ -35,10 +36,11 @@ def main() -> None:
     parser.add_argument("--binary", default="target/release/paceline")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quantization", choices=GGUF_TYPES, default="none")
+    parser.add_argument("--gguf", nargs="+", help="the peer's types, in place of those that go with --quantization")
     options, flags = parser.parse_known_args()
     flags += ["--quantization", options.quantization]
 
-    peers = peer_commands(options.folder, options.quantization)
+    peers = peer_commands(options.folder, options.gguf or GGUF_TYPES[options.quantization])
     commands = peers | {"paceline": paceline_command(options.binary, str(options.folder / "model"), flags)}
     rates: dict[tuple[str, Load], list[float]] = defaultdict(list)
     for _ in range(options.rounds):

@@ -1,6 +1,5 @@
 //! The handle that request handlers hold.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread;
@@ -67,7 +66,7 @@ impl Engine {
             state: Mutex::new(State {
                 scheduler,
                 observer,
-                clients: HashMap::new(),
+                clients: Default::default(),
                 draining: false,
                 stopped: None,
                 busy_since: None,

@@ -1,10 +1,10 @@
 //! What the engine's thread shares with request handlers. The lock on it is never held during a step,
 //! so that arrivals, cancellations and scrapes take effect at once.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ahash::HashMap;
 use paceline_core::{EndReason, Output, RequestId, RowOutput, Scores, SequenceId, StepOutput, TokenMask};
 use paceline_scheduler::{Event, RowResult, Scheduler, Timeline, TokenTime};
 use parking_lot::{Condvar, Mutex};
@@ -117,7 +117,7 @@ impl State {
     }
 
     /// Returns the requests that have ended.
-    pub fn record_events(&mut self, now: Duration) -> Vec<(RequestId, Timeline)> {
+    pub fn record_events(&mut self, now: Duration) -> Vec<(RequestId, Box<Timeline>)> {
         let events = self.scheduler.take_events();
         self.observer.record(&events, now);
         self.note_load(now);
@@ -171,7 +171,7 @@ impl State {
         if update.end.is_some() {
             choice.output.flush(&mut update.delta);
         }
-        let timeline = update.timeline.as_ref().or(self.scheduler.timeline(request));
+        let timeline = update.timeline.as_deref().or_else(|| self.scheduler.timeline(request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
         let request_ended = update.timeline.is_some();
         let message = match update.end {

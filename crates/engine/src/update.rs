@@ -13,7 +13,7 @@ pub struct Update {
     /// The request's prompt tokens that have come from the prefix cache so far.
     pub cached_tokens: usize,
     /// On the request's last update.
-    pub timeline: Option<Timeline>,
+    pub timeline: Option<Box<Timeline>>,
 }
 
 impl Update {

@@ -41,7 +41,8 @@ pub enum Event {
     /// A request's last choice has ended.
     Ended {
         request: RequestId,
-        timeline: Timeline,
+        /// Boxed, since a step has an event for every token.
+        timeline: Box<Timeline>,
     },
     /// `time` leaves out what overlaps the step before, so the times add up to the busy time.
     Stepped {

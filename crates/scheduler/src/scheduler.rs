@@ -251,7 +251,7 @@ impl Scheduler {
         live.timeline.ended = Some((now, greatest));
         live.live_choices -= 1;
         if live.live_choices == 0 {
-            let mut timeline = std::mem::take(&mut live.timeline);
+            let mut timeline = Box::new(std::mem::take(&mut live.timeline));
             timeline.on_target = self.config.pace.was_held(&timeline);
             self.promised.remove(&id.request);
             self.requests.remove(&id.request);

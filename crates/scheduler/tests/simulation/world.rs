@@ -146,7 +146,7 @@ impl World {
     fn take_events(&mut self) {
         for event in self.scheduler.take_events() {
             if let Event::Ended { request, timeline } = &event {
-                assert!(self.ended.insert(*request, timeline.clone()).is_none(), "{request:?} ended twice");
+                assert!(self.ended.insert(*request, Timeline::clone(timeline)).is_none(), "{request:?} ended twice");
             }
             self.events.push(event);
         }

@@ -74,8 +74,8 @@ impl<F: Format> Writer for Choices<F> {
         let choice = self.choice(&update);
         let presentation = &self.context.generation.presentation;
         // Timings go on the last chunk, whichever that is.
-        let for_usage_chunk = update.timeline.as_ref().filter(|_| presentation.usage_chunk);
-        let for_this_chunk = update.timeline.as_ref().filter(|_| !presentation.usage_chunk);
+        let for_usage_chunk = update.timeline.as_deref().filter(|_| presentation.usage_chunk);
+        let for_this_chunk = update.timeline.as_deref().filter(|_| !presentation.usage_chunk);
         events.data(&self.envelope(F::CHUNK_OBJECT, vec![choice], presentation.usage_on_every_chunk, for_this_chunk));
         if for_usage_chunk.is_some() {
             events.data(&self.envelope(F::CHUNK_OBJECT, Vec::new(), true, for_usage_chunk));
