@@ -19,7 +19,7 @@ PRECISIONS = {
     "FP8 KV cache": ["--kv-cache-dtype", "fp8"],
     "INT4 weights": ["--quantization", "int4"],
 }
-GGUF_TYPES = ("F16", "Q8_0", "Q4_0")
+GGUF_TYPES = ("F16", "Q4_0")
 
 
 def perplexity(server: Server, text: str, windows: int) -> float:

@@ -2,17 +2,16 @@
 
 import re
 
+import client
 import pytest
-from harness import DATA, SMOLLM2, TINY, refusal, scores, serving, variant
+from harness import DATA, ROOT, SMOLLM2, TINY, refusal, scores, serving, variant
+from quality import perplexity
 from reference import distance
 from tensor_files import random_llama, write
 
-PASSAGE = (
-    "It is a truth universally acknowledged, that a single man in possession of a good fortune, must be in want of a "
-    "wife. However little known the feelings or views of such a man may be on his first entering a neighbourhood, this "
-    "truth is so well fixed in the minds of the surrounding families, that he is considered as the rightful property "
-    "of some one or other of their daughters."
-)
+ALICE, WINDOWS = (ROOT / "bench" / "alice.txt").read_text(), 3
+# What llama-perplexity gives there for SmolLM2-135M-Instruct in Q4_0 (llama-cpp-python 0.3.38).
+Q4_0_PERPLEXITY = 21.35
 
 
 def pool_tokens(server):
@@ -20,12 +19,15 @@ def pool_tokens(server):
 
 
 @pytest.mark.slow
-def test_smollm2_keeps_most_of_its_answer_in_less_memory(server):
-    exact, in_16_bits = scores(server, PASSAGE), 2 * 134_479_872
-    for width, share, most in [("fp8", 0.58, 0.15), ("int4", 0.40, 0.5)]:
+def test_smollm2_loses_under_2_percent_in_fp8_and_less_than_q4_0_in_int4(server):
+    def measure(server):
+        return perplexity(client.Server(server.address[1], server.process.pid, 0), ALICE, WINDOWS)
+
+    exact, in_16_bits = measure(server), 2 * 134_479_872
+    for width, share, most in [("fp8", 0.58, 1.02 * exact), ("int4", 0.38, Q4_0_PERPLEXITY)]:
         with serving(SMOLLM2, "--quantization", width) as converted:
             assert converted.weight_bytes() < share * in_16_bits
-            assert 0 < distance(scores(converted, PASSAGE), exact) < most
+            assert exact < measure(converted) < most
 
 
 @pytest.mark.parametrize("model", ["qwen2", "qwen3-moe", "gemma3"])

@@ -1,10 +1,22 @@
 //! Percentiles to within 1%, in memory that does not grow with the number of samples.
+//!
+//! The history has thousands of these. A sketch library's dense bins would make it tens of megabytes, so only the
+//! bins in use are kept.
 
 use serde::Serialize;
-use sketches_ddsketch::DDSketch;
+
+/// The ratio of a bin's ends.
+const BIN_RATIO: f64 = 1.02;
 
 #[derive(Clone, Default)]
-pub struct Distribution(DDSketch);
+pub struct Distribution {
+    /// The logarithm of each bin's middle to the base [`BIN_RATIO`], and its count, in rising order.
+    bins: Vec<(i16, u32)>,
+    count: usize,
+    sum: f64,
+    /// The least and the greatest sample.
+    range: Option<(f64, f64)>,
+}
 
 #[derive(Debug, Serialize)]
 pub struct Percentiles {
@@ -18,28 +30,44 @@ pub struct Percentiles {
 
 impl Distribution {
     pub fn add(&mut self, sample: f64) {
-        self.0.add(sample);
+        let bin = (sample.ln() / BIN_RATIO.ln()).round() as i16;
+        match self.bins.binary_search_by_key(&bin, |&(bin, _)| bin) {
+            Ok(index) => self.bins[index].1 += 1,
+            Err(index) => self.bins.insert(index, (bin, 1)),
+        }
+        self.add_totals(1, sample, (sample, sample));
     }
 
     pub fn merge(&mut self, other: &Self) {
-        self.0.merge(&other.0).expect("sketches that all have the default settings");
+        let Some(range) = other.range else { return };
+        self.bins.extend(&other.bins);
+        // A stable sort merges the two runs in linear time.
+        self.bins.sort_by_key(|&(bin, _)| bin);
+        self.bins.dedup_by(|later, first| (later.0 == first.0).then(|| first.1 += later.1).is_some());
+        self.add_totals(other.count, other.sum, range);
+    }
+
+    fn add_totals(&mut self, count: usize, sum: f64, (least, most): (f64, f64)) {
+        (self.count, self.sum) = (self.count + count, self.sum + sum);
+        self.range = Some(self.range.map_or((least, most), |own| (own.0.min(least), own.1.max(most))));
     }
 
     pub fn count(&self) -> usize {
-        self.0.count()
+        self.count
     }
 
     pub fn mean(&self) -> Option<f64> {
-        Some(self.0.sum()? / self.count() as f64)
+        self.range.map(|_| self.sum / self.count as f64)
     }
 
     /// By nearest rank, as in a reply's `timings`.
     pub fn percentile(&self, percent: usize) -> Option<f64> {
-        let (min, max) = (self.0.min()?, self.0.max()?);
-        let below = (self.count() * percent).div_ceil(100).saturating_sub(1);
-        // The sketch rounds ranks down, which would hide the slowest of a few samples even from p99.
-        let quantile = ((below as f64 + 0.5) / (self.count() - 1) as f64).min(1.0);
-        Some(self.0.quantile(quantile).ok()??.clamp(min, max))
+        let ((least, most), rank, mut seen) = (self.range?, (self.count * percent).div_ceil(100), 0);
+        let &(bin, _) = self.bins.iter().find(|&&(_, count)| {
+            seen += count as usize;
+            seen >= rank
+        })?;
+        Some(if rank == self.count { most } else { BIN_RATIO.powi(bin.into()).max(least).min(most) })
     }
 
     pub fn percentiles(&self) -> Percentiles {
