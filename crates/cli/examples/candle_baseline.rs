@@ -1,10 +1,6 @@
 //! Times candle-transformers' plain generation loop on the CPU, for a Llama-architecture folder.
 //!
-//! The workspace builds that crate unoptimised, since only a test needs it, so run this as:
-//!
-//! ```sh
-//! cargo run --release --config profile.release.package.candle-transformers.opt-level=3 --example candle_baseline -- FOLDER
-//! ```
+//! `cargo run --release --example candle_baseline -- FOLDER`
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
