@@ -15,6 +15,8 @@ const COUNT_FIRST_ABOVE: usize = 128 << 10;
 const PART_BYTES: usize = 32 << 10;
 /// More tokens than cutting a text in two can add.
 const TOKENS_PER_CUT: usize = 64;
+/// For each thread. A word can take 8 KB, so the library's 10,000 would let clients fill hundreds of megabytes.
+const CACHED_WORDS: usize = 1000;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -38,6 +40,9 @@ impl Tokenizer {
         let mut inner: tokenizers::Tokenizer = serde_json::from_str(json)?;
         // Some files keep the settings of a training run, which would cut prompts silently.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        let mut model = inner.get_model().clone();
+        model.resize_cache(CACHED_WORDS);
+        inner.with_model(model);
         let special = inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
         let control_tokens = special.map(|(id, token)| (TokenId(id), token.content)).collect();
         Ok(Self { spelling: Spelling::of(&inner), control_tokens, inner })
