@@ -50,8 +50,10 @@ def dashboard(browser, server, prefix="", errors=(), **options):
         page.goto(base)
         expect(page.locator("#link")).to_have_text("Live")
         yield page
+        # Without the route, a poll behind the prefix would find nothing there.
+        while_routed = logged.copy()
         page.unroute_all(behavior="ignoreErrors")
-    assert [text for text in logged if not any(error in text for error in errors)] == []
+    assert [text for text in while_routed if not any(error in text for error in errors)] == []
     assert [url for url in asked if not url.startswith(base)] == []
 
 
