@@ -24,7 +24,7 @@ fn drawn(row: &Row) -> Range<usize> {
 /// A row whose input tokens and mask are known.
 pub struct RowWork {
     row: Row,
-    /// The row's history, if it has one, and then its inputs.
+    /// Its inputs. With a history, the generated tokens up to its last input instead.
     tokens: Vec<TokenId>,
     mask: Option<TokenMask>,
 }
@@ -33,9 +33,11 @@ impl RowWork {
     /// `None` if the row goes on from a `last_token` that is missing.
     pub fn new(mut row: Row, last_token: Option<TokenId>, mask: Option<TokenMask>) -> Option<Self> {
         let history = row.draw.as_mut().and_then(|draw| draw.history.as_mut());
-        let mut tokens = history.map_or_else(Vec::new, |history| std::mem::take(&mut history.tokens));
+        let (mut tokens, inputs_of_prompt) = history.map_or_else(Default::default, |history| {
+            (std::mem::take(&mut history.output), history.prompt.len().saturating_sub(row.position))
+        });
         match &row.input {
-            Input::Tokens(input) => tokens.extend(input),
+            Input::Tokens(input) => tokens.extend(&input[inputs_of_prompt..]),
             Input::LastSampled => tokens.push(last_token?),
         }
         Some(Self { row, tokens, mask })
@@ -54,7 +56,7 @@ impl RowWork {
             drawn(&self.row).map(move |input| {
                 let (position, mask) = (self.row.position + input + 1, self.mask.as_ref());
                 let (prompt, output) = match &draw.history {
-                    Some(history) => self.tokens[..position].split_at(history.prompt_len),
+                    Some(history) => (&history.prompt[..], &self.tokens[..position - history.prompt.len()]),
                     None => Default::default(),
                 };
                 Choice::Sample { sampling: &draw.sampling, mask, seed: draw.seed, position, prompt, output }

@@ -21,6 +21,10 @@ use clap_complete::Shell;
 
 use crate::logging::LogFormat;
 
+/// It packs small allocations of one size together, so a step's sequences lie on fewer pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]
 struct Cli {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use paceline_core::{parse_dollars, parse_time};
 use paceline_engine::{Config, CostModel, Pace, Work};
 
 /// A prompt that any chat has, for saying whether a first token can come in time at all.
@@ -131,14 +132,8 @@ fn unless_off<T>(text: &str, parse: fn(&str) -> Result<T, &'static str>) -> Resu
 }
 
 pub fn time(text: &str) -> Result<Duration, &'static str> {
-    let in_seconds =
-        |(suffix, unit): (&str, f64)| Some(text.strip_suffix(suffix)?.trim_end().parse::<f64>().ok()? * unit);
-    let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)]
-        .into_iter()
-        .find_map(in_seconds);
-    let seconds = seconds.filter(|seconds| *seconds > 0.0 && *seconds <= 86_400.0);
-    seconds
-        .map(Duration::from_secs_f64)
+    parse_time(text)
+        .filter(|time| !time.is_zero() && time.as_secs_f64() <= 86_400.0)
         .ok_or("expected a time with its unit, such as 500ms or 2s, above 0 and up to a day")
 }
 
@@ -150,6 +145,5 @@ fn rate(text: &str) -> Result<f64, &'static str> {
 }
 
 fn dollars(text: &str) -> Result<f64, &'static str> {
-    let amount = text.trim_start_matches('$').parse().ok();
-    amount.filter(|dollars| (0.0..=1e9).contains(dollars)).ok_or("expected dollars for an hour, such as 2.50")
+    parse_dollars(text).ok_or("expected dollars for an hour, such as 2.50")
 }

@@ -12,6 +12,7 @@ use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, f
 use paceline_server::{ServedModel, Server, Service};
 use paceline_text::ModelText;
 use tokio::net::TcpSocket;
+use tokio::runtime::Handle;
 
 use crate::flags::{LoadFormat, Serve};
 use crate::pace::warn_if_out_of_reach;
@@ -33,7 +34,9 @@ pub fn run(flags: &Serve) -> Result<ExitCode> {
     if options.api_keys.is_empty() && !socket.local_addr()?.ip().is_loopback() {
         tracing::warn!("there is no --api-key, so anyone who can reach {} is served", flags.host);
     }
-    let server = Server::start(socket, load(flags)?, options).with_context(cannot_listen)?;
+    let runtime = Server::runtime()?;
+    let service = load(flags, runtime.handle())?;
+    let server = Server::start(runtime, socket, service, options).with_context(cannot_listen)?;
     let signals = server.signals()?;
     tracing::info!("ready in {:.2?}, serving on http://{}", started.elapsed(), server.address());
     // The server has logged the cause of a failure.
@@ -50,7 +53,7 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
     Ok(socket)
 }
 
-fn load(flags: &Serve) -> Result<Service> {
+fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
     let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
@@ -102,7 +105,7 @@ fn load(flags: &Serve) -> Result<Service> {
         gpu_sensors,
         hung_after: flags.http.step_timeout,
     };
-    let engine = Engine::start(Box::new(runner), &engine_options)?;
+    let engine = Engine::start(Box::new(runner), &engine_options, runtime)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
     Ok(Service::new(engine, text, model, flags.overload_status, flags.seed))
 }

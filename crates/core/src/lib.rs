@@ -1,5 +1,6 @@
 //! The few records and traits that Paceline's crates share.
 
+mod amounts;
 mod cache;
 mod ids;
 mod output;
@@ -9,6 +10,7 @@ mod sensors;
 mod step;
 mod text_file;
 
+pub use amounts::{parse_dollars, parse_time, parse_time_or_seconds};
 pub use cache::{BlockCopy, BlockTable, CacheShape, LayerGroups};
 pub use ids::{BlockId, RequestId, SequenceId, TokenId};
 pub use output::{Delta, EndReason, Output, Part};

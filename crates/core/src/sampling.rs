@@ -2,12 +2,12 @@ use std::sync::{Arc, OnceLock};
 
 use crate::TokenId;
 
-/// How to choose a token from logits. The fields apply in the order in which they stand.
+/// How to choose a token from logits. The fields apply in the order in which they stand. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     /// Report this many likeliest tokens beside the chosen one's score, from the model's raw logits.
     pub logprobs: Option<usize>,
-    pub logit_bias: Vec<(TokenId, f32)>,
+    pub logit_bias: Option<Arc<[(TokenId, f32)]>>,
     /// Scales the logits of tokens in the prompt or the output; 1 is off.
     pub repetition_penalty: f32,
     /// Subtracted for each time that a token is in the output.
@@ -27,6 +27,10 @@ impl Sampling {
         Self { temperature: 0.0, ..Self::default() }
     }
 
+    pub fn biases(&self) -> &[(TokenId, f32)] {
+        self.logit_bias.as_deref().unwrap_or_default()
+    }
+
     pub fn has_penalties(&self) -> bool {
         self.repetition_penalty != 1.0 || self.frequency_penalty != 0.0 || self.presence_penalty != 0.0
     }
@@ -36,7 +40,7 @@ impl Default for Sampling {
     fn default() -> Self {
         Self {
             logprobs: None,
-            logit_bias: Vec::new(),
+            logit_bias: None,
             repetition_penalty: 1.0,
             frequency_penalty: 0.0,
             presence_penalty: 0.0,

@@ -27,9 +27,9 @@ pub struct Row {
     /// The position of the first input. Everything before it is in the KV cache.
     pub position: usize,
     pub input: Input,
-    /// One for each group of layers, from what its first input sees up to its last input.
-    pub tables: Vec<BlockTable>,
-    pub scoring: Option<Scoring>,
+    /// One for each group of layers. Each reaches at least from what its first input sees up to its last input.
+    pub tables: Arc<[BlockTable]>,
+    pub scoring: Option<Box<Scoring>>,
     pub draw: Option<Draw>,
 }
 
@@ -61,21 +61,21 @@ pub struct Scoring {
 /// Asks for the token after a row's input.
 #[derive(Clone, Debug)]
 pub struct Draw {
-    pub sampling: Arc<Sampling>,
+    pub sampling: Sampling,
     /// With the token's position, the key of its random number.
     pub seed: u64,
     /// How many of the row's last inputs are guesses. The runner samples at each guess, and goes on
     /// for as long as it gets the guessed token. A masked row yields one token.
     pub drafts: usize,
     /// Present if `sampling` has penalties.
-    pub history: Option<History>,
+    pub history: Option<Box<History>>,
 }
 
-/// A sequence's tokens before the row's input.
 #[derive(Clone, Debug)]
 pub struct History {
-    pub tokens: Vec<TokenId>,
-    pub prompt_len: usize,
+    pub prompt: Arc<[TokenId]>,
+    /// The generated tokens before the row's input.
+    pub output: Vec<TokenId>,
 }
 
 /// One entry for each row of the step.

@@ -5,14 +5,16 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use paceline_core::{GpuSensors, Output, RequestId, Runner};
+use paceline_core::{GpuSensors, Output, RequestId, Runner, SequenceId};
 use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 
+use crate::courier::{Courier, Mail, Message};
 use crate::metrics::{Metrics, Readings};
 use crate::observer::Observer;
-use crate::state::{Choice, Client, Shared, State};
+use crate::state::{Choice, Shared, State};
 use crate::stats::{Live, Setup, Snapshot};
 use crate::{Failure, Identity, RequestDetail, Stats, Update, step_loop};
 
@@ -49,7 +51,8 @@ pub enum SubmitError {
 }
 
 impl Engine {
-    pub fn start(mut runner: Box<dyn Runner>, options: &Options) -> std::io::Result<Self> {
+    /// Updates are handed out on `runtime`, which should be the one that reads them.
+    pub fn start(mut runner: Box<dyn Runner>, options: &Options, runtime: &Handle) -> std::io::Result<Self> {
         let cache = runner.cache_shape();
         let scheduler = Scheduler::new(options.scheduler, cache, options.costs.clone());
         let (identity, pace) = (options.identity.clone(), options.scheduler.pace);
@@ -66,7 +69,8 @@ impl Engine {
             state: Mutex::new(State {
                 scheduler,
                 observer,
-                clients: Default::default(),
+                choices: Default::default(),
+                courier: Courier::start(runtime),
                 draining: false,
                 stopped: None,
                 busy_since: None,
@@ -87,15 +91,17 @@ impl Engine {
         arrived: Instant,
         output: impl Fn(usize) -> Box<dyn Output>,
     ) -> Result<Updates, SubmitError> {
-        let choices = (0..request.choices()).map(|choice| Choice { output: output(choice), prompt_scores: Vec::new() });
+        let outputs: Vec<_> = (0..request.choices()).map(output).collect();
         let (sender, receiver) = mpsc::unbounded_channel();
-        let client = Client { sender, choices: choices.collect() };
 
         let mut state = self.shared.state.lock();
         state.accepts()?;
         let added = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch));
         let id = added.inspect_err(|refusal| state.observer.record_refusal(refusal, self.shared.now()))?;
-        state.clients.insert(id, client);
+        for (choice, output) in outputs.into_iter().enumerate() {
+            state.choices.insert(SequenceId { request: id, choice }, Choice { output, prompt_scores: Vec::new() });
+        }
+        state.courier.send(Mail::Open(id, sender));
         state.note_load(self.shared.now());
         self.shared.work.notify_one();
         Ok(Updates { receiver, request: id, shared: Arc::clone(&self.shared) })
@@ -166,7 +172,7 @@ impl Engine {
                 self.shared.stop(hung());
                 Err(hung())
             }
-            None => Ok(state.clients.len()),
+            None => Ok(state.scheduler.request_count()),
         }
     }
 
@@ -195,7 +201,7 @@ impl Drop for Engine {
 
 /// A request's updates, in order. Dropping this cancels the request.
 pub struct Updates {
-    receiver: UnboundedReceiver<Result<Update, Failure>>,
+    receiver: UnboundedReceiver<Message>,
     request: RequestId,
     shared: Arc<Shared>,
 }

@@ -1,6 +1,7 @@
 //! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the
 //! scheduler's events into metrics, statistics, the request log and each client's updates.
 
+mod courier;
 mod engine;
 mod metrics;
 mod observer;

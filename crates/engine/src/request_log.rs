@@ -122,7 +122,7 @@ mod tests {
 
     fn record(tokens: usize) -> Arc<Record> {
         let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]];
-        Record::new(&Timeline { choices, ..Timeline::default() }, Duration::ZERO, None)
+        Record::new(&Timeline { choices: choices.into(), ..Timeline::default() }, Duration::ZERO, None)
     }
 
     #[test]

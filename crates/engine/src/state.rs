@@ -4,12 +4,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ahash::HashMap;
 use paceline_core::{EndReason, Output, RequestId, RowOutput, Scores, SequenceId, StepOutput, TokenMask};
-use paceline_scheduler::{Event, RowResult, Scheduler, Timeline, TokenTime};
+use paceline_scheduler::{Event, HotMap, RowResult, Scheduler, Timeline, TokenTime};
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::mpsc::UnboundedSender;
 
+use crate::courier::{Courier, Delivery, Mail};
 use crate::metrics::Metrics;
 use crate::observer::Observer;
 use crate::{Failure, Update};
@@ -30,19 +29,15 @@ pub struct Shared {
 pub struct State {
     pub scheduler: Scheduler,
     pub observer: Observer,
-    pub clients: HashMap<RequestId, Client>,
+    /// One for each live sequence.
+    pub choices: HotMap<SequenceId, Choice>,
+    pub courier: Courier,
     /// Requests that have been accepted go on, and no others are.
     pub draining: bool,
     /// Why the engine takes no more steps.
     pub stopped: Option<Failure>,
     /// When the engine's thread last came for work or ended a step; `None` while it sleeps.
     pub busy_since: Option<Duration>,
-}
-
-pub struct Client {
-    /// Unbounded, so that a client that stops reading holds up no one. `max_tokens` bounds what piles up.
-    pub sender: UnboundedSender<Result<Update, Failure>>,
-    pub choices: Vec<Choice>,
 }
 
 pub struct Choice {
@@ -58,7 +53,11 @@ impl Shared {
 
     pub fn cancel(&self, request: RequestId) {
         let mut state = self.state.lock();
-        if state.clients.remove(&request).is_some() {
+        if state.stopped.is_none()
+            && let Some(choices) = state.scheduler.timeline(request).map(|timeline| timeline.choices.len())
+        {
+            (0..choices).for_each(|choice| _ = state.choices.remove(&SequenceId { request, choice }));
+            state.courier.send(Mail::Close(request));
             state.scheduler.abort(request, EndReason::Cancelled, self.now());
             state.record_events(self.now());
         }
@@ -69,9 +68,8 @@ impl Shared {
         let mut state = self.state.lock();
         let failure = state.stopped.get_or_insert(failure).clone();
         // Clients first, since a panic may have left the scheduler broken.
-        for (_, client) in state.clients.drain() {
-            client.send(Err(failure.clone()));
-        }
+        state.courier.send(Mail::FailAll(failure));
+        state.choices = HotMap::default();
         self.work.notify_one();
         state.scheduler.fail(self.now());
         state.record_events(self.now());
@@ -83,36 +81,39 @@ impl State {
         self.stopped.clone().or(self.draining.then_some(Failure::ShuttingDown)).map_or(Ok(()), Err)
     }
 
-    pub fn masks(&self, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
-        rows.iter().map(|id| self.clients.get(&id.request)?.choices[id.choice].output.mask()).collect()
+    pub fn masks(&mut self, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
+        rows.iter().map(|&id| self.choices.warm(id)?.output.mask()).collect()
     }
 
     /// Commits a step that ended at `now`. Metrics are recorded first, so that a client that has its
     /// reply finds it counted.
     pub fn complete(&mut self, rows: &[SequenceId], outputs: StepOutput, now: Duration) {
         self.busy_since = Some(now);
-        let mut updates: Vec<Update> =
-            rows.iter().zip(outputs).map(|(&id, output)| self.read_row(id, output)).collect();
-        let results: Vec<RowResult> = updates
-            .iter()
-            .map(|update| RowResult {
+        let mut deliveries: Vec<Delivery> = Vec::with_capacity(rows.len());
+        let mut results = Vec::with_capacity(rows.len());
+        for (&id, output) in rows.iter().zip(outputs) {
+            let update = Update { choice: id.choice, ..Update::default() };
+            let update = &mut deliveries.push_mut(Delivery { request: id.request, update, failure: None }).update;
+            if let Some(choice) = self.choices.get_mut(&id) {
+                choice.read(output, update);
+            }
+            results.push(RowResult {
                 tokens: update.tokens.iter().map(|sampled| sampled.token).collect(),
                 reasoning_tokens: update.delta.unseen_tokens,
                 end: update.end,
-            })
-            .collect();
-        for (update, end) in updates.iter_mut().zip(self.scheduler.commit(&results, now)) {
-            update.end = end;
+            });
+        }
+        for (delivery, end) in deliveries.iter_mut().zip(self.scheduler.commit(&results, now)) {
+            delivery.update.end = end;
         }
         for (request, timeline) in self.record_events(now) {
-            let last =
-                rows.iter().zip(&mut updates).rfind(|(id, update)| id.request == request && update.end.is_some());
-            last.expect("a row that ended the request").1.timeline = Some(timeline);
+            let last = deliveries.iter_mut().rfind(|row| row.request == request && row.update.end.is_some());
+            last.expect("a row that ended the request").update.timeline = Some(timeline);
         }
-        for (id, update) in rows.iter().zip(updates) {
-            if !update.tokens.is_empty() || update.end.is_some() {
-                self.deliver(id.request, update);
-            }
+        deliveries.retain(Delivery::has_news);
+        deliveries.iter_mut().for_each(|delivery| self.finish(delivery));
+        if !deliveries.is_empty() {
+            self.courier.send(Mail::Step(deliveries));
         }
     }
 
@@ -130,64 +131,48 @@ impl State {
 
     pub fn note_load(&mut self, now: Duration) {
         let (_, noted_at) = self.observer.history.noted_load();
-        if self.clients.len() <= MANY_REQUESTS || now >= noted_at + LOAD_INTERVAL {
+        if self.scheduler.request_count() <= MANY_REQUESTS || now >= noted_at + LOAD_INTERVAL {
             self.observer.history.note_load(self.scheduler.load(now), now);
         }
     }
 
     /// Each request that has not ended, with the tokens of a choice of it that goes on.
     pub fn live_requests(&self) -> impl Iterator<Item = (&Timeline, &[TokenTime])> {
-        self.clients.keys().filter_map(|&request| {
-            let timeline = self.scheduler.timeline(request)?;
+        self.scheduler.timelines().filter_map(|(request, timeline)| {
             let choice =
                 (0..timeline.choices.len()).find(|&choice| self.scheduler.is_live(SequenceId { request, choice }))?;
             Some((timeline, timeline.choices[choice].as_slice()))
         })
     }
 
-    /// Feeds a row's tokens to its output, up to the one that ends it.
-    fn read_row(&mut self, id: SequenceId, row: RowOutput) -> Update {
-        let mut update = Update { choice: id.choice, ..Update::default() };
-        let Some(client) = self.clients.get_mut(&id.request).filter(|_| self.scheduler.is_live(id)) else {
-            return update;
-        };
-        let choice = &mut client.choices[id.choice];
-        choice.prompt_scores.extend(row.scores);
-        update.end = row.failed.then_some(EndReason::Error);
-        for sampled in row.tokens {
-            // The tokens after a row's first were drawn without the mask that the first may have brought on.
-            if update.end.is_none() && (update.tokens.is_empty() || choice.output.mask().is_none()) {
-                update.end = choice.output.push(sampled.token, &mut update.delta);
-                update.tokens.push(sampled);
-            }
-        }
-        update
-    }
-
-    fn deliver(&mut self, request: RequestId, mut update: Update) {
-        let Some(client) = self.clients.get_mut(&request) else { return };
-        let choice = &mut client.choices[update.choice];
+    /// Adds what is known only after the commit.
+    fn finish(&mut self, Delivery { request, update, failure }: &mut Delivery) {
+        let id = SequenceId { request: *request, choice: update.choice };
+        let choice = self.choices.get_mut(&id).expect("the choice of a row that was live");
         update.prompt_scores = std::mem::take(&mut choice.prompt_scores);
-        if update.end.is_some() {
+        if let Some(end) = update.end {
             choice.output.flush(&mut update.delta);
+            let cause = || choice.output.failure().map_or(Failure::NoToken, Failure::Output);
+            *failure = (end == EndReason::Error).then(cause).map(Box::new);
+            self.choices.remove(&id);
         }
-        let timeline = update.timeline.as_deref().or_else(|| self.scheduler.timeline(request));
+        let timeline = update.timeline.as_deref().or_else(|| self.scheduler.timeline(*request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
-        let request_ended = update.timeline.is_some();
-        let message = match update.end {
-            Some(EndReason::Error) => Err(choice.output.failure().map_or(Failure::NoToken, Failure::Output)),
-            _ => Ok(update),
-        };
-        client.send(message);
-        if request_ended {
-            self.clients.remove(&request);
-        }
     }
 }
 
-impl Client {
-    fn send(&self, message: Result<Update, Failure>) {
-        // A receiver that is gone has cancelled its request, or is about to.
-        let _ = self.sender.send(message);
+impl Choice {
+    /// Feeds a row's tokens to its output, up to the one that ends it.
+    fn read(&mut self, row: RowOutput, update: &mut Update) {
+        self.prompt_scores.extend(row.scores);
+        update.end = row.failed.then_some(EndReason::Error);
+        let mut taken = 0;
+        // The tokens after a row's first were drawn without the mask that the first may have brought on.
+        while taken < row.tokens.len() && update.end.is_none() && (taken == 0 || self.output.mask().is_none()) {
+            update.end = self.output.push(row.tokens[taken].token, &mut update.delta);
+            taken += 1;
+        }
+        update.tokens = row.tokens;
+        update.tokens.truncate(taken);
     }
 }

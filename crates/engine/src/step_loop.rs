@@ -74,9 +74,7 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
 fn masks(shared: &Shared, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
     let mut state = shared.state.lock();
     let masks = state.masks(rows);
-    if state.stopped.is_none() {
-        state.scheduler.note_masks(rows, &masks);
-    }
+    state.scheduler.note_masks(rows, &masks);
     masks
 }
 

@@ -1,6 +1,5 @@
 //! Times a few made-up steps, so that the scheduler knows this hardware before the first request.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use paceline_core::{
@@ -62,16 +61,15 @@ fn copy_time(runner: &mut dyn Runner, blocks: usize) -> Result<Duration, RunnerE
 
 /// The step also saves and restores `copied` blocks.
 fn time(runner: &mut dyn Runner, (rows, tokens, position): Probe, copied: usize) -> Result<Duration, RunnerError> {
-    let (blocks, sampling) =
-        ((position + tokens).div_ceil(runner.cache_shape().block_size), Arc::new(Sampling::greedy()));
+    let blocks = (position + tokens).div_ceil(runner.cache_shape().block_size);
     let groups = runner.cache_shape().groups.count();
     let row = |choice| Row {
         sequence: SequenceId { request: RequestId(u64::MAX), choice },
         position,
         input: Input::Tokens(vec![TokenId(0); tokens]),
-        tables: vec![BlockTable::whole(vec![BlockId(0); blocks]); groups],
+        tables: vec![BlockTable::whole(vec![BlockId(0); blocks]); groups].into(),
         scoring: None,
-        draw: Some(Draw { sampling: Arc::clone(&sampling), seed: 0, drafts: 0, history: None }),
+        draw: Some(Draw { sampling: Sampling::greedy(), seed: 0, drafts: 0, history: None }),
     };
     let step = Step {
         rows: (0..rows).map(row).collect(),

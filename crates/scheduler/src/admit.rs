@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use ahash::HashMap;
 use paceline_core::SequenceId;
 
 use crate::queue::{Class, Ticket};
 use crate::sequence::{Rank, Sequence, shares_unwritten};
-use crate::{Event, Scheduler};
+use crate::{Event, HotMap, Scheduler};
 
 /// Why the head of the queue is not admitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,14 +27,16 @@ impl Scheduler {
             let readers = self.running.iter().map(|rank| rank.id).filter(|id| self.sequences[id].remaining() > 1);
             readers.collect::<Vec<_>>().into_iter().for_each(|id| self.catch_up(id));
         }
-        let missing = |rank: &Rank, sequences: &HashMap<_, Sequence>| {
+        let missing = |rank: &Rank, sequences: &HotMap<_, Sequence>| {
             Some((rank.id, sequences[&rank.id].missing_blocks(block_size))).filter(|&(_, blocks)| blocks > 0)
         };
         let mut short: Vec<_> = self.running.iter().filter_map(|rank| missing(rank, &self.sequences)).collect();
-        while short.iter().map(|&(_, blocks)| blocks).sum::<usize>() > self.pool.available() {
+        let total = |short: &[(SequenceId, usize)]| short.iter().map(|&(_, blocks)| blocks).sum::<usize>();
+        while total(&short) > self.pool.available() {
             let Some(preempted) = self.preempt_least_important(now) else { return false };
             short.pop_if(|&mut (id, _)| id == preempted);
         }
+        self.pool.make_room(total(&short));
         for (id, _) in short {
             let sequence = self.sequences.get_mut(&id).expect("a running sequence");
             sequence.tables.grow(sequence.planned + 1, 0, &mut self.pool, id);
@@ -84,7 +85,7 @@ impl Scheduler {
         let ticket = Ticket {
             class: sequence.rank.class,
             late: sequence.late,
-            account: sequence.account.clone(),
+            account: sequence.account,
             arrived: self.requests[&id.request].timeline.arrived,
             waiting_since: sequence.waiting_since,
             tokens: sequence.unread().saturating_add(self.lengths.remaining(sequence)),
@@ -108,7 +109,8 @@ impl Scheduler {
     }
 
     fn start(&mut self, id: SequenceId, overdue: bool) {
-        let sequence = self.sequences.get_mut(&id).expect("a waiting sequence");
+        self.requests.warm(id.request);
+        let sequence = self.sequences.warm(id).expect("a waiting sequence");
         let is_new = sequence.cached_tokens.is_none();
         let hits = sequence.take_blocks(&mut self.pool);
         if overdue {
@@ -116,7 +118,7 @@ impl Scheduler {
         }
         self.running.insert(sequence.rank);
         self.queue.admit(id);
-        self.queue.tenants.charge(&sequence.account, if is_new { sequence.unread() } else { 0 });
+        self.queue.tenants.charge(sequence.account, if is_new { sequence.unread() } else { 0 });
         if is_new && sequence.reports_prompt {
             self.recognise(id, &hits);
         }

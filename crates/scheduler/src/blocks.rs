@@ -1,9 +1,10 @@
 //! The KV pool: reference-counted blocks, and an index from prefixes to the blocks that end them.
 
-use std::collections::hash_map::Entry;
+use std::hint::black_box;
 use std::time::Duration;
 
-use ahash::HashMap;
+use ahash::RandomState;
+use hashbrown::HashTable;
 use paceline_core::{BlockId, CacheShape, SequenceId};
 
 use crate::host::Host;
@@ -40,18 +41,26 @@ pub struct BlockPool {
     pub now: Duration,
     /// Only those that have been used, since the rest take no memory on the device either.
     blocks: Vec<Block>,
-    index: HashMap<Key, BlockId>,
+    /// The blocks that have a key, by its hash. Without the keys themselves, it is small enough to stay in the cache.
+    index: HashTable<(u32, BlockId)>,
+    /// Seeded, so that no one can make up prompts whose keys collide in the index.
+    hasher: RandomState,
     empty: Vec<BlockId>,
     /// Indexed blocks without a holder.
     evictable: Shelf<BlockId>,
     held: usize,
 }
 
+/// The table reads both ends of a hash.
+fn spread(tag: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(tag)
+}
+
 impl BlockPool {
     pub fn new(shape: CacheShape, prefix_caching: bool) -> Self {
-        let (now, blocks, index, empty) = Default::default();
+        let (now, blocks, index, hasher, empty) = Default::default();
         let (host, evictable) = (Host::new(shape.host_slots), Shelf::new(shape.blocks));
-        Self { shape, prefix_caching, host, offloads: false, now, blocks, index, empty, evictable, held: 0 }
+        Self { shape, prefix_caching, host, offloads: false, now, blocks, index, hasher, empty, evictable, held: 0 }
     }
 
     pub fn block_size(&self) -> usize {
@@ -67,7 +76,7 @@ impl BlockPool {
     }
 
     pub fn has(&self, key: Key) -> bool {
-        self.index.contains_key(&key)
+        self.indexed(key).is_some()
     }
 
     pub fn can_find(&self, key: Key) -> bool {
@@ -76,12 +85,12 @@ impl BlockPool {
 
     /// Whether a block with this key can be shared without lowering `available`.
     pub fn is_held(&self, key: Key) -> bool {
-        self.index.get(&key).is_some_and(|id| self.blocks[id.index()].holders > 0)
+        self.indexed(key).is_some_and(|id| self.blocks[id.index()].holders > 0)
     }
 
     /// Takes a hold on the block with this key, if there is one.
     pub fn share(&mut self, key: Key) -> Option<BlockId> {
-        let id = *self.index.get(&key)?;
+        let id = self.indexed(key)?;
         let block = &mut self.blocks[id.index()];
         if block.holders == 0 {
             self.evictable.remove(block.place);
@@ -111,9 +120,18 @@ impl BlockPool {
         id
     }
 
+    /// Evicts what the next `count` allocations would, which is quicker at once.
+    pub fn make_room(&mut self, count: usize) {
+        let free = self.empty.len() + (self.shape.blocks - self.blocks.len());
+        if count > free {
+            self.evict(count - free);
+        }
+    }
+
     /// Takes an empty block, or else evicts one. The caller has checked `available`.
     pub fn allocate(&mut self, payer: SequenceId) -> BlockId {
-        let id = self.empty.pop().or_else(|| self.first_unused()).or_else(|| self.evict()).expect("an available block");
+        self.make_room(1);
+        let id = self.empty.pop().or_else(|| self.first_unused()).expect("an available block");
         self.blocks[id.index()] = Block { holders: 1, payer: Some(payer), ..Block::default() };
         self.held += 1;
         id
@@ -121,8 +139,8 @@ impl BlockPool {
 
     /// Enters a block in the index, unless another has its key.
     pub fn publish(&mut self, id: BlockId, key: Key, filled: usize) {
-        if let Entry::Vacant(entry) = self.index.entry(key) {
-            entry.insert(id);
+        if !self.has(key) {
+            self.index.insert_unique(spread(self.tag(key)), (self.tag(key), id), |&(tag, _)| spread(tag));
             let block = &mut self.blocks[id.index()];
             (block.key, block.filled) = (Some(key), filled);
         }
@@ -130,7 +148,7 @@ impl BlockPool {
 
     /// Lets the block with this key outlive those that are not kept.
     pub fn keep(&mut self, key: Key, until: Duration) {
-        let Some(&id) = self.index.get(&key) else { return };
+        let Some(id) = self.indexed(key) else { return };
         let block = &mut self.blocks[id.index()];
         block.kept_until = until;
         if block.holders == 0 {
@@ -155,6 +173,8 @@ impl BlockPool {
 
     /// Gives up blocks from the last to the first, so that a prefix outlives what follows it.
     pub fn release(&mut self, holder: SequenceId, blocks: &[BlockId]) {
+        // Read first in a short loop, in which the waits for their memory overlap.
+        black_box(blocks.iter().map(|id| self.blocks[id.index()].holders).max());
         for &id in blocks.iter().rev() {
             let block = &mut self.blocks[id.index()];
             block.payer.take_if(|payer| *payer == holder);
@@ -165,8 +185,9 @@ impl BlockPool {
             self.held -= 1;
             let unfinished = self.host.cancel_restore(id, self.now) || block.filled < self.shape.block_size;
             if let Some(key) = block.key.take_if(|_| unfinished) {
-                self.index.remove(&key);
+                self.unindex(key, id);
             }
+            let block = &mut self.blocks[id.index()];
             if block.key.is_some() {
                 block.place = self.evictable.put(id, block.kept_until, self.now);
             } else {
@@ -175,19 +196,37 @@ impl BlockPool {
         }
     }
 
+    fn tag(&self, key: Key) -> u32 {
+        self.hasher.hash_one(key) as u32
+    }
+
+    fn indexed(&self, key: Key) -> Option<BlockId> {
+        let tag = self.tag(key);
+        let matches = |&(own, id): &(u32, BlockId)| own == tag && self.blocks[id.index()].key == Some(key);
+        self.index.find(spread(tag), matches).map(|&(_, id)| id)
+    }
+
+    fn unindex(&mut self, key: Key, id: BlockId) {
+        let entry = self.index.find_entry(spread(self.tag(key)), |&(_, own)| own == id);
+        entry.expect("an indexed block").remove();
+    }
+
     fn first_unused(&mut self) -> Option<BlockId> {
         let id = u32::try_from(self.blocks.len()).ok().filter(|&id| (id as usize) < self.shape.blocks)?;
         self.blocks.push(Block::default());
         Some(BlockId(id))
     }
 
-    fn evict(&mut self) -> Option<BlockId> {
-        let id = self.evictable.take(self.now)?;
-        let Block { key, kept_until, .. } = self.blocks[id.index()];
-        self.index.remove(&key?);
+    /// In short passes over all of them, so that the waits for their memory overlap.
+    fn evict(&mut self, count: usize) {
+        let ids: Vec<BlockId> = (0..count).map_while(|_| self.evictable.take(self.now)).collect();
+        let keys: Vec<Key> = ids.iter().map(|id| self.blocks[id.index()].key.expect("an indexed block")).collect();
+        ids.iter().zip(&keys).for_each(|(&id, &key)| self.unindex(key, id));
         if self.offloads {
-            self.host.save(key?, id, kept_until, self.now);
+            for (&id, &key) in ids.iter().zip(&keys) {
+                self.host.save(key, id, self.blocks[id.index()].kept_until, self.now);
+            }
         }
-        Some(id)
+        self.empty.extend(ids.iter().rev());
     }
 }

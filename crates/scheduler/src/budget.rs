@@ -117,7 +117,7 @@ impl Scheduler {
 
     pub(crate) fn standing(&self, id: SequenceId) -> Standing {
         let sequence = &self.sequences[&id];
-        let crowd = if self.config.pace.reject { self.queue.tenants.is_crowd(&sequence.account) } else { [false; 2] };
+        let crowd = if self.config.pace.reject { self.queue.tenants.is_crowd(sequence.account) } else { [false; 2] };
         Standing {
             id,
             class: sequence.rank.class,

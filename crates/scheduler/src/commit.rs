@@ -1,16 +1,18 @@
 //! Takes a finished step's tokens into sequences and timelines.
 
+use std::hint::black_box;
 use std::time::Duration;
 
 use paceline_core::{BlockId, EndReason, Row, SequenceId, Step, TokenId};
+use smallvec::SmallVec;
 
-use crate::{Event, Scheduler, Spent, Timeline, TokenTime, Work};
+use crate::{Event, Scheduler, Spent, TokenTime, Work};
 
 /// What became of one row.
 #[derive(Clone, Debug, Default)]
 pub struct RowResult {
     /// The tokens that its client gets: those that were drawn, up to the one that ends the sequence.
-    pub tokens: Vec<TokenId>,
+    pub tokens: SmallVec<[TokenId; 4]>,
     /// How many of them are thinking, which comes before the answer.
     pub reasoning_tokens: usize,
     pub end: Option<EndReason>,
@@ -80,10 +82,10 @@ impl Scheduler {
     pub fn commit(&mut self, results: &[RowResult], now: Duration) -> Vec<Option<EndReason>> {
         let step = self.in_flight.pop_front().expect("a step in flight");
         assert_eq!(results.len(), step.rows.len(), "one result for each row");
+        self.fetch_ahead();
         for (holder, blocks) in &step.released {
             self.pool.release(*holder, blocks);
         }
-        self.events.reserve(step.rows.len() + 1);
         if step.work.copies > 0 {
             self.events.push(Event::Copied { saved: step.saved, restored: step.restored });
         }
@@ -114,9 +116,17 @@ impl Scheduler {
         for (holder, blocks) in self.in_flight.drain(..).flat_map(|step| step.released) {
             self.pool.release(holder, &blocks);
         }
-        for request in self.requests.keys().copied().collect::<Vec<_>>() {
+        for request in self.requests.iter().map(|(&id, _)| id).collect::<Vec<_>>() {
             self.abort(request, EndReason::Error, now);
         }
+    }
+
+    /// Reads the places that the commit will append to. Each is on a page of its own and has left the processor's
+    /// caches; in loops this short, the waits for them overlap.
+    fn fetch_ahead(&self) {
+        let tokens = self.sequences.hot().filter_map(|sequence| sequence.text.output.last());
+        let times = self.requests.hot().filter_map(|live| live.timeline.choices.first()?.last());
+        black_box((tokens.fold(0, |all, token| all ^ token.0), times.fold(0, |all, time| all ^ time.batch)));
     }
 
     /// Books a step's time to its requests.
@@ -150,7 +160,14 @@ impl Scheduler {
         }
         for &token in &result.tokens {
             sequence.text.output.push(token);
-            self.events.extend(record_token(timeline, row.sequence.choice, time));
+            timeline.choices[row.sequence.choice].push(time);
+            if let Some(before) = sequence.last_token.replace(time.at) {
+                count_gap(&mut self.events, time.at.saturating_sub(before));
+            } else if timeline.first_token.is_none() {
+                timeline.first_token = Some(time.at);
+                let times = timeline.time_to_first_token().zip(timeline.prefill_time());
+                self.events.extend(times.map(|(ttft, prefill)| Event::FirstToken { ttft, prefill }));
+            }
         }
         timeline.reasoning_tokens += result.reasoning_tokens;
         self.events.extend((result.reasoning_tokens > 0).then_some(Event::Reasoned(result.reasoning_tokens)));
@@ -159,7 +176,7 @@ impl Scheduler {
             self.events.extend(timeline.time_to_first_visible_token().map(Event::FirstVisibleToken));
         }
 
-        self.queue.tenants.charge(&sequence.account, result.tokens.len());
+        self.queue.tenants.charge(sequence.account, result.tokens.len());
 
         // Each token after the first confirms one draft.
         let computed = row.end + result.tokens.len().saturating_sub(1);
@@ -187,12 +204,10 @@ impl Scheduler {
     }
 }
 
-fn record_token(timeline: &mut Timeline, choice: usize, time: TokenTime) -> Option<Event> {
-    let before = timeline.choices[choice].last().copied();
-    timeline.choices[choice].push(time);
-    if timeline.first_token.is_some() {
-        return before.map(|before| Event::Gap(time.at.saturating_sub(before.at)));
+/// Nearly all of a step's sequences were in the step before too, so they share one gap and one event.
+fn count_gap(events: &mut Vec<Event>, own: Duration) {
+    match events.last_mut() {
+        Some(Event::Gaps { gap, count }) if *gap == own => *count += 1,
+        _ => events.push(Event::Gaps { gap: own, count: 1 }),
     }
-    timeline.first_token = Some(time.at);
-    Some(Event::FirstToken { ttft: timeline.time_to_first_token()?, prefill: timeline.prefill_time()? })
 }

@@ -35,13 +35,17 @@ pub enum Event {
         saved: usize,
         restored: usize,
     },
-    /// A sequence has another token, this long after the one before: zero for those that one step yields after its first.
-    Gap(Duration),
+    /// This many tokens have each come this long after their sequence's one before. The gap is zero for those that
+    /// one step yields after a sequence's first.
+    Gaps {
+        gap: Duration,
+        count: usize,
+    },
     Preempted,
     /// A request's last choice has ended.
     Ended {
         request: RequestId,
-        /// Boxed, since a step has an event for every token.
+        /// Boxed, to keep the other events small.
         timeline: Box<Timeline>,
     },
     /// `time` leaves out what overlaps the step before, so the times add up to the busy time.

@@ -3,6 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use paceline_core::TokenId;
+use smallvec::SmallVec;
 
 /// A cryptographic hash of a cache salt and every token up to the end of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,8 +14,9 @@ impl Key {
         Self(blake3::hash(cache_salt.as_bytes()).into())
     }
 
-    pub fn child(self, tokens: &[TokenId]) -> Self {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
+    pub fn child(self, parts: [&[TokenId]; 2]) -> Self {
+        let mut bytes = SmallVec::<[u8; 256]>::new();
+        parts.into_iter().flatten().for_each(|token| bytes.extend_from_slice(&token.0.to_le_bytes()));
         Self(blake3::keyed_hash(&self.0, &bytes).into())
     }
 

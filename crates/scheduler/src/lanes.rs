@@ -7,7 +7,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::ops::Bound::{Excluded, Unbounded};
-use std::sync::Arc;
 
 use ahash::HashMap;
 use paceline_core::SequenceId;
@@ -29,13 +28,13 @@ type UserPosition = (u64, SequenceId);
 
 #[derive(Default)]
 pub(crate) struct Lanes {
-    of_tenants: HashMap<(Class, bool, Arc<str>), TenantLanes>,
+    of_tenants: HashMap<(Class, bool, usize), TenantLanes>,
     order: BTreeSet<Position>,
 }
 
 #[derive(Default)]
 struct TenantLanes {
-    of_users: HashMap<Arc<str>, Lane>,
+    of_users: HashMap<usize, Lane>,
     order: BTreeSet<UserPosition>,
     filed: Option<Position>,
 }
@@ -61,14 +60,14 @@ impl Lanes {
 
     /// Changes the lane of `ticket`, and files it and its tenant anew.
     pub fn update(&mut self, ticket: &Ticket, tenants: &Tenants, change: impl FnOnce(&mut BTreeSet<SequenceId>)) {
-        let (&Ticket { class, late, .. }, user) = (ticket, &ticket.account.names[1]);
-        let [tenant_served, user_served] = tenants.served(&ticket.account);
+        let (&Ticket { class, late, .. }, user) = (ticket, ticket.account.user);
+        let [tenant_served, user_served] = tenants.served(ticket.account);
         let tenant = self.of_tenants.entry(tenant_key(ticket)).or_default();
-        let lane = tenant.of_users.entry(Arc::clone(user)).or_default();
+        let lane = tenant.of_users.entry(user).or_default();
         change(&mut lane.ids);
         refile(&mut tenant.order, &mut lane.filed, lane.ids.first().map(|&id| (user_served, id)));
         if lane.ids.is_empty() {
-            tenant.of_users.remove(user);
+            tenant.of_users.remove(&user);
         }
         let position = tenant.order.first().map(|&within| Position { class, late, tenant_served, within });
         refile(&mut self.order, &mut tenant.filed, position);
@@ -80,7 +79,7 @@ impl Lanes {
     /// Corrects the front, so that the next walk starts at once.
     pub fn settle(&mut self, tickets: &Tickets, tenants: &Tenants) {
         while let Some(&Position { tenant_served, within: (user_served, id), .. }) = self.order.first()
-            && tenants.served(&tickets[&id].account) != [tenant_served, user_served]
+            && tenants.served(tickets[&id].account) != [tenant_served, user_served]
         {
             self.update(&tickets[&id], tenants, |_| {});
         }
@@ -97,7 +96,7 @@ impl Lanes {
                 let (ticket, mut add) = (&tickets[&id], |filed, next: Option<Position>| {
                     front.extend(next.map(|next| Reverse((next, filed))));
                 });
-                let (tenant, served) = (&self.of_tenants[&tenant_key(ticket)], tenants.served(&ticket.account));
+                let (tenant, served) = (&self.of_tenants[&tenant_key(ticket)], tenants.served(ticket.account));
                 match filed {
                     Filed::Tenant => {
                         add(Filed::Tenant, after(&self.order, position));
@@ -111,7 +110,7 @@ impl Lanes {
                     Filed::Nothing => {
                         let [tenant_served, user_served] = [position.tenant_served, user_served]
                             .map(|served| served.saturating_add(ticket.tokens as u64));
-                        let next = after(&tenant.of_users[&ticket.account.names[1]].ids, id);
+                        let next = after(&tenant.of_users[&ticket.account.user].ids, id);
                         add(filed, next.map(|id| Position { tenant_served, within: (user_served, id), ..position }));
                         return Some(id);
                     }
@@ -121,8 +120,8 @@ impl Lanes {
     }
 }
 
-fn tenant_key(ticket: &Ticket) -> (Class, bool, Arc<str>) {
-    (ticket.class, ticket.late, Arc::clone(&ticket.account.names[0]))
+fn tenant_key(ticket: &Ticket) -> (Class, bool, usize) {
+    (ticket.class, ticket.late, ticket.account.tenant)
 }
 
 fn refile<T: Ord + Copy>(order: &mut BTreeSet<T>, filed: &mut Option<T>, position: Option<T>) {

@@ -112,7 +112,7 @@ impl Scheduler {
     fn breaks_a_promise(&self, request: RequestId, before: Option<Forecast>, after: &Forecast) -> bool {
         let first = |id| &self.sequences[&self.sequences_of(id).next().expect("a live request's sequence")];
         let matters = |other: &Sequence, own: &Sequence| {
-            other.rank.class <= own.rank.class && !self.queue.tenants.floods(&other.account, &own.account)
+            other.rank.class <= own.rank.class && !self.queue.tenants.floods(other.account, own.account)
         };
         let was_safe = |other| before.as_ref().is_some_and(|before| !self.at_risk(before, other));
         let counts = |other| other == request || (was_safe(other) && matters(first(other), first(request)));

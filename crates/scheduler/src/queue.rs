@@ -99,7 +99,7 @@ impl Queue {
     pub fn admit(&mut self, id: SequenceId) {
         self.oldest_went_last = self.tickets.keys().next() == Some(&id);
         let account = self.remove(id).expect("a waiting sequence").account;
-        self.tenants.admit(&account);
+        self.tenants.admit(account);
     }
 
     /// The first of [`Self::in_order`].

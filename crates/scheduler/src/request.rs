@@ -10,7 +10,7 @@ pub struct Request {
     pub prompts: Vec<Prompt>,
     /// One for each choice of a prompt.
     pub seeds: Vec<u64>,
-    pub sampling: Arc<Sampling>,
+    pub sampling: Sampling,
     /// Score the prompt's own tokens, beside this many of the likeliest.
     pub score_prompt: Option<usize>,
     pub tier: Tier,
@@ -52,7 +52,7 @@ impl Request {
         Self {
             prompts: vec![Prompt { tokens: prompt.into(), max_tokens }],
             seeds: vec![0],
-            sampling: Arc::new(Sampling::greedy()),
+            sampling: Sampling::greedy(),
             score_prompt: None,
             tier: Tier::Default,
             priority: 0,

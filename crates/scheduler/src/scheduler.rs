@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use ahash::HashMap;
 use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, Step};
 use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
 
 use crate::blocks::BlockPool;
 use crate::commit::InFlight;
@@ -16,7 +16,7 @@ use crate::pace::Pacer;
 use crate::promise::Caution;
 use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
-use crate::{CostModel, Event, HeldBack, Pace, Refusal, Request, Speculation, Timeline};
+use crate::{CostModel, Event, HeldBack, HotMap, Pace, Refusal, Request, Speculation, Timeline};
 
 /// Copying a block is weighed against computing it this deep in a context.
 const USUAL_DEPTH: usize = 1024;
@@ -66,8 +66,8 @@ pub struct Load {
 pub struct Scheduler {
     pub(crate) config: Config,
     pub(crate) pool: BlockPool,
-    pub(crate) sequences: HashMap<SequenceId, Sequence>,
-    pub(crate) requests: HashMap<RequestId, LiveRequest>,
+    pub(crate) sequences: HotMap<SequenceId, Sequence>,
+    pub(crate) requests: HotMap<RequestId, LiveRequest>,
     pub(crate) queue: Queue,
     pub(crate) running: BTreeSet<Rank>,
     pub(crate) held_back: Option<HeldBack>,
@@ -97,8 +97,8 @@ impl Scheduler {
         Self {
             config: Config { max_running: config.max_running.min(config.step_tokens), ..config },
             pool: BlockPool::new(cache, config.prefix_caching),
-            sequences: HashMap::default(),
-            requests: HashMap::default(),
+            sequences: HotMap::default(),
+            requests: HotMap::default(),
             queue: Queue::default(),
             running: BTreeSet::new(),
             held_back: None,
@@ -136,7 +136,7 @@ impl Scheduler {
             arrived,
             queue_ahead: waiting,
             prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
-            choices: vec![Vec::new(); request.choices()],
+            choices: smallvec![Vec::new(); request.choices()],
             ..Timeline::default()
         };
         self.requests.insert(id, LiveRequest { timeline, live_choices: request.choices() });
@@ -152,11 +152,14 @@ impl Scheduler {
     fn add_sequences(&mut self, id: RequestId, request: &Request) {
         let (root, arrived) = (Key::root(&request.cache_salt), self.requests[&id].timeline.arrived);
         for id in (0..request.choices()).map(|choice| SequenceId { request: id, choice }) {
-            let mut sequence = Sequence::new(id, request, root, arrived);
+            let account = self.queue.tenants.join(request.tier, &request.tenant, &request.user);
+            let mut sequence = Sequence::new(id, request, account, root, arrived);
+            if sequence.reports_prompt {
+                sequence.hash_prompt(&self.pool);
+            }
             if self.config.pace.is_set() {
                 sequence.expect_hits(&self.pool);
             }
-            self.queue.tenants.join(&sequence.account);
             self.sequences.insert(id, sequence);
             self.enqueue(id);
         }
@@ -218,6 +221,15 @@ impl Scheduler {
         Some(&self.requests.get(&request)?.timeline)
     }
 
+    /// Those that have not ended.
+    pub fn request_count(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn timelines(&self) -> impl Iterator<Item = (RequestId, &Timeline)> {
+        self.requests.iter().map(|(&id, live)| (id, &live.timeline))
+    }
+
     /// What has happened since the last call.
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
@@ -262,7 +274,7 @@ impl Scheduler {
     fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
         let sequence = self.sequences.remove(&id)?;
         self.queue.remove(id);
-        self.queue.tenants.leave(&sequence.account);
+        self.queue.tenants.leave(sequence.account);
         self.running.remove(&sequence.rank);
         self.busy_after.take_if(|_| self.running.is_empty());
         Some(sequence)

@@ -1,101 +1,112 @@
-//! The tokens that each tenant, and each user within a tenant, has had.
+//! The tokens that each tenant, and each user within a tenant, has had. Only those with a live sequence have a balance.
 
 use std::sync::Arc;
 
 use ahash::HashMap;
+use slab::Slab;
 
 use crate::Tier;
 
 /// Well above the chance differences between tenants with like traffic.
 const FLOOD_FACTOR: usize = 4;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The places of a live sequence's two balances, so that a step charges them without reading a name.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Account {
-    /// Tenants share within a tier.
-    pub tier: Tier,
-    /// The tenant, and then its user.
-    pub names: [Arc<str>; 2],
+    pub tenant: usize,
+    pub user: usize,
+}
+
+/// Who shares with whom: tenants within a tier, and users within a tenant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Circle {
+    Tier(Tier),
+    Tenant(usize),
 }
 
 #[derive(Default)]
-pub(crate) struct Tenants([Ledger; 3]);
+pub(crate) struct Tenants {
+    balances: Slab<Balance>,
+    places: HashMap<(Circle, Arc<str>), usize>,
+    /// For each tier, the balance of whoever was last admitted. A newcomer starts there, so absence earns no credit.
+    levels: [u64; 3],
+}
 
-#[derive(Default)]
-struct Ledger {
-    /// Only of those with a live sequence.
-    balances: HashMap<Arc<str>, Balance>,
-    /// The balance of whoever was last admitted. A newcomer starts there, so absence earns no credit.
+struct Balance {
+    circle: Circle,
+    name: Arc<str>,
+    served: u64,
+    sequences: usize,
+    /// Of a tenant's users.
     level: u64,
 }
 
-#[derive(Default)]
-struct Balance {
-    served: u64,
-    sequences: usize,
-    users: Ledger,
+impl Account {
+    fn places(self) -> [usize; 2] {
+        [self.tenant, self.user]
+    }
 }
 
 impl Tenants {
-    pub fn served(&self, Account { tier, names: [tenant, user] }: &Account) -> [u64; 2] {
-        let tenant = &self.0[*tier as usize].balances[tenant];
-        [tenant.served, tenant.users.balances[user].served]
+    pub fn served(&self, account: Account) -> [u64; 2] {
+        account.places().map(|place| self.balances[place].served)
     }
 
     /// Whether `large` has so many more sequences than `small` that it is a flood beside it.
-    pub fn floods(&self, large: &Account, small: &Account) -> bool {
-        let [large_tenant, small_tenant] =
-            [large, small].map(|account| &self.0[account.tier as usize].balances[&account.names[0]]);
-        let (large, small) = match large.names[0] == small.names[0] {
-            true => (&large_tenant.users.balances[&large.names[1]], &small_tenant.users.balances[&small.names[1]]),
-            false => (large_tenant, small_tenant),
-        };
+    pub fn floods(&self, large: Account, small: Account) -> bool {
+        let same_tenant = self.balances[large.tenant].name == self.balances[small.tenant].name;
+        let [large, small] =
+            [large, small].map(|account| &self.balances[if same_tenant { account.user } else { account.tenant }]);
         large.sequences >= FLOOD_FACTOR * (small.sequences + 1)
     }
 
     /// Whether its tenant, and its user, would be a flood beside a single sequence.
-    pub fn is_crowd(&self, Account { tier, names: [tenant, user] }: &Account) -> [bool; 2] {
-        let tenant = &self.0[*tier as usize].balances[tenant];
-        [tenant, &tenant.users.balances[user]].map(|balance| balance.sequences >= 2 * FLOOD_FACTOR)
+    pub fn is_crowd(&self, account: Account) -> [bool; 2] {
+        account.places().map(|place| self.balances[place].sequences >= 2 * FLOOD_FACTOR)
     }
 
     /// Once for each new sequence.
-    pub fn join(&mut self, account: &Account) {
-        self.update(account, |balance, level| {
-            (balance.served, balance.sequences) = (balance.served.max(*level), balance.sequences + 1)
-        });
+    pub fn join(&mut self, tier: Tier, tenant: &Arc<str>, user: &Arc<str>) -> Account {
+        let tenant = self.join_circle(Circle::Tier(tier), tenant);
+        Account { tenant, user: self.join_circle(Circle::Tenant(tenant), user) }
     }
 
-    pub fn leave(&mut self, account: &Account) {
-        self.update(account, |balance, _| balance.sequences -= 1);
-    }
-
-    pub fn admit(&mut self, account: &Account) {
-        self.update(account, |balance, level| *level = balance.served.max(*level));
-    }
-
-    pub fn charge(&mut self, account: &Account, tokens: usize) {
-        // This runs for every row of every step, so it does without `update`'s entries.
-        let mut ledger = &mut self.0[account.tier as usize];
-        for name in &account.names {
-            let balance = ledger.balances.get_mut(name).expect("a live sequence's balance");
-            balance.served += tokens as u64;
-            ledger = &mut balance.users;
+    pub fn leave(&mut self, account: Account) {
+        for place in account.places() {
+            self.balances[place].sequences -= 1;
+            if self.balances[place].sequences == 0 {
+                let Balance { circle, name, .. } = self.balances.remove(place);
+                self.places.remove(&(circle, name));
+            }
         }
     }
 
-    fn update(&mut self, account: &Account, change: impl Fn(&mut Balance, &mut u64)) {
-        self.0[account.tier as usize].update(&account.names, &change);
+    pub fn admit(&mut self, account: Account) {
+        for place in account.places() {
+            let Balance { circle, served, .. } = self.balances[place];
+            let level = self.level(circle);
+            *level = served.max(*level);
+        }
     }
-}
 
-impl Ledger {
-    fn update(&mut self, names: &[Arc<str>], change: &impl Fn(&mut Balance, &mut u64)) {
-        let Some((name, within)) = names.split_first() else { return };
-        let balance = self.balances.entry(Arc::clone(name)).or_default();
-        change(balance, &mut self.level);
-        balance.users.update(within, change);
-        if balance.sequences == 0 {
-            self.balances.remove(name);
+    pub fn charge(&mut self, account: Account, tokens: usize) {
+        account.places().into_iter().for_each(|place| self.balances[place].served += tokens as u64);
+    }
+
+    fn join_circle(&mut self, circle: Circle, name: &Arc<str>) -> usize {
+        let level = *self.level(circle);
+        let place = *self.places.entry((circle, Arc::clone(name))).or_insert_with(|| {
+            self.balances.insert(Balance { circle, name: Arc::clone(name), served: 0, sequences: 0, level: 0 })
+        });
+        let balance = &mut self.balances[place];
+        (balance.served, balance.sequences) = (balance.served.max(level), balance.sequences + 1);
+        place
+    }
+
+    fn level(&mut self, circle: Circle) -> &mut u64 {
+        match circle {
+            Circle::Tier(tier) => &mut self.levels[tier as usize],
+            Circle::Tenant(place) => &mut self.balances[place].level,
         }
     }
 }

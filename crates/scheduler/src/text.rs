@@ -16,9 +16,14 @@ impl Text {
     }
 
     pub fn copy(&self, positions: Range<usize>) -> Vec<TokenId> {
+        self.parts(positions).concat()
+    }
+
+    /// Those of the prompt, and those of the output.
+    pub fn parts(&self, positions: Range<usize>) -> [&[TokenId]; 2] {
         let (Range { start, end }, split) = (positions, self.prompt.len());
         let of_output = &self.output[start.saturating_sub(split)..end.saturating_sub(split)];
-        [&self.prompt[start.min(split)..end.min(split)], of_output].concat()
+        [&self.prompt[start.min(split)..end.min(split)], of_output]
     }
 }
 

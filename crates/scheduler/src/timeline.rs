@@ -2,6 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_core::EndReason;
+use smallvec::SmallVec;
 
 use crate::Tier;
 
@@ -29,7 +30,7 @@ pub struct Timeline {
     /// Those of `prompt_tokens` that came from the prefix cache.
     pub cached_tokens: usize,
     /// The generated tokens of each choice.
-    pub choices: Vec<Vec<TokenTime>>,
+    pub choices: SmallVec<[Vec<TokenTime>; 1]>,
     pub preemptions: usize,
     /// When its latest choice ended, and the greatest reason of those that have.
     pub ended: Option<(Duration, EndReason)>,
@@ -92,7 +93,8 @@ impl Timeline {
 
     /// The pace that a reader of one choice sees; `None` without two tokens at different times.
     pub fn mean_gap(&self) -> Option<Duration> {
-        let (count, total) = self.gaps().fold((0, Duration::ZERO), |(count, total), gap| (count + 1, total + gap));
-        total.checked_div(count).filter(|gap| !gap.is_zero())
+        let span = |tokens: &Vec<TokenTime>| Some(tokens.last()?.at.saturating_sub(tokens[0].at));
+        let count: usize = self.choices.iter().map(|tokens| tokens.len().saturating_sub(1)).sum();
+        self.choices.iter().filter_map(span).sum::<Duration>().checked_div(count as u32).filter(|gap| !gap.is_zero())
     }
 }

@@ -15,7 +15,11 @@ use paceline_server::{HttpOptions, Overload, ServedModel, Server, Service};
 use paceline_text::{ModelText, TextOptions};
 use serde_json::json;
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::runtime::Builder;
+use tokio::runtime::{Builder, Handle};
+
+/// The server's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const CLIENTS: usize = 256;
 const TOKENS: usize = 1000;
@@ -54,7 +58,7 @@ impl Runner for InstantRunner {
     }
 }
 
-fn service() -> Result<Service, Box<dyn Error>> {
+fn service(runtime: &Handle) -> Result<Service, Box<dyn Error>> {
     let tiny = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/tiny-llama3");
     let folder = std::env::args().nth(1).map_or_else(tiny, PathBuf::from);
     let chat_template = Some("{{ messages[0].content }}".into());
@@ -71,7 +75,7 @@ fn service() -> Result<Service, Box<dyn Error>> {
         hung_after: Duration::MAX,
     };
     let model = ServedModel { names: vec!["m".into()], vocab_size: 1 << 20, context_len: 2 * TOKENS };
-    Ok(Service::new(Engine::start(Box::new(runner), &options)?, text, model, Overload::default(), None))
+    Ok(Service::new(Engine::start(Box::new(runner), &options, runtime)?, text, model, Overload::default(), None))
 }
 
 /// Returns the number of events in the reply.
@@ -110,7 +114,9 @@ fn cpu_seconds() -> Option<f64> {
 fn main() -> Result<(), Box<dyn Error>> {
     let socket = TcpSocket::new_v4()?;
     socket.bind(([127, 0, 0, 1], 0).into())?;
-    let server = Server::start(socket, service()?, HttpOptions::default())?;
+    let runtime = Server::runtime()?;
+    let service = service(runtime.handle())?;
+    let server = Server::start(runtime, socket, service, HttpOptions::default())?;
     let address = server.address();
 
     let clients = Builder::new_current_thread().enable_all().build()?;

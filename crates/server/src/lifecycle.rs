@@ -32,11 +32,17 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves on threads of its own, until it is dropped.
-    pub fn start(socket: TcpSocket, service: Service, options: HttpOptions) -> io::Result<Self> {
-        let mut runtime = Builder::new_multi_thread();
-        let runtime =
-            runtime.worker_threads(HTTP_THREADS).max_blocking_threads(REQUEST_THREADS).enable_all().build()?;
+    /// For an engine and its server.
+    pub fn runtime() -> io::Result<Runtime> {
+        Builder::new_multi_thread()
+            .worker_threads(HTTP_THREADS)
+            .max_blocking_threads(REQUEST_THREADS)
+            .enable_all()
+            .build()
+    }
+
+    /// Serves until it is dropped.
+    pub fn start(runtime: Runtime, socket: TcpSocket, service: Service, options: HttpOptions) -> io::Result<Self> {
         let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
         let (address, service, closing) = (listener.local_addr()?, Arc::new(service), watch::Sender::new(false));
         runtime.spawn(accept(listener, Gate::router(&service, &options), options, closing.clone()));

@@ -19,7 +19,7 @@ pub fn compare(pair: &mut Pair, vocab_size: usize) -> Result<()> {
     contenders.iter().for_each(|token| row[token.index()] = rng.random_range(-2.0..2.0));
 
     let plain = Sampling::default;
-    let logit_bias = vec![(TokenId(0), 2.5), (TokenId(2), -1.0)];
+    let logit_bias = Some([(TokenId(0), 2.5), (TokenId(2), -1.0)].into());
     let settings = [
         Sampling { logprobs: Some(0), ..Sampling::greedy() },
         Sampling { logprobs: Some(20), ..plain() },

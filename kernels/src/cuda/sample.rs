@@ -167,7 +167,7 @@ fn encode(choice: Choice, vocab_size: usize, words: &mut Vec<u32>) -> (Record, O
 
 /// One for each token, since threads apply them at the same time.
 fn adjustments(sampling: &Sampling, penalised: Vec<(TokenId, f32)>) -> Vec<Adjustment> {
-    let mut biases: BTreeMap<TokenId, f32> = sampling.logit_bias.iter().copied().collect();
+    let mut biases: BTreeMap<TokenId, f32> = sampling.biases().iter().copied().collect();
     let repeated = |(token, penalty): (TokenId, f32)| Adjustment {
         token: token.0,
         bias: biases.remove(&token).unwrap_or(0.0),

@@ -43,7 +43,7 @@ fn each_setting_gives_its_distribution() {
         (Sampling { top_k: 3, top_p: 0.7, ..base() }, None, [0.0, 0.4, 0.0, 0.25, 0.0]),
         (Sampling { min_p: 0.2, ..base() }, None, [0.1, 0.4, 0.0, 0.25, 0.2]),
         (
-            Sampling { logit_bias: vec![(TokenId(0), ln_2), (TokenId(4), -100.0)], ..base() },
+            Sampling { logit_bias: Some([(TokenId(0), ln_2), (TokenId(4), -100.0)].into()), ..base() },
             None,
             [0.2, 0.4, 0.05, 0.25, 0.0],
         ),
@@ -60,8 +60,12 @@ fn each_setting_gives_its_distribution() {
 
 #[test]
 fn scores_are_those_of_the_raw_logits() {
-    let sampling =
-        &Sampling { logprobs: Some(2), logit_bias: vec![(TokenId(2), 100.0)], temperature: 0.3, ..Sampling::default() };
+    let sampling = &Sampling {
+        logprobs: Some(2),
+        logit_bias: Some([(TokenId(2), 100.0)].into()),
+        temperature: 0.3,
+        ..Sampling::default()
+    };
     let drawn = Choice::Sample { sampling, mask: None, seed: 0, position: 0, prompt: &[], output: &[] };
     for sampled in
         choose(&PROBABILITIES.map(|share| share.ln() + 7.0), &[drawn, Choice::Given { token: TokenId(2), top: 2 }])

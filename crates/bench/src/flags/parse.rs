@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use paceline_core::{parse_dollars, parse_time_or_seconds};
+
 use crate::workload::Lengths;
 
 pub const MOST_TOKENS: usize = 1 << 24;
@@ -41,7 +43,7 @@ pub fn positive(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn dollars(text: &str) -> Result<f64, &'static str> {
-    within(text.trim_start_matches('$'), 0.0..=1e9).ok_or("expected dollars, such as 2.50")
+    parse_dollars(text).ok_or("expected dollars, such as 2.50")
 }
 
 pub fn share(text: &str) -> Result<f64, &'static str> {
@@ -54,12 +56,9 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
 
 /// A bare number is seconds.
 pub fn time(text: &str) -> Result<Duration, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let units = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0), ("", 1.0)];
-    let seconds =
-        units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * unit));
-    let seconds = seconds.filter(|seconds| (0.0..=30.0 * 86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a time of up to 30 days, such as 500ms, 30s or 2min")
+    parse_time_or_seconds(text)
+        .filter(|time| time.as_secs_f64() <= 30.0 * 86_400.0)
+        .ok_or("expected a time of up to 30 days, such as 500ms, 30s or 2min")
 }
 
 pub fn some_time(text: &str) -> Result<Duration, &'static str> {

@@ -1,7 +1,5 @@
 //! Against an implementation that shares no kernel with ours.
 
-use std::sync::Arc;
-
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::llama::{Cache, Llama, LlamaConfig};
@@ -15,7 +13,7 @@ use crate::{engine, gather, load, submit};
 fn smollm2_agrees_with_candle_transformers_llama_in_float32() {
     let folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, None, Files::All).unwrap();
     let prompt: Vec<u32> = (0..70).map(|position| 500 + position * position % 97).collect();
-    let sampling = Arc::new(Sampling { logprobs: Some(5), ..Sampling::greedy() });
+    let sampling = Sampling { logprobs: Some(5), ..Sampling::greedy() };
     let request = Request { sampling, ..Request::greedy(&prompt.iter().copied().map(TokenId).collect::<Vec<_>>(), 8) };
     let ours = gather(submit(&engine(load(&folder, Some(DType::F32), 256), 32), &request, false)).tokens;
     assert_eq!(ours.len(), 8);

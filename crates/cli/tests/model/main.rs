@@ -4,10 +4,14 @@ mod candle;
 mod pipelining;
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use paceline_core::{Delta, EndReason, Output, TokenId, TokenMask};
 use paceline_engine::{Config, Engine, Identity, Options, Request, Update, Updates};
 use paceline_models::{DType, Isa, LoadOptions, ModelConfig, ModelRunner, Precision, Processor};
+use tokio::runtime::Runtime;
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner {
     let config = ModelConfig::read(folder).unwrap();
@@ -44,7 +48,7 @@ fn engine(runner: impl paceline_core::Runner + 'static, step_tokens: usize) -> E
         gpu_sensors: None,
         hung_after,
     };
-    Engine::start(Box::new(runner), &options).unwrap()
+    Engine::start(Box::new(runner), &options, RUNTIME.handle()).unwrap()
 }
 
 /// With `no_repeats`, each mask depends on the token before it.

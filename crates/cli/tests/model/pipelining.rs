@@ -1,7 +1,6 @@
 //! Two steps in flight, and several tokens from one step, change no bit of a reply.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_core::{CacheShape, Runner, RunnerError, Sampling, SequenceId, Step, StepOutput, TokenId, TokenMask};
@@ -19,7 +18,7 @@ fn request(index: u32) -> Request {
     let prompt: Vec<TokenId> = (0..20 + index * 17).map(|position| TokenId(position * 7 % 200)).collect();
     let sampling = Sampling { logprobs: Some(3), frequency_penalty: 0.3 * (index % 2) as f32, ..Sampling::default() };
     let score_prompt = (index == 2).then_some(1);
-    Request { sampling: Arc::new(sampling), seeds: vec![index.into()], score_prompt, ..Request::greedy(&prompt, 150) }
+    Request { sampling, seeds: vec![index.into()], score_prompt, ..Request::greedy(&prompt, 150) }
 }
 
 struct Overlapped(ModelRunner);

@@ -5,7 +5,7 @@
 
 mod device;
 
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use cpu_time::ThreadTime;
@@ -13,6 +13,10 @@ use paceline_core::{CacheShape, Delta, EndReason, LayerGroups, Output, Sampling,
 use paceline_engine::{Config, CostModel, Engine, Options, Pace, Request, Speculation, Work};
 
 use crate::device::{Device, step_time, token};
+
+/// The server's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const RUNNING: usize = 256;
 const WAITING: usize = 10_000;
@@ -75,7 +79,7 @@ impl Case {
         let repetition_penalty = if self.penalties { 1.05 } else { 1.0 };
         Request {
             seeds: vec![number],
-            sampling: Arc::new(Sampling { repetition_penalty, ..Sampling::greedy() }),
+            sampling: Sampling { repetition_penalty, ..Sampling::greedy() },
             tenant: name(number),
             user: name(number / self.tenants.max(1)),
             ..Request::greedy(&prompt, 100 + number as usize * 53 % 400)
@@ -85,8 +89,9 @@ impl Case {
     /// The time of each step, and of each arrival that found the queue at its full length.
     fn measure(self, sleeps: bool) -> std::io::Result<[Vec<Duration>; 2]> {
         let (sender, steps) = mpsc::channel();
-        let engine = Engine::start(Box::new(Device::new(self.cache(), sleeps, sender)), &self.options())?;
         let clients = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build()?;
+        let device = Box::new(Device::new(self.cache(), sleeps, sender));
+        let engine = Engine::start(device, &self.options(), clients.handle())?;
         let mut numbers = 0..;
         let mut top_up = || {
             let mut times = Vec::new();

@@ -4,6 +4,7 @@ use metrics::{Counter, Gauge, Histogram};
 use paceline_core::EndReason;
 
 use super::Identity;
+use super::bulk::BulkHistogram;
 use super::registry::Registry;
 use crate::stats::Setup;
 
@@ -72,7 +73,7 @@ pub struct Own {
     pub ttft: Histogram,
     pub queue: Histogram,
     pub prefill: Histogram,
-    pub gap: Histogram,
+    pub gap: Option<BulkHistogram>,
     pub total: Histogram,
     pub user_rate: Histogram,
     pub step_time: Histogram,
@@ -124,7 +125,7 @@ impl Own {
             ttft: registry.histogram("ttft_seconds", TTFT),
             queue: registry.histogram("queue_seconds", QUEUE),
             prefill: registry.histogram("prefill_seconds", PREFILL),
-            gap: registry.histogram("inter_token_seconds", GAP),
+            gap: registry.bulk_histogram("inter_token_seconds", GAP),
             total: registry.histogram("request_seconds", TOTAL),
             user_rate: registry
                 .histogram("user_tokens_per_second", "A request's pace from its first token to its last."),
@@ -151,7 +152,7 @@ pub struct Vllm {
     /// In the order of [`EndReason::ALL`].
     pub ended: [Counter; EndReason::ALL.len()],
     pub ttft: Histogram,
-    pub gap: Histogram,
+    pub gap: Option<BulkHistogram>,
     pub mean_gap: Histogram,
     pub total: Histogram,
     pub queue: Histogram,
@@ -197,7 +198,7 @@ impl Vllm {
             preemptions: registry.counter("num_preemptions_total", PREEMPTIONS),
             ended: EndReason::ALL.map(finished),
             ttft: registry.histogram("time_to_first_token_seconds", TTFT),
-            gap: registry.histogram("inter_token_latency_seconds", GAP),
+            gap: registry.bulk_histogram("inter_token_latency_seconds", GAP),
             mean_gap: registry
                 .histogram("request_time_per_output_token_seconds", "A request's mean gap between tokens."),
             total: registry.histogram("e2e_request_latency_seconds", TOTAL),

@@ -1,5 +1,6 @@
 //! The scheduler's events as Prometheus series.
 
+mod bulk;
 mod catalogue;
 mod gpu;
 mod registry;
@@ -14,6 +15,7 @@ use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use self::bulk::BulkHistogram;
 use self::catalogue::{FRACTIONAL_COUNTERS, Own, Vllm};
 use self::gpu::GpuGauges;
 use self::registry::Registry;
@@ -91,7 +93,7 @@ impl Metrics {
                 own.saved_blocks.increment(saved as u64);
                 own.restored_blocks.increment(restored as u64);
             }
-            Event::Gap(gap) => observe([&own.gap, &vllm.gap], gap),
+            Event::Gaps { gap, count } => self.gaps().for_each(|gaps| gaps.record(gap.as_secs_f64(), count)),
             Event::Preempted => {
                 own.preemptions.increment(1);
                 vllm.preemptions.increment(1);
@@ -137,10 +139,16 @@ impl Metrics {
         self.own.offload_usage.set(offload_usage);
         self.own.oldest_wait.set(load.oldest_wait);
         self.own.cost_dollars.set(dollars(uptime, self.hourly_cost));
-        FRACTIONAL_COUNTERS.iter().fold(exporter.render(), |text, name| {
+        let mut text = exporter.render();
+        self.gaps().for_each(|gaps| gaps.render(&mut text));
+        FRACTIONAL_COUNTERS.iter().fold(text, |text, name| {
             let declared = |kind| format!("# TYPE paceline_{name} {kind}\n");
             text.replacen(&declared("gauge"), &declared("counter"), 1)
         })
+    }
+
+    fn gaps(&self) -> impl Iterator<Item = &BulkHistogram> {
+        self.own.gap.iter().chain(&self.vllm.gap)
     }
 
     fn record_end(&self, timeline: &Timeline) {

@@ -1,7 +1,9 @@
 //! Registers series with the exporter, and chooses their buckets.
 
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
-use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
+use metrics_exporter_prometheus::{LabelSet, Matcher, PrometheusBuilder, PrometheusRecorder};
+
+use super::bulk::BulkHistogram;
 
 static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
 
@@ -9,10 +11,14 @@ pub fn recorder() -> PrometheusRecorder {
     let counts: Vec<f64> = (0..=20).map(|power| f64::from(1 << power)).collect();
     let builder = PrometheusBuilder::new()
         .set_buckets(&counts)
-        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &bounds(5e-4, 3e3)))
+        .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &time_bounds()))
         .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_per_second".into()), &bounds(0.1, 1e4)))
         .and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_ratio".into()), &bounds(0.01, 10.0)));
     builder.expect("buckets that are not empty").build_recorder()
+}
+
+fn time_bounds() -> Vec<f64> {
+    bounds(5e-4, 3e3)
 }
 
 /// Round numbers at most 1.7 times apart, so that a quantile read from them is never off by more.
@@ -55,6 +61,13 @@ impl<'a> Registry<'a> {
         let (Some(recorder), key) = (self.recorder, self.key(name)) else { return Histogram::noop() };
         recorder.describe_histogram(key.name().to_owned().into(), None, help.into());
         recorder.register_histogram(&key, &METADATA)
+    }
+
+    /// For seconds. The exporter does not render it.
+    pub fn bulk_histogram(&self, name: &str, help: &'static str) -> Option<BulkHistogram> {
+        let key = self.recorder.map(|_| self.key(name))?;
+        let labels = LabelSet::from_key_and_global(&key, &Default::default());
+        Some(BulkHistogram::new(key.name().into(), help, labels, time_bounds()))
     }
 
     fn key(&self, name: &str) -> Key {

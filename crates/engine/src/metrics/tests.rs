@@ -38,7 +38,7 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
         }
         scheduler.plan(Duration::ZERO).unwrap();
         scheduler.commit(
-            &vec![RowResult { tokens: vec![TokenId(1)], ..RowResult::default() }; 8],
+            &vec![RowResult { tokens: vec![TokenId(1)].into(), ..RowResult::default() }; 8],
             Duration::from_secs_f64(seconds),
         );
         scheduler.take_events().iter().for_each(|event| metrics.record(event));
@@ -49,6 +49,22 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
             assert!((0.5..2.0).contains(&ratio), "{name} reads {ratio} times {seconds} s");
         }
     }
+}
+
+#[test]
+fn gaps_in_bulk_read_as_the_exporters_own_histogram_of_the_same_samples() {
+    let metrics = Metrics::new(&setup(), true, None);
+    // Sums of these are exact in any order. The third lies on a bound.
+    for (seconds, count) in [(0.0, 3), (0.0625, 256), (0.5, 1), (4096.0, 2)] {
+        let time = Duration::from_secs_f64(seconds);
+        metrics.record(&Event::Gaps { gap: time, count });
+        (0..count).for_each(|_| metrics.record(&Event::Started { queue: time }));
+    }
+    let text = metrics.render(Default::default);
+    let series = |name| text.lines().filter_map(|line| line.strip_prefix(name)).collect::<Vec<_>>();
+    assert!(series("paceline_inter_token_seconds").contains(&"_count 262"), "{text}");
+    assert_eq!(series("paceline_inter_token_seconds"), series("paceline_queue_seconds"));
+    assert_eq!(series("vllm:inter_token_latency_seconds"), series("vllm:request_queue_time_seconds"));
 }
 
 #[test]

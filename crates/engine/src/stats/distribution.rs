@@ -30,12 +30,16 @@ pub struct Percentiles {
 
 impl Distribution {
     pub fn add(&mut self, sample: f64) {
+        self.add_many(sample, 1);
+    }
+
+    pub fn add_many(&mut self, sample: f64, count: usize) {
         let bin = (sample.ln() / BIN_RATIO.ln()).round() as i16;
         match self.bins.binary_search_by_key(&bin, |&(bin, _)| bin) {
-            Ok(index) => self.bins[index].1 += 1,
-            Err(index) => self.bins.insert(index, (bin, 1)),
+            Ok(index) => self.bins[index].1 += count as u32,
+            Err(index) => self.bins.insert(index, (bin, count as u32)),
         }
-        self.add_totals(1, sample, (sample, sample));
+        self.add_totals(count, sample * count as f64, (sample, sample));
     }
 
     pub fn merge(&mut self, other: &Self) {

@@ -31,8 +31,8 @@ struct Bin {
 }
 
 impl GapCounts {
-    pub fn add(&mut self, gap_ms: f64) {
-        self.0[EDGES_MS[1..].partition_point(|&edge| edge <= gap_ms)] += 1;
+    pub fn add(&mut self, gap_ms: f64, count: usize) {
+        self.0[EDGES_MS[1..].partition_point(|&edge| edge <= gap_ms)] += count;
     }
 
     pub fn merge(&mut self, other: &Self) {

@@ -43,7 +43,7 @@ mod tests {
     fn long_replies_leave_room_for_fewer() {
         let mut recent = Recent::default();
         for (tokens, pushed, kept) in [(10, 200, 50), (100_000, 10, 3), (1_000_000, 2, 1), (10, 60, 50)] {
-            let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]];
+            let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]].into();
             let record = Record::new(&Timeline { choices, ..Timeline::default() }, Duration::ZERO, None);
             (0..pushed).for_each(|_| recent.push(Arc::clone(&record)));
             assert_eq!(recent.newest_first().count(), kept, "with {tokens} tokens each");

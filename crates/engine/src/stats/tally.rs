@@ -120,9 +120,9 @@ impl Tally {
                 self.saved_blocks += saved;
                 self.restored_blocks += restored;
             }
-            Event::Gap(gap) => {
-                self.gap_ms.add(ms(gap));
-                self.gap_counts.add(ms(gap));
+            Event::Gaps { gap, count } => {
+                self.gap_ms.add_many(ms(gap), count);
+                self.gap_counts.add(ms(gap), count);
             }
             Event::Preempted => self.preemptions += 1,
             Event::Ended { ref timeline, .. } => {

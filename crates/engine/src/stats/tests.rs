@@ -85,7 +85,10 @@ fn the_batch_curve_leaves_out_steps_that_read_a_prompt() {
 #[test]
 fn stalls_are_gaps_far_above_the_usual_one() {
     let mut history = History::new(&Pace::default());
-    history.record(&[40, 40, 40, 40, 40, 149, 150, 60_000].map(|gap| Event::Gap(ms(gap))), ms(1000));
+    history.record(
+        &[(40, 5), (149, 1), (150, 1), (60_000, 1)].map(|(gap, count)| Event::Gaps { gap: ms(gap), count }),
+        ms(1000),
+    );
     let gaps = &report(&history, 10_000, 2000)["gaps"];
     check(gaps, [("/stall_ms", 150.0), ("/stalls", 2.0)]);
     assert_eq!(gaps["bins"].as_array().unwrap().iter().map(|bin| bin["count"].as_u64().unwrap()).sum::<u64>(), 8);

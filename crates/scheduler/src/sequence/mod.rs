@@ -44,6 +44,8 @@ pub struct Sequence {
     /// Positions that are in the cache, or will be after the steps in flight.
     pub planned: usize,
     pub draws_in_flight: usize,
+    /// When it last got a token.
+    pub last_token: Option<Duration>,
     /// Guesses at the next tokens.
     pub drafts: Vec<TokenId>,
     pub lookup: Option<Box<Lookup>>,
@@ -51,18 +53,18 @@ pub struct Sequence {
     pub masked: bool,
     pub tables: Tables,
     pub prefix: Prefix,
-    sampling: Arc<Sampling>,
+    sampling: Sampling,
     seed: u64,
     /// The prompt positions whose next token is still to be scored, and how many others to list.
     unscored: (Range<usize>, usize),
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, request: &Request, root: Key, arrived: Duration) -> Self {
+    pub fn new(id: SequenceId, request: &Request, account: Account, root: Key, arrived: Duration) -> Self {
         let (prompt, choice) = (&request.prompts[id.choice / request.seeds.len()], id.choice % request.seeds.len());
         Self {
             rank: Rank { class: Class { tier: request.tier, priority: request.priority }, id },
-            account: Account { tier: request.tier, names: [&request.tenant, &request.user].map(Arc::clone) },
+            account,
             late: false,
             waiting_since: arrived,
             text: Text { prompt: Arc::clone(&prompt.tokens), output: Vec::new() },
@@ -72,12 +74,13 @@ impl Sequence {
             returning: None,
             planned: 0,
             draws_in_flight: 0,
+            last_token: None,
             drafts: Vec::new(),
             lookup: None,
             masked: false,
             tables: Tables::default(),
             prefix: Prefix::new(root),
-            sampling: Arc::clone(&request.sampling),
+            sampling: request.sampling.clone(),
             seed: request.seeds[choice],
             unscored: request.score_prompt.map_or((0..0, 0), |top| (0..prompt.tokens.len() - 1, top)),
         }
@@ -107,8 +110,7 @@ impl Sequence {
 
     /// What it is expected still to read before it decodes.
     pub fn reading(&self) -> Reading {
-        let decodes =
-            !self.tables.0.is_empty() && self.planned + usize::from(!self.text.output.is_empty()) >= self.len();
+        let decodes = !self.tables.is_empty() && self.planned + usize::from(!self.text.output.is_empty()) >= self.len();
         let position = if decodes { self.len() } else { self.planned.max(self.prefix.expected_hits) };
         Reading { position, remaining: self.len() - position }
     }
@@ -146,8 +148,8 @@ impl Sequence {
         Some(Row {
             sequence: self.rank.id,
             position: start,
-            tables: self.tables.for_row(start..self.planned, pool.shape),
-            scoring: self.take_scoring(start..end),
+            tables: self.tables.share(),
+            scoring: self.take_scoring(start..end).map(Box::new),
             draw: draws.then(|| self.draw(start, drafts.len())),
             input: if start < self.len() {
                 let mut tokens = self.text.copy(start..end);
@@ -174,8 +176,11 @@ impl Sequence {
     }
 
     fn draw(&self, position: usize, drafts: usize) -> Draw {
-        let history = || History { tokens: self.text.copy(0..position), prompt_len: self.text.prompt.len() };
-        let history = self.sampling.has_penalties().then(history);
-        Draw { sampling: Arc::clone(&self.sampling), seed: self.seed, drafts, history }
+        let history = || History {
+            prompt: Arc::clone(&self.text.prompt),
+            output: self.text.output[..position.saturating_sub(self.text.prompt.len())].to_vec(),
+        };
+        let history = self.sampling.has_penalties().then(history).map(Box::new);
+        Draw { sampling: self.sampling.clone(), seed: self.seed, drafts, history }
     }
 }

@@ -11,8 +11,9 @@ use std::ops::Range;
 use paceline_core::{BlockId, BlockTable, CacheShape};
 
 use super::Sequence;
-use crate::blocks::BlockPool;
+use crate::blocks::{BlockPool, Found};
 use crate::key::Key;
+use crate::tables::Tables;
 
 pub struct Prefix {
     /// For forecasts: the tokens that it is expected not to compute, and the blocks of those that others hold.
@@ -66,6 +67,11 @@ pub fn shares_unwritten(pool: &BlockPool) -> bool {
 }
 
 impl Sequence {
+    /// Ahead of its admission, so that no step waits for it.
+    pub fn hash_prompt(&mut self, pool: &BlockPool) {
+        self.hash_blocks(self.shareable_blocks(pool), pool.block_size());
+    }
+
     /// Looks its prompt up in the index. A later choice will also find what the first has put there.
     pub fn expect_hits(&mut self, pool: &BlockPool) {
         let (blocks, held) = if self.reports_prompt {
@@ -96,13 +102,17 @@ impl Sequence {
         self.prefix.expected_hits = (reused - (looked_up.len() - hits.len())) * shape.block_size;
         self.cached_tokens.get_or_insert(self.prefix.expected_hits);
 
-        self.tables.0 = claims.iter().map(|claim| BlockTable { skipped: claim.start, blocks: Vec::new() }).collect();
+        let in_pool = looked_up.iter().filter(|(_, _, found)| matches!(found, Some(Found::InPool(_)))).count();
+        pool.make_room(claims.iter().map(Range::len).sum::<usize>() - in_pool);
+        let table = |claim: &Range<usize>| BlockTable { skipped: claim.start, blocks: Vec::with_capacity(claim.len()) };
+        let mut tables: Vec<BlockTable> = claims.iter().map(table).collect();
         for (group, key, found) in looked_up {
-            self.tables.0[group].blocks.push(pool.obtain(key, found, id));
+            tables[group].blocks.push(pool.obtain(key, found, id));
         }
-        for (table, claim) in self.tables.0.iter_mut().zip(claims) {
+        for (table, claim) in tables.iter_mut().zip(claims) {
             table.blocks.resize_with(claim.len(), || pool.allocate(id));
         }
+        self.tables = Tables::new(tables);
         self.prefix.published_blocks = reused;
         (self.prefix.shared_blocks, self.planned) =
             if shares_unwritten(pool) { (reused, 0) } else { (0, reused * shape.block_size) };
@@ -113,7 +123,7 @@ impl Sequence {
     pub fn skip_filled(&mut self, pool: &BlockPool) {
         let block_size = pool.block_size();
         for index in self.planned / block_size..self.prefix.shared_blocks {
-            let filled = pool.filled(self.tables.0[0].blocks[index]);
+            let filled = pool.filled(self.shared_block(index));
             self.planned = index * block_size + filled;
             if filled < block_size {
                 break;
@@ -167,7 +177,7 @@ impl Sequence {
     pub(super) fn claim_shared(&mut self, positions: Range<usize>, pool: &mut BlockPool) -> usize {
         let block_size = pool.block_size();
         for index in positions.start / block_size..positions.end.div_ceil(block_size).min(self.prefix.shared_blocks) {
-            let (block, block_start) = (self.tables.0[0].blocks[index], index * block_size);
+            let (block, block_start) = (self.shared_block(index), index * block_size);
             if block_start + pool.filled(block) > positions.start.max(block_start) {
                 return block_start;
             }
@@ -182,6 +192,10 @@ impl Sequence {
     fn first_claim(&self, group: usize, reused: usize, shape: CacheShape) -> Range<usize> {
         let (first, end) = (shape.first_needed(group, reused), self.len().div_ceil(shape.block_size));
         first..if group < shape.groups.full { end } else { end.min(first + shape.window_blocks()) }
+    }
+
+    fn shared_block(&self, index: usize) -> BlockId {
+        self.tables.get(0, index).expect("a block that it took at admission")
     }
 
     fn held_by_others(&self, reused: usize, pool: &BlockPool) -> usize {
@@ -202,8 +216,9 @@ impl Sequence {
     }
 
     fn hash_blocks(&mut self, blocks: usize, block_size: usize) {
+        self.prefix.keys.reserve(blocks.saturating_sub(self.prefix.keys().len()));
         for index in self.prefix.keys().len()..blocks {
-            let key = self.prefix.keys[index].child(&self.text.copy(index * block_size..(index + 1) * block_size));
+            let key = self.prefix.keys[index].child(self.text.parts(index * block_size..(index + 1) * block_size));
             self.prefix.keys.push(key);
         }
     }

@@ -116,7 +116,8 @@ impl Device {
 
         let Some(draw) = &row.draw else { return Vec::new() };
         if let Some(history) = &draw.history {
-            assert_eq!(history.tokens, solo.tokens[..row.position]);
+            assert_eq!(*history.prompt, solo.tokens[..solo.prompt_len]);
+            assert_eq!(history.output, solo.reply()[..row.position.saturating_sub(solo.prompt_len)]);
         }
         let mut drawn = Vec::new();
         for (index, &entry) in entries.iter().enumerate().skip(input.len() - 1 - draw.drafts) {

@@ -1,4 +1,3 @@
-use std::sync::Arc;
 use std::time::Duration;
 
 use paceline_core::{CacheShape, EndReason, LayerGroups, RequestId, Sampling, SequenceId, TokenId};
@@ -38,7 +37,7 @@ fn action() -> impl Strategy<Value = Action> {
     let standing = (prop::sample::select(&[Tier::Priority, Tier::Default, Tier::Flex][..]), -1..2i64, "[ab]?", "[cd]?");
     let add = (prompts, seeds, rarely(), rarely(), rarely(), standing, 1..30usize).prop_map(
         |(prompts, seeds, scored, salted, penalised, (tier, priority, tenant, user), stop_after)| {
-            let sampling = Arc::new(Sampling { presence_penalty: f32::from(penalised), ..Sampling::default() });
+            let sampling = Sampling { presence_penalty: f32::from(penalised), ..Sampling::default() };
             let (score_prompt, cache_salt) = (scored.then_some(0), salted.to_string());
             let (tenant, user, reply_id) = (tenant.into(), user.into(), "".into());
             Action::Add {
@@ -163,7 +162,13 @@ fn check_request(world: &World, id: RequestId, request: &Request, stop_after: us
 fn check_events(world: &World) {
     let occurrences = |kind: fn(&Event) -> bool| world.count(|event| kind(event).then_some(1));
     let timelines = || world.ended.values();
-    assert_eq!(occurrences(|event| matches!(event, Event::Gap(_))), timelines().flat_map(|line| line.gaps()).count());
+    let of_gaps = |measure: fn(Duration) -> usize| {
+        let counted =
+            |event: &Event| if let Event::Gaps { gap, count } = *event { Some(measure(gap) * count) } else { None };
+        assert_eq!(world.count(counted), timelines().flat_map(|line| line.gaps()).map(measure).sum::<usize>());
+    };
+    of_gaps(|_| 1);
+    of_gaps(|gap| gap.as_nanos() as usize);
     assert_eq!(
         occurrences(|event| matches!(event, Event::FirstToken { .. })),
         timelines().flat_map(|line| line.first_token).count()

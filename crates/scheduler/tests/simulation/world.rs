@@ -131,7 +131,7 @@ impl World {
                 choice.received.extend(&tokens);
             }
             results.push(RowResult {
-                tokens,
+                tokens: tokens.into(),
                 end: (choice.received.len() == choice.stop_after).then_some(self.stop_reason),
                 ..RowResult::default()
             });

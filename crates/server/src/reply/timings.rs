@@ -97,7 +97,7 @@ mod tests {
             first_visible_token: Some(at(1280)),
             prompt_tokens: 40,
             cached_tokens: 32,
-            choices: vec![[1250, 1260, 1280, 1750].map(|ms| TokenTime { at: at(ms), batch: 2 }).into()],
+            choices: vec![[1250, 1260, 1280, 1750].map(|ms| TokenTime { at: at(ms), batch: 2 }).into()].into(),
             preemptions: 1,
             on_target: Some(false),
             step_time: at(250),

@@ -8,6 +8,7 @@ use futures_util::StreamExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::Fields;
+use crate::Overload;
 use crate::error::ApiError;
 use crate::http::BodyTooSlow;
 
@@ -22,9 +23,10 @@ static PIECES: Semaphore = Semaphore::const_new(ALL_BODIES_BYTES / PIECE_BYTES);
 /// Calls `work` with the body's fields, on a thread where it may take its time.
 pub async fn with_fields<T: Send + 'static>(
     body: Body,
+    overload: Overload,
     work: impl FnOnce(&Fields) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let (bytes, permits) = read(body).await?;
+    let (bytes, permits) = read(body, &PIECES, overload).await?;
     let work = move || {
         let _permits = permits;
         work(&Fields::parse(&bytes)?)
@@ -37,7 +39,11 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     tokio::task::spawn_blocking(work).await.map_err(failed)
 }
 
-async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>), ApiError> {
+async fn read(
+    body: Body,
+    pieces: &Semaphore,
+    overload: Overload,
+) -> Result<(Vec<u8>, Vec<SemaphorePermit<'_>>), ApiError> {
     let (mut chunks, mut bytes, mut size, mut permits) = (body.into_data_stream(), Vec::new(), 0, Vec::new());
     while size <= MAX_DISCARDED_BYTES
         && let Some(chunk) = chunks.next().await
@@ -49,9 +55,9 @@ async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>), Ap
             continue;
         }
         while permits.len() < size / PIECE_BYTES {
-            permits.push(PIECES.try_acquire().map_err(|_| {
+            permits.push(pieces.try_acquire().map_err(|_| {
                 let message = format!("the server is reading {} GiB of bodies, its limit", ALL_BODIES_BYTES >> 30);
-                ApiError::new(StatusCode::TOO_MANY_REQUESTS, message)
+                ApiError::new(overload.status(), message)
             })?);
         }
         bytes.extend_from_slice(&chunk);
@@ -68,5 +74,22 @@ fn unreadable(error: axum::Error) -> ApiError {
     match causes.find(|cause| cause.is::<BodyTooSlow>()) {
         Some(cause) => ApiError::new(StatusCode::REQUEST_TIMEOUT, cause.to_string()),
         None => ApiError::bad_request(format!("the body cannot be read: {error}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::response::IntoResponse;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_large_body_is_refused_for_others_and_with_the_operators_status() {
+        let (used_up, body) = (Semaphore::new(0), |size| Body::from(vec![b' '; size]));
+        for (overload, status) in [(Overload::TooManyRequests, 429), (Overload::Unavailable, 503)] {
+            assert!(read(body(PIECE_BYTES - 1), &used_up, overload).await.is_ok());
+            let refusal = read(body(PIECE_BYTES), &used_up, overload).await.unwrap_err();
+            assert_eq!(refusal.into_response().status(), status);
+        }
     }
 }

@@ -101,7 +101,7 @@ impl Generation {
             tenant,
             user,
             prompts,
-            sampling: Arc::new(sampling(fields, service, ask.logprobs)?),
+            sampling: sampling(fields, service, ask.logprobs)?,
             score_prompt: ask.logprobs.filter(|_| ask.echo),
             priority: fields.integer("priority", i64::MIN.into()..=i64::MAX.into())?.unwrap_or(0) as i64,
             cache_salt: fields.string("cache_salt")?.unwrap_or_default(),

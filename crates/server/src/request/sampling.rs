@@ -18,7 +18,9 @@ pub fn sampling(fields: &Fields, service: &Service, logprobs: Option<usize>) -> 
     let defaults = &service.text.defaults.sampling;
     Ok(Sampling {
         logprobs,
-        logit_bias: logit_bias(fields, service.model.vocab_size)?,
+        logit_bias: Some(logit_bias(fields, service.model.vocab_size)?)
+            .filter(|biases| !biases.is_empty())
+            .map(Into::into),
         repetition_penalty: fields.number("repetition_penalty", 0.001..=1000.0)?.unwrap_or(defaults.repetition_penalty),
         frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),

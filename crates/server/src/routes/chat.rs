@@ -20,7 +20,7 @@ pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: B
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, move |fields| {
+    with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
         let limit = Limit::Context(service.model.context_len);
         Ok(Json(json!({"token_ids": chat_conversation(fields)?.tokens(fields, &service, limit)?})))

@@ -28,7 +28,7 @@ pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: B
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, move |fields| {
+    with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
         Ok(Json(
             completion_prompts(fields, &service)?.iter().map(|prompt| json!({"token_ids": *prompt.tokens})).collect(),

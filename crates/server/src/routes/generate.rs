@@ -23,7 +23,7 @@ pub async fn generate<W: Writer>(
         (arrival.at, Arc::<str>::from(format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>())));
     let caller = Caller { reply_id: Arc::clone(&reply_id), arrival };
     let (for_work, rejection) = (Arc::clone(&service), Rejection(Some(service)));
-    let accepted = with_fields(body, move |fields| {
+    let accepted = with_fields(body, for_work.overload, move |fields| {
         let service = &*for_work;
         let model = service.model.name_for(fields.string("model")?.as_deref())?;
         let generation = Generation::new(fields, service, model, read(fields, service)?, caller)?;

@@ -7,6 +7,7 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
+use paceline_core::parse_time_or_seconds;
 use paceline_engine::{LONGEST_WINDOW, RequestDetail};
 use serde::Deserialize;
 
@@ -40,10 +41,7 @@ pub async fn request(
 }
 
 fn window(text: &str) -> Result<Duration, ApiError> {
-    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("", 1.0)];
-    let seconds = units.iter().find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));
-    let window = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    window.filter(|window| (SHORTEST_WINDOW..=LONGEST_WINDOW).contains(window)).ok_or_else(|| {
+    parse_time_or_seconds(text).filter(|window| (SHORTEST_WINDOW..=LONGEST_WINDOW).contains(window)).ok_or_else(|| {
         let (shortest, longest, text) = (SHORTEST_WINDOW.as_secs(), LONGEST_WINDOW.as_secs() / 60, excerpt(text));
         ApiError::field("window", format!("must be a time from {shortest}s to {longest}m, such as 10s; it is `{text}`"))
     })

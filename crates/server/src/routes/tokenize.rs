@@ -10,7 +10,7 @@ use crate::error::ApiError;
 use crate::request::{Limit, chat_conversation, token_ids, with_fields};
 
 pub async fn tokenize(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, move |fields| {
+    with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
         let tokens = match (fields.string("prompt")?, fields.raw("messages")) {
             (Some(text), None) => {
@@ -27,7 +27,7 @@ pub async fn tokenize(State(service): Shared, body: Body) -> Result<Json<Value>,
 }
 
 pub async fn detokenize(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, move |fields| {
+    with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
         let tokens = token_ids(fields, "tokens", service.model.vocab_size)?
             .ok_or_else(|| ApiError::field("tokens", "is required"))?;

@@ -80,14 +80,15 @@ impl Server {
             gpu_sensors: None,
             hung_after: setup.hung_after,
         };
-        let engine = Engine::start(Box::new(runner), &options).unwrap();
+        let runtime = paceline_server::Server::runtime().unwrap();
+        let engine = Engine::start(Box::new(runner), &options, runtime.handle()).unwrap();
         let text = model_text(setup);
         let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: 1 << 20 };
 
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
         let service = Service::new(engine, text, served, setup.overload, None);
-        let server = paceline_server::Server::start(socket, service, HttpOptions::default()).unwrap();
+        let server = paceline_server::Server::start(runtime, socket, service, HttpOptions::default()).unwrap();
         let (address, (stop, stops)) = (server.address(), mpsc::channel());
         Self { model, address, stop, running: Some(thread::spawn(move || server.run(&stops, setup.grace))) }
     }

@@ -11,7 +11,7 @@ pub fn apply(
     output: &[TokenId],
     mask: Option<&TokenMask>,
 ) {
-    for &(token, bias) in &sampling.logit_bias {
+    for &(token, bias) in sampling.biases() {
         logits[token.index()] += bias;
     }
     for (token, penalty) in penalised(sampling, prompt, output, logits.len()) {

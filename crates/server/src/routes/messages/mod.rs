@@ -23,7 +23,7 @@ pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: B
 }
 
 pub async fn count_tokens(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    let counted = with_fields(body, move |fields| {
+    let counted = with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
         let tokens = input::conversation(fields)?.tokens(fields, &service, Limit::Tokenize)?;
         Ok(Json(json!({"input_tokens": tokens.len()})))
