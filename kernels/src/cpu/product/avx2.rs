@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, kernel_table};
-use crate::cpu::tile::{Element, Kind, Lanes, NormalFp8, TILE};
+use super::{Quarter, Simd, kernel_table};
+use crate::cpu::tile::{Element, Kind, Lanes, NormalFp8};
 
 kernel_table!(kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
 
@@ -11,6 +11,7 @@ struct Avx2;
 
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
+    const UNROLLS_TILES: bool = true;
 
     #[inline(always)]
     unsafe fn splat(word: f32) -> [__m256; 2] {
@@ -19,17 +20,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> [__m256; 2] {
+    unsafe fn factors<W: Element>(quarter: &Quarter<W>, word: usize) -> [__m256; 2] {
         // SAFETY: the caller vouches for AVX2.
         unsafe {
             if W::KIND == Kind::Fp8 {
-                let halves = fp8_as_f16(tile, word);
+                let halves = fp8_as_f16(quarter, word);
                 return [
                     _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
                     _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
                 ];
             }
-            [eight_factors(tile, word, 0), eight_factors(tile, word, 8)]
+            [eight_factors(quarter, word, 0), eight_factors(quarter, word, 8)]
         }
     }
 
@@ -47,42 +48,42 @@ impl Simd for Avx2 {
 
 /// One line of an FP8 tile.
 #[inline(always)]
-pub unsafe fn fp8_as_f16<W: Element>(tile: &[W; TILE], word: usize) -> __m256i {
+pub unsafe fn fp8_as_f16<W: Element>(quarter: &Quarter<W>, word: usize) -> __m256i {
     // SAFETY: the caller vouches for AVX2, and the load is of a slice of at least its size.
     unsafe {
-        let pairs = _mm256_loadu_si256(tile[W::place(word & !1, 0)..][..32].as_ptr().cast());
+        let pairs = _mm256_loadu_si256(quarter[W::place(word & !1, 0)..][..32].as_ptr().cast());
         let on_top = if word.is_multiple_of(2) { _mm256_slli_epi16::<8>(pairs) } else { pairs };
         _mm256_and_si256(_mm256_srai_epi16::<1>(on_top), _mm256_set1_epi16(0xBF80u16 as i16))
     }
 }
 
 #[inline(always)]
-unsafe fn eight_factors<W: Element>(tile: &[W; TILE], word: usize, lane: usize) -> __m256 {
+unsafe fn eight_factors<W: Element>(quarter: &Quarter<W>, word: usize, lane: usize) -> __m256 {
     // SAFETY: the caller vouches for AVX2 and F16C, and each load is of a slice of just its size.
     unsafe {
         match W::KIND {
             Kind::Bf16 | Kind::NormalFp8 => {
-                let pairs = eight_pairs(tile, word / 2, lane);
+                let pairs = eight_pairs(quarter, word / 2, lane);
                 _mm256_castsi256_ps(match word % 2 {
                     0 => _mm256_slli_epi32::<16>(pairs),
                     _ => _mm256_and_si256(pairs, _mm256_set1_epi32(!0xFFFF)),
                 })
             }
-            Kind::F16 => _mm256_cvtph_ps(_mm_loadu_si128(tile[W::place(word, lane)..][..8].as_ptr().cast())),
-            _ => _mm256_loadu_ps(tile[W::place(word, lane)..][..8].as_ptr().cast()),
+            Kind::F16 => _mm256_cvtph_ps(_mm_loadu_si128(quarter[W::place(word, lane)..][..8].as_ptr().cast())),
+            _ => _mm256_loadu_ps(quarter[W::place(word, lane)..][..8].as_ptr().cast()),
         }
     }
 }
 
 /// The factors from two inputs, in bf16.
 #[inline(always)]
-unsafe fn eight_pairs<W: Element>(tile: &[W; TILE], pair: usize, lane: usize) -> __m256i {
+unsafe fn eight_pairs<W: Element>(quarter: &Quarter<W>, pair: usize, lane: usize) -> __m256i {
     // SAFETY: the caller vouches for AVX2, and each load is of a slice of just its size.
     unsafe {
         if W::KIND == Kind::Bf16 {
-            return _mm256_loadu_si256(tile[W::place(2 * pair, lane)..][..16].as_ptr().cast());
+            return _mm256_loadu_si256(quarter[W::place(2 * pair, lane)..][..16].as_ptr().cast());
         }
-        let codes = _mm256_loadu_si256(tile[W::place(pair / 2 * 4, lane)..][..32].as_ptr().cast());
+        let codes = _mm256_loadu_si256(quarter[W::place(pair / 2 * 4, lane)..][..32].as_ptr().cast());
         let spread = match pair % 2 {
             0 => _mm256_maddubs_epi16(_mm256_set1_epi16(16), codes),
             _ => _mm256_srai_epi16::<4>(codes),

@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::{Simd, kernel_table};
-use crate::cpu::tile::{Element, Kind, LANES, Lanes, NormalFp8, TILE};
+use super::{Quarter, Simd, kernel_table};
+use crate::cpu::tile::{Element, Kind, LANES, Lanes, NormalFp8};
 
 kernel_table!(
     kernels,
@@ -32,23 +32,23 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> __m512 {
+    unsafe fn factors<W: Element>(quarter: &Quarter<W>, word: usize) -> __m512 {
         // SAFETY: the caller vouches for AVX-512, and each load is of a slice of at least its size.
         unsafe {
             if DOT {
-                return _mm512_castsi512_ps(pairs(tile, word));
+                return _mm512_castsi512_ps(pairs(quarter, word));
             }
             match W::KIND {
                 Kind::Bf16 | Kind::NormalFp8 => {
-                    let pairs = pairs(tile, word / 2);
+                    let pairs = pairs(quarter, word / 2);
                     _mm512_castsi512_ps(match word % 2 {
                         0 => _mm512_slli_epi32::<16>(pairs),
                         _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xFFFF)),
                     })
                 }
-                Kind::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(tile[W::place(word, 0)..][..LANES].as_ptr().cast())),
-                Kind::Fp8 => _mm512_cvtph_ps(super::avx2::fp8_as_f16(tile, word)),
-                _ => _mm512_loadu_ps(tile[W::place(word, 0)..][..LANES].as_ptr().cast()),
+                Kind::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(quarter[W::place(word, 0)..][..LANES].as_ptr().cast())),
+                Kind::Fp8 => _mm512_cvtph_ps(super::avx2::fp8_as_f16(quarter, word)),
+                _ => _mm512_loadu_ps(quarter[W::place(word, 0)..][..LANES].as_ptr().cast()),
             }
         }
     }
@@ -75,13 +75,13 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
 
 /// The factors from two inputs, in bf16.
 #[inline(always)]
-unsafe fn pairs<W: Element>(tile: &[W; TILE], pair: usize) -> __m512i {
+unsafe fn pairs<W: Element>(quarter: &Quarter<W>, pair: usize) -> __m512i {
     // SAFETY: the caller vouches for AVX-512, and each load is of a slice of at least its size.
     unsafe {
         if W::KIND != Kind::NormalFp8 {
-            return _mm512_loadu_si512(tile[pair * 2 * LANES..][..2 * LANES].as_ptr().cast());
+            return _mm512_loadu_si512(quarter[pair * 2 * LANES..][..2 * LANES].as_ptr().cast());
         }
-        let codes = _mm512_loadu_si512(tile[pair / 2 * 4 * LANES..][..4 * LANES].as_ptr().cast());
+        let codes = _mm512_loadu_si512(quarter[pair / 2 * 4 * LANES..][..4 * LANES].as_ptr().cast());
         let spread = match pair % 2 {
             0 => _mm512_maddubs_epi16(_mm512_set1_epi16(16), codes),
             _ => _mm512_srai_epi16::<4>(codes),

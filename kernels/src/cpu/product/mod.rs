@@ -12,6 +12,7 @@ mod avx512;
 mod portable;
 
 use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use half::bf16;
 
@@ -37,6 +38,9 @@ pub struct Strip<'a, W> {
     /// The output has the sums over earlier tiles, to go on from.
     pub resumes: bool,
 }
+
+/// A tile's factors from four inputs, which lie together for every element type.
+type Quarter<W> = [W; TILE / 4];
 
 type Kernel<W> = unsafe fn(&mut [Lanes], &[f32], &Strip<W>);
 
@@ -117,10 +121,12 @@ trait Simd {
     type Vector: Copy;
     /// Inputs in one `f32` word, which one `multiply_add` consumes.
     const INPUTS_PER_WORD: usize = 1;
+    /// Where a quarter has so few multiplications that a loop over the four would show.
+    const UNROLLS_TILES: bool = false;
 
     unsafe fn splat(word: f32) -> Self::Vector;
-    /// The factors of the tile for input word number `word`.
-    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> Self::Vector;
+    /// The factors for the quarter's input word number `word`.
+    unsafe fn factors<W: Element>(quarter: &Quarter<W>, word: usize) -> Self::Vector;
     unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     unsafe fn lanes(vector: Self::Vector) -> Lanes;
 }
@@ -154,23 +160,17 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
                 for &start in upcoming.next().into_iter().flatten() {
                     Prefetch::of(strip.values, start..start + TILE).all();
                 }
-                let tiles: [&[W; TILE]; PANELS] = std::array::from_fn(|panel| {
-                    strip.values[panels[panel] + depth..].first_chunk().expect("a whole tile")
+                let tiles: [&[Quarter<W>; 4]; PANELS] = std::array::from_fn(|panel| {
+                    strip.values[panels[panel] + depth..].as_chunks().0.first_chunk().expect("a whole tile")
                 });
-                // By fours, so that which part of a 32-bit word is meant is known at compile time.
-                for four in 0..LANES / 4 {
-                    for part in 0..4 / S::INPUTS_PER_WORD {
-                        let word = four * (4 / S::INPUTS_PER_WORD) + part;
-                        let mut factors = [S::splat(0.0); PANELS];
-                        for panel in 0..PANELS {
-                            factors[panel] = S::factors(tiles[panel], word);
-                        }
-                        for (row, sums) in sums.iter_mut().enumerate() {
-                            let value = S::splat(input[row * words + word]);
-                            for panel in 0..PANELS {
-                                sums[panel] = S::multiply_add(factors[panel], value, sums[panel]);
-                            }
-                        }
+                if S::UNROLLS_TILES {
+                    add_quarter::<S, W, ROWS, PANELS>(&mut sums, input, tiles, 0);
+                    add_quarter::<S, W, ROWS, PANELS>(&mut sums, input, tiles, 1);
+                    add_quarter::<S, W, ROWS, PANELS>(&mut sums, input, tiles, 2);
+                    add_quarter::<S, W, ROWS, PANELS>(&mut sums, input, tiles, 3);
+                } else {
+                    for quarter in 0..4 {
+                        add_quarter::<S, W, ROWS, PANELS>(&mut sums, input, tiles, quarter);
                     }
                 }
             }
@@ -178,6 +178,36 @@ unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
                 for (panel, &sum) in sums.iter().enumerate() {
                     out[panel * ROWS + row] = S::lanes(sum);
                 }
+            }
+        }
+    }
+}
+
+/// Within a quarter, which part of a 32-bit word is meant is known at compile time.
+#[inline(always)]
+unsafe fn add_quarter<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
+    sums: &mut [[S::Vector; PANELS]; ROWS],
+    input: &[f32],
+    tiles: [&[Quarter<W>; 4]; PANELS],
+    quarter: usize,
+) {
+    let words = 4 / S::INPUTS_PER_WORD;
+    // SAFETY: the caller vouches for the instruction set.
+    unsafe {
+        for word in 0..words {
+            let mut factors = [S::splat(0.0); PANELS];
+            for panel in 0..PANELS {
+                factors[panel] = S::factors(&tiles[panel][quarter], word);
+            }
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let value = S::splat(input[(4 * row + quarter) * words + word]);
+                for panel in 0..PANELS {
+                    sums[panel] = S::multiply_add(factors[panel], value, sums[panel]);
+                }
+            }
+            if S::UNROLLS_TILES && ROWS > 4 {
+                // The compiler would keep the next word's factors, for which no register is left.
+                compiler_fence(Ordering::SeqCst);
             }
         }
     }

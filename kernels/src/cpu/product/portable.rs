@@ -1,5 +1,5 @@
-use super::{Simd, kernel_table};
-use crate::cpu::tile::{Element, Lanes, TILE};
+use super::{Quarter, Simd, kernel_table};
+use crate::cpu::tile::{Element, Lanes};
 
 kernel_table!(kernels, Portable, , [1 x 1, 2 x 1, 3 x 1, 4 x 1]);
 
@@ -14,8 +14,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn factors<W: Element>(tile: &[W; TILE], word: usize) -> Lanes {
-        std::array::from_fn(|lane| tile[W::place(word, lane)].widen())
+    unsafe fn factors<W: Element>(quarter: &Quarter<W>, word: usize) -> Lanes {
+        std::array::from_fn(|lane| quarter[W::place(word, lane)].widen())
     }
 
     #[inline(always)]
