@@ -67,15 +67,17 @@ impl World<'_> {
     fn play(mut self) -> Observed {
         let mut next_sample = Duration::ZERO;
         loop {
-            self.admit_arrivals();
             let Some(step) = self.scheduler.plan(self.now) else {
                 let Some(due) = self.workload.next_due() else { return self.observed };
                 self.now = self.now.max(due);
+                // An idle server starts a step for the first request that it sees.
+                self.admit_arrival();
                 continue;
             };
             self.now += self.simulation.step_time(step.rows.iter().map(Work::of_row).sum());
-            // As on a server, these are judged while the step runs.
-            self.admit_arrivals();
+            // As on a server, these are judged while the step runs. A user whose reply ended with the step before has
+            // missed this one too.
+            while self.admit_arrival() {}
             if self.now >= next_sample {
                 self.observed.queue_depths.push(self.scheduler.load(self.now).waiting as f64);
                 next_sample = self.now + SAMPLE_EVERY;
@@ -90,25 +92,26 @@ impl World<'_> {
         }
     }
 
-    fn admit_arrivals(&mut self) {
-        while let Some(Due { at, ask, rest }) = self.workload.take_due(self.now) {
-            let (tokens, most) = (ask.prompt.tokens() + ask.output_len, self.simulation.longest_request());
-            let added = if tokens > most {
-                Err(format!("a prompt and its reply are longer than the context of {most} tokens"))
-            } else {
-                let request = Request::greedy(&token_ids(&ask.prompt), ask.output_len);
-                self.scheduler.add(&request, at).map_err(|refusal| refusal.to_string())
-            };
-            match added {
-                Ok(id) => _ = self.live.insert(id, (ask.output_len, rest)),
-                Err(error) => {
-                    let refused =
-                        Record { start_ms: ms(at), outcome: Outcome::Error, error: Some(error), ..Record::default() };
-                    self.observed.records.push(refused);
-                    self.workload.ended(rest, self.now, true);
-                }
+    /// Whether one was due.
+    fn admit_arrival(&mut self) -> bool {
+        let Some(Due { at, ask, rest }) = self.workload.take_due(self.now) else { return false };
+        let (tokens, most) = (ask.prompt.tokens() + ask.output_len, self.simulation.longest_request());
+        let added = if tokens > most {
+            Err(format!("a prompt and its reply are longer than the context of {most} tokens"))
+        } else {
+            let request = Request::greedy(&token_ids(&ask.prompt), ask.output_len);
+            self.scheduler.add(&request, at).map_err(|refusal| refusal.to_string())
+        };
+        match added {
+            Ok(id) => _ = self.live.insert(id, (ask.output_len, rest)),
+            Err(error) => {
+                let refused =
+                    Record { start_ms: ms(at), outcome: Outcome::Error, error: Some(error), ..Record::default() };
+                self.observed.records.push(refused);
+                self.workload.ended(rest, self.now, true);
             }
         }
+        true
     }
 
     fn end(&mut self, request: RequestId, timeline: &Timeline) {
