@@ -50,10 +50,19 @@ fn assert_near(found: f64, expected: f64) {
 #[test]
 fn closed_loops_take_the_time_of_their_steps() {
     let (runs, _) = play(16, "--concurrency 1,16 --requests 16 --input-len 4 --output-len 21");
-    for (run, (prompt_step, gap)) in runs.iter().zip([(11.5, 10.0), (41.5, 17.5)]) {
+    // The first of the 16 prompts finds the server idle, and gets a step of its own.
+    for (run, (ttft, gap)) in runs.iter().zip([(11.5, 10.0), (11.5 + 40.0, 17.5)]) {
+        assert_near(run.ttft_ms.p50.unwrap(), ttft);
         assert_near(run.itl_ms.p50.unwrap(), gap);
-        assert_near(run.tokens_per_second, run.concurrency as f64 * 21_000.0 / (prompt_step + 20.0 * gap));
+        assert_near(run.tokens_per_second, run.concurrency as f64 * 21_000.0 / (ttft + 20.0 * gap));
     }
+}
+
+#[test]
+fn a_users_next_request_waits_for_the_step_that_has_just_begun() {
+    let (runs, _) = play(16, "--concurrency 2 --requests 20 --input-len 4 --output-len 21");
+    // The other user's step, and then one with the prompt.
+    assert_near(runs[0].ttft_ms.p50.unwrap(), 10.0 + 11.5);
 }
 
 #[test]
