@@ -59,7 +59,9 @@ async fn deliver(mut mailbox: UnboundedReceiver<Mail>) {
                 for Delivery { request, update, failure } in deliveries {
                     let is_last = update.timeline.is_some();
                     let message = failure.map_or(Ok(update), |failure| Err(*failure));
-                    let _ = clients.get(&request).map(|client| client.send(message));
+                    if let Some(client) = clients.get(&request) {
+                        let _ = client.send(message);
+                    }
                     if is_last {
                         clients.remove(&request);
                     }

@@ -11,7 +11,7 @@ use crate::world::World;
 #[derive(Clone, Debug)]
 enum Action {
     Add {
-        request: Request,
+        request: Box<Request>,
         stop_after: usize,
     },
     Cancel(u64),
@@ -41,7 +41,7 @@ fn action() -> impl Strategy<Value = Action> {
             let (score_prompt, cache_salt) = (scored.then_some(0), salted.to_string());
             let (tenant, user, reply_id) = (tenant.into(), user.into(), "".into());
             Action::Add {
-                request: Request {
+                request: Box::new(Request {
                     prompts,
                     seeds,
                     sampling,
@@ -53,7 +53,7 @@ fn action() -> impl Strategy<Value = Action> {
                     user,
                     reply_id,
                     trace_id: "".into(),
-                },
+                }),
                 stop_after,
             }
         },
