@@ -81,7 +81,9 @@ fn scenarios_have_their_own_scores() {
     let (runs, _) =
         play(16, "--scenario single-stream,multi-stream,offline --requests 16 --input-len 1 --output-len 4");
     assert_eq!(runs.iter().map(|run| run.concurrency).collect::<Vec<_>>(), [1, 8, 16]);
-    for (run, score) in runs.iter().zip([4.0 * 10.0, 4.0 * 13.5, 16_000.0 / 17.5]) {
+    // Of requests that come together, the first starts a step ahead of the others, and so ends a step before them.
+    let batch_ms = |full_step: f64| 10.0 + 3.0 * full_step + (full_step - 0.5);
+    for (run, score) in runs.iter().zip([4.0 * 10.0, batch_ms(13.5), 64_000.0 / batch_ms(17.5)]) {
         assert_near(run.score.as_ref().unwrap().value, score);
     }
 }
