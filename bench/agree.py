@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from client import Server, paceline_command, running
@@ -17,6 +18,7 @@ TOLERANCE = 0.05
 # The other tools take a request's mean gap for its gap, so that is compared through the rate of each user.
 FIGURES = ("TTFT p50, ms", "total p50, ms", "tokens/s per user", "tokens/s")
 Figures = tuple[float, float, float, float]
+Tool = Callable[[argparse.Namespace, Server, int, Path], tuple[Figures, int]]
 
 
 def ours(options: argparse.Namespace, server: Server, users: int, input_len: int) -> Figures:
@@ -72,6 +74,20 @@ def recorded(server: Server, requests: int) -> Figures:
     return ttft, total, rate, 1000 * sum(one["output_tokens"] for one in last) / span
 
 
+def compare(tool: Tool, options: argparse.Namespace, server: Server, users: int) -> list[tuple[float, float, float]]:
+    """For each figure: ours, theirs, and how far they are apart without the drift."""
+    with tempfile.TemporaryDirectory() as folder:
+        # Their lengths leave the chat template out, and ours count it.
+        theirs, input_len = tool(options, server, users, Path(folder))
+    then = recorded(server, users * options.waves)
+    own = ours(options, server, users, input_len)
+    now = recorded(server, users * options.waves)
+    return [
+        (one, other, one / second / (other / first) - 1)
+        for one, other, first, second in zip(own, theirs, then, now, strict=True)
+    ]
+
+
 def call(command: list[str], environment: dict[str, str]) -> None:
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -88,6 +104,7 @@ def main() -> None:
     parser.add_argument("--waves", type=int, default=8, help="requests of each user")
     parser.add_argument("--input-len", type=int, default=128)
     parser.add_argument("--output-len", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
     tools = [tool for tool in (aiperf, guidellm) if getattr(options, tool.__name__)]
     if not tools:
@@ -103,14 +120,9 @@ def main() -> None:
         os.sched_setaffinity(0, cores[-half:])
         print(f"{'tool':10}{'users':>6}  {'figure':20}{'ours':>9}{'theirs':>9}{'apart':>8}{'without drift':>15}")
         for tool, users in [(tool, users) for tool in tools for users in options.users]:
-            with tempfile.TemporaryDirectory() as folder:
-                # Their lengths leave the chat template out, and ours count it.
-                theirs, input_len = tool(options, server, users, Path(folder))
-            then = recorded(server, users * options.waves)
-            own = ours(options, server, users, input_len)
-            now = recorded(server, users * options.waves)
-            for figure, one, other, first, second in zip(FIGURES, own, theirs, then, now, strict=True):
-                apart = one / second / (other / first) - 1
+            rounds = [compare(tool, options, server, users) for _ in range(options.rounds)]
+            for figure, *rows in zip(FIGURES, *rounds, strict=True):
+                one, other, apart = (statistics.median(column) for column in zip(*rows, strict=True))
                 print(
                     f"{tool.__name__:10}{users:6}  {figure:20}{one:9.1f}{other:9.1f}{one / other - 1:+8.1%}{apart:+15.1%}"
                 )
