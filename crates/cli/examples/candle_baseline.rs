@@ -1,6 +1,6 @@
 //! Times candle-transformers' plain generation loop on the CPU, for a Llama-architecture folder.
 //!
-//! `cargo run --release --example candle_baseline -- FOLDER`
+//! docs/performance.md has the command, which also optimises that crate.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
