@@ -1,6 +1,7 @@
 //! Replies that follow a grammar, by llguidance.
 
 mod guide;
+mod schema;
 mod source;
 mod vocabulary;
 

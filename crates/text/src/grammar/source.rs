@@ -1,17 +1,14 @@
 //! Writes a request's wishes as a grammar in llguidance's Lark, within limits of size.
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use llguidance::{JsonCompileOptions, regex_to_lark};
-use serde_json::{Map, Value, json};
+use llguidance::regex_to_lark;
+use serde_json::json;
 
 use super::Shape;
+use super::schema::{self, Size};
 use crate::tools::{HERMES_CLOSE, MISTRAL_ARGUMENTS};
 use crate::{CallRules, ModelText, Tokenizer, ToolFormat};
 
-/// For all of a request's schemas together, or its choices.
-const MAX_BYTES: usize = 1 << 20;
-const MAX_SCHEMA_VALUES: usize = 50_000;
-const MAX_SCHEMA_DEPTH: usize = 64;
 /// For a regular expression or a grammar.
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 
@@ -21,7 +18,9 @@ pub fn write(answer: Option<Shape>, calls: Option<&CallRules>, text: &ModelText)
         starts.push("calls");
         rules = call_rules(calls, text.tools.separator(), &text.tokenizer);
         for (index, tool) in calls.tools.iter().enumerate() {
-            parts.push((format!("arguments_{index}"), json_part(arguments_schema(&tool.parameters), &mut size)?));
+            let arguments = schema::for_arguments(&tool.parameters)?;
+            size.add(&arguments)?;
+            parts.push((format!("arguments_{index}"), GrammarWithLexer::from_json_schema(arguments)));
         }
     }
     if let Some(answer) = answer {
@@ -35,13 +34,17 @@ pub fn write(answer: Option<Shape>, calls: Option<&CallRules>, text: &ModelText)
 
 fn answer_part(shape: Shape, size: &mut Size) -> Result<GrammarWithLexer, String> {
     let lark = match shape {
-        Shape::Json(schema) => return json_part(schema, size),
+        Shape::Json(schema) => {
+            let schema = schema::for_answer(schema)?;
+            size.add(&schema)?;
+            return Ok(GrammarWithLexer::from_json_schema(schema));
+        }
         Shape::Regex(text) | Shape::Lark(text) if text.len() > MAX_PATTERN_BYTES => {
             return Err(format!("it is too large, with {} bytes; the limit is {MAX_PATTERN_BYTES}", text.len()));
         }
         Shape::Regex(pattern) => format!("start: /{}/", regex_to_lark(&pattern, "dw")),
         Shape::Choice(choices) => {
-            size.add(&json!(choices), 0)?;
+            size.add(&json!(choices))?;
             format!(
                 "start: CHOICE\nCHOICE: {}",
                 choices.iter().map(|text| literal(text)).collect::<Vec<_>>().join(" | ")
@@ -53,30 +56,6 @@ fn answer_part(shape: Shape, size: &mut Size) -> Result<GrammarWithLexer, String
         Shape::Lark(text) => text,
     };
     Ok(GrammarWithLexer::from_lark(lark))
-}
-
-/// JSON is written on one line, as templates write it. The model has no white space to pad a reply with.
-fn json_part(schema: Value, size: &mut Size) -> Result<GrammarWithLexer, String> {
-    size.add(&schema, 0)?;
-    let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-    let (item_separator, key_separator) = (", ".into(), ": ".into());
-    JsonCompileOptions { item_separator, key_separator, whitespace_flexible: false, ..Default::default() }
-        .apply_to(&mut schema);
-    Ok(GrammarWithLexer::from_json_schema(schema))
-}
-
-/// Arguments are an object. A schema that just lists them gets no others, which its function would not take.
-fn arguments_schema(parameters: &Value) -> Value {
-    const PLAIN_KEYS: [&str; 8] =
-        ["type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"];
-    let mut schema = parameters.as_object().cloned().unwrap_or_else(Map::new);
-    let is_listed = |name: &Value| name.as_str().is_some_and(|name| parameters["properties"].get(name).is_some());
-    let mut required = parameters["required"].as_array().into_iter().flatten();
-    if schema.keys().all(|key| PLAIN_KEYS.contains(&key.as_str())) && required.all(is_listed) {
-        schema.insert("additionalProperties".into(), false.into());
-    }
-    schema.insert("type".into(), "object".into());
-    schema.into()
 }
 
 fn call_rules(calls: &CallRules, separator: &str, tokenizer: &Tokenizer) -> String {
@@ -103,34 +82,4 @@ fn call_rules(calls: &CallRules, separator: &str, tokenizer: &Tokenizer) -> Stri
 
 fn literal(text: &str) -> String {
     json!(text).to_string().replace('\x7f', "\\u007f")
-}
-
-#[derive(Default)]
-struct Size {
-    bytes: usize,
-    values: usize,
-}
-
-impl Size {
-    fn add(&mut self, value: &Value, depth: usize) -> Result<(), String> {
-        self.values += 1;
-        match value {
-            _ if depth > MAX_SCHEMA_DEPTH => {
-                return Err(format!("it is nested more than {MAX_SCHEMA_DEPTH} levels deep"));
-            }
-            Value::String(text) => self.bytes += text.len(),
-            Value::Array(items) => items.iter().try_for_each(|item| self.add(item, depth + 1))?,
-            Value::Object(fields) => {
-                self.bytes += fields.keys().map(String::len).sum::<usize>();
-                fields.values().try_for_each(|field| self.add(field, depth + 1))?;
-            }
-            _ => {}
-        }
-        match self.values > MAX_SCHEMA_VALUES || self.bytes > MAX_BYTES {
-            true => {
-                Err(format!("it is too large; the limits are {MAX_SCHEMA_VALUES} values and {MAX_BYTES} bytes of text"))
-            }
-            false => Ok(()),
-        }
-    }
 }
