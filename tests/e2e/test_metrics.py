@@ -2,7 +2,8 @@ import time
 from itertools import pairwise
 
 import pytest
-from harness import RIVERS, TINY, serving
+from harness import DATA, RIVERS, TINY, serving
+from prometheus_client.utils import floatToGoString
 
 HISTOGRAMS = {
     "paceline_ttft_seconds": "vllm:time_to_first_token_seconds",
@@ -61,3 +62,51 @@ def test_no_token_reaches_the_client_before_the_time_that_the_server_gives_it(se
     assert times[0] == timings["ttft_ms"] and {token["batch"] for token in timings["tokens"]} == {1}
     assert timings["itl_max_ms"] == pytest.approx(max(later - earlier for earlier, later in pairwise(times)))
     assert all(reported <= observed for reported, (observed, _) in zip(times, seen, strict=True))
+
+
+def vllm_rows(name):
+    return [line.split() for line in (DATA / "vllm" / name).read_text().splitlines() if not line.startswith("#")]
+
+
+def test_every_series_that_vllms_dashboards_query_has_data(tiny):
+    tiny.complete([9] * 40, max_tokens=3, ignore_eos=True)
+    samples = [sample for sample in tiny.samples() if sample.labels.get("model_name") == "m"]
+    idle = {"vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"}
+    found = {sample.name for sample in samples if sample.value > 0 or sample.name in idle}
+    assert {name for (name,) in vllm_rows("dashboard-series.txt")} - found == set()
+
+
+def test_vllms_histograms_have_its_bounds_as_it_spells_them_and_ours_too(tiny):
+    samples = tiny.samples()
+
+    def bounds(name):
+        return [sample.labels["le"] for sample in samples if sample.name == f"{name}_bucket"]
+
+    for name, *theirs in vllm_rows("buckets.txt"):
+        assert set(map(floatToGoString, theirs)) <= set(bounds(name)), name
+        numbers = list(map(float, bounds(name)))
+        assert numbers == sorted(set(numbers)), name
+        if name.endswith("_seconds") or "tokens" in name:
+            own = "paceline_ttft_seconds" if name.endswith("_seconds") else "paceline_step_tokens"
+            assert set(map(float, bounds(own))) <= set(numbers), name
+
+
+def test_vllms_series_of_a_request_hold_its_figures(tiny):
+    def added(name, **labels):
+        pair = [
+            sum(s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items())
+            for samples in (before, after)
+        ]
+        return pair[1] - pair[0]
+
+    prompt = [11, 12, 13] * 14
+    tiny.complete(prompt, max_tokens=1)
+    before = tiny.samples()
+    tiny.complete(prompt, max_tokens=7, n=3, temperature=1, ignore_eos=True)
+    after = tiny.samples()
+    assert added("request_params_n_sum") == 3
+    assert added("request_params_max_tokens_sum") == added("request_max_num_generation_tokens_sum") == 7
+    assert added("request_generation_tokens_sum") == 21
+    assert added("prompt_tokens_cached_total") == added("prompt_tokens_by_source_total", source="local_cache_hit") == 32
+    assert added("request_prefill_kv_computed_tokens_sum") == 10
+    assert added("prompt_tokens_by_source_total", source="local_compute") == 10

@@ -47,6 +47,9 @@ impl Observer {
 
     /// Counts only refusals for overload, since bad input says nothing about the server.
     pub fn record_refusal(&mut self, refusal: &Refusal, now: Duration) {
+        if matches!(refusal, Refusal::QueueFull { .. }) {
+            self.metrics.count_full_queue();
+        }
         let (load, _) = self.history.noted_load();
         let for_pace = match (refusal, load.held_back) {
             (Refusal::TooLong { .. } | Refusal::Empty, _) => return,

@@ -136,6 +136,7 @@ impl Scheduler {
             arrived,
             queue_ahead: waiting,
             prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
+            max_tokens: request.prompts.iter().map(|prompt| prompt.max_tokens).max().unwrap_or(0),
             choices: smallvec![Vec::new(); request.choices()],
             ..Timeline::default()
         };

@@ -29,6 +29,8 @@ pub struct Timeline {
     pub prompt_tokens: usize,
     /// Those of `prompt_tokens` that came from the prefix cache.
     pub cached_tokens: usize,
+    /// The most that any of its choices may generate.
+    pub max_tokens: usize,
     /// The generated tokens of each choice.
     pub choices: SmallVec<[Vec<TokenTime>; 1]>,
     pub preemptions: usize,

@@ -1,41 +1,51 @@
-//! A histogram that takes many equal samples at once. The exporter's own stores each sample singly, which is slow
-//! for one that has a sample for every token.
+//! A histogram that takes many equal samples at once, and spells its own `le` labels. The exporter's stores each
+//! sample singly, which is slow for one that has a sample for every token.
 
 use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
 use parking_lot::Mutex;
 
+use super::buckets::Buckets;
+
 pub struct BulkHistogram {
     name: String,
     help: &'static str,
     labels: LabelSet,
-    bounds: Vec<f64>,
+    buckets: Buckets,
     /// The samples up to each bound and above the last, and their sum.
     samples: Mutex<(Vec<u64>, f64)>,
 }
 
 impl BulkHistogram {
-    pub fn new(name: String, help: &'static str, labels: LabelSet, bounds: Vec<f64>) -> Self {
-        Self { name, help, labels, samples: Mutex::new((vec![0; bounds.len() + 1], 0.0)), bounds }
+    pub fn new(name: String, help: &'static str, labels: LabelSet, buckets: Buckets) -> Self {
+        Self { name, help, labels, samples: Mutex::new((vec![0; buckets.0.len() + 1], 0.0)), buckets }
     }
 
-    pub fn record(&self, value: f64, count: usize) {
+    pub fn record(&self, value: f64) {
+        self.record_many(value, 1);
+    }
+
+    pub fn record_many(&self, value: f64, count: usize) {
         let (counts, sum) = &mut *self.samples.lock();
-        counts[self.bounds.partition_point(|&bound| bound < value)] += count as u64;
+        counts[self.buckets.0.partition_point(|(bound, _)| *bound < value)] += count as u64;
         *sum += value * count as f64;
     }
 
     pub fn render(&self, text: &mut String) {
-        let (Self { name, labels, .. }, (counts, sum)) = (self, self.samples.lock().clone());
+        self.render_as(&self.name, text);
+    }
+
+    pub fn render_as(&self, name: &str, text: &mut String) {
+        let (counts, sum) = self.samples.lock().clone();
         write_help_line(text, name, None, None, self.help);
         write_type_line(text, name, None, None, "histogram");
         let mut total = 0;
-        for (bound, count) in self.bounds.iter().map(f64::to_string).chain(["+Inf".into()]).zip(counts) {
+        for (bound, count) in self.buckets.0.iter().map(|(_, label)| label.as_str()).chain(["+Inf"]).zip(counts) {
             total += count;
-            write_metric_line(text, name, Some("bucket"), labels, Some(("le", bound)), total, None);
+            write_metric_line(text, name, Some("bucket"), &self.labels, Some(("le", bound)), total, None);
         }
-        write_metric_line::<&str, _>(text, name, Some("sum"), labels, None, sum, None);
-        write_metric_line::<&str, _>(text, name, Some("count"), labels, None, total, None);
+        write_metric_line::<&str, _>(text, name, Some("sum"), &self.labels, None, sum, None);
+        write_metric_line::<&str, _>(text, name, Some("count"), &self.labels, None, total, None);
         text.push('\n');
     }
 }

@@ -1,9 +1,11 @@
-//! Every series' name and meaning. All are registered at start, so the first scrape has them.
+//! The name and meaning of each `paceline_` series. All are registered at start, so the first scrape has them.
 
 use metrics::{Counter, Gauge, Histogram};
 use paceline_core::EndReason;
+use paceline_scheduler::Load;
 
 use super::Identity;
+use super::buckets::Buckets;
 use super::bulk::BulkHistogram;
 use super::registry::Registry;
 use crate::stats::Setup;
@@ -13,20 +15,20 @@ const COST_DOLLARS: &str = "cost_dollars_total";
 /// The library's counters are whole numbers, so these are kept in gauges.
 pub const FRACTIONAL_COUNTERS: [&str; 2] = [BUSY_SECONDS, COST_DOLLARS];
 
-const RUNNING: &str = "Sequences that hold a slot and KV blocks.";
-const WAITING: &str = "Sequences in the queue, from their arrival or preemption.";
-const KV_USAGE: &str = "Share of the KV pool that live requests hold, from 0 to 1.";
-const PROMPT_TOKENS: &str = "Prompt tokens read, cached ones included.";
-const CACHED_TOKENS: &str = "Prompt tokens that came from the prefix cache.";
-const OUTPUT_TOKENS: &str = "Tokens generated.";
-const PREEMPTIONS: &str = "Times that a sequence went back to the queue because the KV pool was full.";
-const ENDED: &str = "Requests that have ended, by how.";
-const TTFT: &str = "From a request's arrival to its first token.";
-const QUEUE: &str = "From a request's arrival to its first step.";
-const PREFILL: &str = "From a request's first step to its first token.";
-const GAP: &str = "Between two tokens of a sequence.";
-const TOTAL: &str = "From a request's arrival to the end of its complete reply.";
-const STEP_TOKENS: &str = "Tokens that a step computed.";
+pub const RUNNING: &str = "Sequences that hold a slot and KV blocks.";
+pub const WAITING: &str = "Sequences in the queue, from their arrival or preemption.";
+pub const KV_USAGE: &str = "Share of the KV pool that live requests hold, from 0 to 1.";
+pub const PROMPT_TOKENS: &str = "Prompt tokens read, cached ones included.";
+pub const CACHED_TOKENS: &str = "Prompt tokens that came from the prefix cache.";
+pub const OUTPUT_TOKENS: &str = "Tokens generated.";
+pub const PREEMPTIONS: &str = "Times that a sequence went back to the queue because the KV pool was full.";
+pub const ENDED: &str = "Requests that have ended, by how.";
+pub const TTFT: &str = "From a request's arrival to its first token.";
+pub const QUEUE: &str = "From a request's arrival to its first step.";
+pub const PREFILL: &str = "From a request's first step to its first token.";
+pub const GAP: &str = "Between two tokens of a sequence.";
+pub const TOTAL: &str = "From a request's arrival to the end of its complete reply.";
+pub const STEP_TOKENS: &str = "Tokens that a step computed.";
 
 pub struct LoadGauges {
     pub running: Gauge,
@@ -34,20 +36,34 @@ pub struct LoadGauges {
     pub kv_usage: Gauge,
 }
 
+impl LoadGauges {
+    pub fn set(&self, load: Load) {
+        self.running.set(load.running as f64);
+        self.waiting.set(load.waiting as f64);
+        self.kv_usage.set(load.kv_usage);
+    }
+}
+
 pub struct SpeculationCounters {
-    pub drafts: Counter,
-    pub draft_tokens: Counter,
-    pub accepted_tokens: Counter,
+    drafts: Counter,
+    draft_tokens: Counter,
+    accepted_tokens: Counter,
 }
 
 impl SpeculationCounters {
-    fn new(registry: &Registry, prefix: &str) -> Self {
+    pub fn new(registry: &Registry, prefix: &str) -> Self {
         let counter = |name, help| registry.counter(&format!("{prefix}_{name}_total"), help);
         Self {
             drafts: counter("drafts", "Times that a step checked guesses for a sequence."),
             draft_tokens: counter("draft_tokens", "Guessed tokens that were checked."),
             accepted_tokens: counter("accepted_tokens", "Guessed tokens that were right."),
         }
+    }
+
+    pub fn count(&self, tokens: usize, accepted: usize) {
+        self.drafts.increment(1);
+        self.draft_tokens.increment(tokens as u64);
+        self.accepted_tokens.increment(accepted as u64);
     }
 }
 
@@ -73,7 +89,7 @@ pub struct Own {
     pub ttft: Histogram,
     pub queue: Histogram,
     pub prefill: Histogram,
-    pub gap: Option<BulkHistogram>,
+    pub gap: BulkHistogram,
     pub total: Histogram,
     pub user_rate: Histogram,
     pub step_time: Histogram,
@@ -125,7 +141,7 @@ impl Own {
             ttft: registry.histogram("ttft_seconds", TTFT),
             queue: registry.histogram("queue_seconds", QUEUE),
             prefill: registry.histogram("prefill_seconds", PREFILL),
-            gap: registry.bulk_histogram("inter_token_seconds", GAP),
+            gap: registry.bulk_histogram("inter_token_seconds", GAP, Buckets::seconds()),
             total: registry.histogram("request_seconds", TOTAL),
             user_rate: registry
                 .histogram("user_tokens_per_second", "A request's pace from its first token to its last."),
@@ -134,81 +150,6 @@ impl Own {
                 .histogram("step_prediction_error_ratio", "How far a step's predicted time was off, over its time."),
             step_sequences: registry.histogram("step_sequences", "Sequences in a step."),
             step_tokens: registry.histogram("step_tokens", STEP_TOKENS),
-        }
-    }
-}
-
-/// The same facts under the names that dashboards, autoscalers and routers made for vLLM read.
-pub struct Vllm {
-    pub load: LoadGauges,
-    pub prompt_tokens: Counter,
-    pub output_tokens: Counter,
-    pub prefix_queries: Counter,
-    pub prefix_hits: Counter,
-    pub speculation: SpeculationCounters,
-    /// For each place among a sequence's guesses.
-    pub accepted_at: Vec<Counter>,
-    pub preemptions: Counter,
-    /// In the order of [`EndReason::ALL`].
-    pub ended: [Counter; EndReason::ALL.len()],
-    pub ttft: Histogram,
-    pub gap: Option<BulkHistogram>,
-    pub mean_gap: Histogram,
-    pub total: Histogram,
-    pub queue: Histogram,
-    pub prefill: Histogram,
-    pub decode: Histogram,
-    pub inference: Histogram,
-    pub prompt_length: Histogram,
-    pub output_length: Histogram,
-    pub step_tokens: Histogram,
-}
-
-impl Vllm {
-    pub fn new(registry: &Registry, setup: &Setup) -> Self {
-        let (cache, drafts) = (setup.cache, setup.speculation.map_or(0, |speculation| speculation.drafts));
-        let (block_size, blocks) = (cache.block_size.to_string(), cache.blocks.to_string());
-        let shape = [("block_size", block_size.as_str()), ("num_gpu_blocks", blocks.as_str())];
-        registry.with(&shape).gauge("cache_config_info", "The shape of the KV pool.").set(1);
-        let accepted_at = |position: usize| {
-            let (name, help) = ("spec_decode_num_accepted_tokens_per_pos_total", "Right guesses, by their place.");
-            registry.with(&[("position", &position.to_string())]).counter(name, help)
-        };
-        let finished = |reason| {
-            let name = match reason {
-                EndReason::Stop | EndReason::ToolCalls => "stop",
-                EndReason::Length => "length",
-                EndReason::Cancelled => "abort",
-                EndReason::Error => "error",
-            };
-            registry.with(&[("finished_reason", name)]).counter("request_success_total", ENDED)
-        };
-        Self {
-            load: LoadGauges {
-                running: registry.gauge("num_requests_running", RUNNING),
-                waiting: registry.gauge("num_requests_waiting", WAITING),
-                kv_usage: registry.gauge("kv_cache_usage_perc", KV_USAGE),
-            },
-            prompt_tokens: registry.counter("prompt_tokens_total", PROMPT_TOKENS),
-            output_tokens: registry.counter("generation_tokens_total", OUTPUT_TOKENS),
-            prefix_queries: registry.counter("prefix_cache_queries_total", PROMPT_TOKENS),
-            prefix_hits: registry.counter("prefix_cache_hits_total", CACHED_TOKENS),
-            speculation: SpeculationCounters::new(registry, "spec_decode_num"),
-            accepted_at: (0..drafts).map(accepted_at).collect(),
-            preemptions: registry.counter("num_preemptions_total", PREEMPTIONS),
-            ended: EndReason::ALL.map(finished),
-            ttft: registry.histogram("time_to_first_token_seconds", TTFT),
-            gap: registry.bulk_histogram("inter_token_latency_seconds", GAP),
-            mean_gap: registry
-                .histogram("request_time_per_output_token_seconds", "A request's mean gap between tokens."),
-            total: registry.histogram("e2e_request_latency_seconds", TOTAL),
-            queue: registry.histogram("request_queue_time_seconds", QUEUE),
-            prefill: registry.histogram("request_prefill_time_seconds", PREFILL),
-            decode: registry.histogram("request_decode_time_seconds", "From a request's first token to its last."),
-            inference: registry.histogram("request_inference_time_seconds", "From a request's first step to its end."),
-            prompt_length: registry.histogram("request_prompt_tokens", "A request's prompt tokens."),
-            output_length: registry.histogram("request_generation_tokens", "A request's generated tokens."),
-            step_tokens: registry.histogram("iteration_tokens_total", STEP_TOKENS),
         }
     }
 }

@@ -1,24 +1,25 @@
 //! The scheduler's events as Prometheus series.
 
+mod buckets;
 mod bulk;
 mod catalogue;
 mod gpu;
 mod registry;
+mod vllm;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use metrics::Histogram;
 use metrics_exporter_prometheus::PrometheusHandle;
 use paceline_core::GpuSensors;
 use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use self::bulk::BulkHistogram;
-use self::catalogue::{FRACTIONAL_COUNTERS, Own, Vllm};
+use self::catalogue::{FRACTIONAL_COUNTERS, Own};
 use self::gpu::GpuGauges;
 use self::registry::Registry;
+use self::vllm::Vllm;
 use crate::stats::Setup;
 use crate::units::{dollars, prediction_error};
 
@@ -45,7 +46,7 @@ pub struct Readings {
 
 pub struct Metrics {
     own: Own,
-    vllm: Vllm,
+    vllm: Option<Vllm>,
     gpu: Option<GpuGauges>,
     /// Locked for a whole scrape, so that two scrapes cannot mix their gauges.
     exporter: Mutex<PrometheusHandle>,
@@ -56,48 +57,35 @@ pub struct Metrics {
 impl Metrics {
     pub fn new(setup: &Setup, vllm_names: bool, sensors: Option<GpuSensors>) -> Self {
         let recorder = registry::recorder();
-        let registry = Registry::new(Some(&recorder), "paceline_", &[]);
+        let registry = Registry::new(&recorder, "paceline_", &[]);
         let (own, gpu) = (Own::new(&registry, setup), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
-        let vllm_labels = [("model_name", setup.identity.model.as_str()), ("engine", "0")];
-        let vllm = Vllm::new(&Registry::new(vllm_names.then_some(&recorder), "vllm:", &vllm_labels), setup);
+        let vllm = vllm_names.then(|| Vllm::new(&recorder, setup));
         let hourly_cost = setup.hourly_cost.unwrap_or(0.0);
         Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0), hourly_cost }
     }
 
     pub fn record(&self, event: &Event) {
-        let (own, vllm) = (&self.own, &self.vllm);
+        self.vllm.iter().for_each(|vllm| vllm.record(event));
+        let own = &self.own;
         match *event {
-            Event::Started { queue } => observe([&own.queue, &vllm.queue], queue),
+            Event::Started { queue } => own.queue.record(queue),
             Event::PromptRead { tokens, cached } => {
-                for counter in [&own.prompt_tokens, &vllm.prompt_tokens, &vllm.prefix_queries] {
-                    counter.increment(tokens as u64);
-                }
+                own.prompt_tokens.increment(tokens as u64);
                 own.cached_tokens.increment(cached as u64);
-                vllm.prefix_hits.increment(cached as u64);
             }
             Event::FirstToken { ttft, prefill } => {
-                observe([&own.ttft, &vllm.ttft], ttft);
-                observe([&own.prefill, &vllm.prefill], prefill);
+                own.ttft.record(ttft);
+                own.prefill.record(prefill);
             }
             Event::FirstVisibleToken(time) => own.first_visible_token.record(time),
             Event::Reasoned(tokens) => own.reasoning_tokens.increment(tokens as u64),
-            Event::Drafted { tokens, accepted } => {
-                for counters in [&own.speculation, &vllm.speculation] {
-                    counters.drafts.increment(1);
-                    counters.draft_tokens.increment(tokens as u64);
-                    counters.accepted_tokens.increment(accepted as u64);
-                }
-                vllm.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(1));
-            }
+            Event::Drafted { tokens, accepted } => own.speculation.count(tokens, accepted),
             Event::Copied { saved, restored } => {
                 own.saved_blocks.increment(saved as u64);
                 own.restored_blocks.increment(restored as u64);
             }
-            Event::Gaps { gap, count } => self.gaps().for_each(|gaps| gaps.record(gap.as_secs_f64(), count)),
-            Event::Preempted => {
-                own.preemptions.increment(1);
-                vllm.preemptions.increment(1);
-            }
+            Event::Gaps { gap, count } => own.gap.record_many(gap.as_secs_f64(), count),
+            Event::Preempted => own.preemptions.increment(1),
             Event::Ended { ref timeline, .. } => self.record_end(timeline),
             Event::Stepped { time, sequences, input_tokens, output_tokens, predicted, .. } => {
                 own.busy_seconds.increment(time);
@@ -107,15 +95,17 @@ impl Metrics {
                 }
                 own.step_sequences.record(sequences as f64);
                 own.step_tokens.record(input_tokens as f64);
-                vllm.step_tokens.record(input_tokens as f64);
                 own.output_tokens.increment(output_tokens as u64);
-                vllm.output_tokens.increment(output_tokens as u64);
             }
         }
     }
 
     pub fn count_rejection(&self) {
         self.own.rejected.increment(1);
+    }
+
+    pub fn count_full_queue(&self) {
+        self.vllm.iter().for_each(|vllm| vllm.queue_full.increment(1));
     }
 
     /// Called after each step, since a timer would keep an idle server awake.
@@ -131,49 +121,33 @@ impl Metrics {
         let exporter = self.exporter.lock();
         self.gpu.iter().for_each(GpuGauges::read);
         let Readings { load, offload_usage, uptime } = read();
-        for gauges in [&self.own.load, &self.vllm.load] {
-            gauges.running.set(load.running as f64);
-            gauges.waiting.set(load.waiting as f64);
-            gauges.kv_usage.set(load.kv_usage);
-        }
+        self.own.load.set(load);
+        self.vllm.iter().for_each(|vllm| vllm.set_load(load));
         self.own.offload_usage.set(offload_usage);
         self.own.oldest_wait.set(load.oldest_wait);
         self.own.cost_dollars.set(dollars(uptime, self.hourly_cost));
         let mut text = exporter.render();
-        self.gaps().for_each(|gaps| gaps.render(&mut text));
+        self.own.gap.render(&mut text);
+        self.vllm.iter().for_each(|vllm| vllm.render_histograms(&mut text));
         FRACTIONAL_COUNTERS.iter().fold(text, |text, name| {
             let declared = |kind| format!("# TYPE paceline_{name} {kind}\n");
             text.replacen(&declared("gauge"), &declared("counter"), 1)
         })
     }
 
-    fn gaps(&self) -> impl Iterator<Item = &BulkHistogram> {
-        self.own.gap.iter().chain(&self.vllm.gap)
-    }
-
     fn record_end(&self, timeline: &Timeline) {
-        let (own, vllm) = (&self.own, &self.vllm);
+        let own = &self.own;
         let (Some((_, reason)), Some(total)) = (timeline.ended, timeline.total_time()) else { return };
         own.ended[reason as usize].increment(1);
-        vllm.ended[reason as usize].increment(1);
         own.on_target.increment(u64::from(timeline.on_target == Some(true)));
         if let Some(gap) = timeline.mean_gap() {
             own.user_rate.record(gap.as_secs_f64().recip());
-            vllm.mean_gap.record(gap);
         }
         // A request that was cut short says nothing about how long a reply takes.
         if timeline.is_complete() {
-            observe([&own.total, &vllm.total], total);
-            vllm.decode.record(timeline.decode_time().unwrap_or_default());
-            vllm.inference.record(total.saturating_sub(timeline.queue_time().unwrap_or_default()));
-            vllm.prompt_length.record(timeline.prompt_tokens as f64);
-            vllm.output_length.record(timeline.output_tokens() as f64);
+            own.total.record(total);
         }
     }
-}
-
-fn observe(histograms: [&Histogram; 2], time: Duration) {
-    histograms.iter().for_each(|histogram| histogram.record(time));
 }
 
 #[cfg(test)]

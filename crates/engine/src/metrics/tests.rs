@@ -64,7 +64,9 @@ fn gaps_in_bulk_read_as_the_exporters_own_histogram_of_the_same_samples() {
     let series = |name| text.lines().filter_map(|line| line.strip_prefix(name)).collect::<Vec<_>>();
     assert!(series("paceline_inter_token_seconds").contains(&"_count 262"), "{text}");
     assert_eq!(series("paceline_inter_token_seconds"), series("paceline_queue_seconds"));
-    assert_eq!(series("vllm:inter_token_latency_seconds"), series("vllm:request_queue_time_seconds"));
+    let vllm = series("vllm:inter_token_latency_seconds");
+    assert!(vllm.contains(&r#"_bucket{model_name="",engine="0",le="0.075"} 259"#), "{text}");
+    assert_eq!(vllm, series("vllm:time_per_output_token_seconds"));
 }
 
 #[test]
