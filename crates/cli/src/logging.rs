@@ -15,10 +15,28 @@ pub enum LogFormat {
     Json,
 }
 
-/// Dropping the guard writes what is left.
-pub fn start(format: LogFormat) -> WorkerGuard {
+/// Python's names are taken too, as vLLM has them.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogLevel {
+    #[value(alias = "critical")]
+    Error,
+    #[value(alias = "warn")]
+    Warning,
+    Info,
+    #[value(alias = "notset")]
+    Debug,
+}
+
+/// Dropping the guard writes what is left. Without a `level`, `RUST_LOG` chooses.
+pub fn start(format: LogFormat, level: Option<LogLevel>) -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG_LINES).finish(stderr());
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,paceline=info".into());
+    let filter: EnvFilter = match level {
+        None => EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,paceline=info".into()),
+        Some(LogLevel::Error) => "error".into(),
+        Some(LogLevel::Warning) => "warn".into(),
+        Some(LogLevel::Info) => "warn,paceline=info".into(),
+        Some(LogLevel::Debug) => "warn,paceline=debug".into(),
+    };
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(writer);
     match format {
         LogFormat::Text => log.with_ansi(stderr().is_terminal()).init(),

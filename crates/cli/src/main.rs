@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::logging::LogFormat;
+use crate::logging::{LogFormat, LogLevel};
 
 /// It packs small allocations of one size together, so a step's sequences lie on fewer pages.
 #[global_allocator]
@@ -33,6 +33,9 @@ struct Cli {
     /// json gives one object for each line of the log
     #[arg(long, global = true, env = "PACELINE_LOG_FORMAT", default_value = "text", ignore_case = true)]
     log_format: LogFormat,
+    /// The least that a line of the log must matter [default: as RUST_LOG says, or info]
+    #[arg(long, global = true, ignore_case = true)]
+    log_level: Option<LogLevel>,
 }
 
 #[derive(Subcommand)]
@@ -51,7 +54,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(std::env::args_os().map(vllm_flags::respell));
-    let log = logging::start(cli.log_format);
+    let log = logging::start(cli.log_format, cli.log_level);
     let result = match cli.command {
         Command::Serve(flags) => serve::run(&flags),
         Command::Check(flags) => check::run(&flags).map(|()| ExitCode::SUCCESS),

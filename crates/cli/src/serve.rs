@@ -87,6 +87,8 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
         max_running: options.max_sequences,
         step_tokens: options.max_step_tokens,
         max_queue: flags.max_queue,
+        max_in_flight: None,
+        first_come_first_served: false,
         prefix_caching: !flags.no_enable_prefix_caching,
         pace,
         keep_context: flags.pace.keep_context(),

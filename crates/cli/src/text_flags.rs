@@ -27,6 +27,7 @@ impl TextFlags {
             tokenizer_optional,
             tool_format: self.tool_call_parser,
             reasoning_format: self.reasoning_parser,
+            ..TextOptions::default()
         }
     }
 }

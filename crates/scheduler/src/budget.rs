@@ -42,7 +42,7 @@ pub(crate) struct Standing {
 impl Standing {
     pub fn turn(self, remaining: usize, now: Duration) -> Turn {
         let Self { id, class, late, crowd, urgent_from } = self;
-        Turn { class, late, crowd, remaining: if urgent_from < now { 0 } else { remaining }, id }
+        Turn { class, late, crowd, remaining: if urgent_from <= now { 0 } else { remaining }, id }
     }
 }
 
@@ -123,7 +123,12 @@ impl Scheduler {
             class: sequence.rank.class,
             late: sequence.late,
             crowd,
-            urgent_from: self.urgent_from(id.request),
+            // Urgent prompts are read in the order of their arrival.
+            urgent_from: if self.config.first_come_first_served {
+                Duration::ZERO
+            } else {
+                self.urgent_from(id.request)
+            },
         }
     }
 

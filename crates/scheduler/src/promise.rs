@@ -125,6 +125,9 @@ impl Scheduler {
 
     fn demote(&mut self, request: RequestId) {
         self.promised.remove(&request);
+        if self.config.first_come_first_served {
+            return;
+        }
         for id in self.sequences_of(request).collect::<Vec<_>>() {
             self.sequences.get_mut(&id).expect("a live sequence").late = true;
             if self.queue.remove(id).is_some() {

@@ -36,7 +36,9 @@ pub struct Prompt {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("the queue is full: {waiting} requests are waiting (--max-queue); try again shortly")]
+    #[error(
+        "the queue is full: {waiting} requests are waiting (--max-queue, --max-num-queued-reqs); try again shortly"
+    )]
     QueueFull { waiting: usize },
     #[error("the server is too busy to serve this request on target (--on-overload reject); try again shortly")]
     Overloaded,
@@ -66,6 +68,11 @@ impl Request {
 
     pub fn choices(&self) -> usize {
         self.prompts.len() * self.seeds.len()
+    }
+
+    /// The same request, with nothing that could put it before or after others.
+    pub(crate) fn unranked(&self) -> Self {
+        Self { tier: Tier::Default, priority: 0, tenant: Arc::default(), user: Arc::default(), ..self.clone() }
     }
 
     /// Refuses what could never run, even alone.

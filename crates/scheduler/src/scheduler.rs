@@ -30,6 +30,10 @@ pub struct Config {
     pub step_tokens: usize,
     /// A request is refused while this many sequences wait, beyond those that the next step will admit.
     pub max_queue: usize,
+    /// A request is refused if more sequences than this would then wait or run.
+    pub max_in_flight: Option<usize>,
+    /// Serve in the order of arrival, whatever a request's tier, priority, tenant or length.
+    pub first_come_first_served: bool,
     pub prefix_caching: bool,
     pub pace: Pace,
     /// How long the context of a returning conversation outlives other cached blocks; zero for not at all.
@@ -43,6 +47,8 @@ impl Default for Config {
             max_running: 64,
             step_tokens: 256,
             max_queue: 16384,
+            max_in_flight: None,
+            first_come_first_served: false,
             prefix_caching: true,
             pace: Pace::default(),
             keep_context: Duration::from_secs(5 * 60),
@@ -125,6 +131,10 @@ impl Scheduler {
         if waiting >= self.config.max_queue.saturating_add(free_slots) {
             return Err(Refusal::QueueFull { waiting });
         }
+        if self.config.max_in_flight.is_some_and(|most| waiting + self.running.len() + request.choices() > most) {
+            return Err(Refusal::QueueFull { waiting });
+        }
+        let unranked = self.config.first_come_first_served.then(|| request.unranked());
 
         let id = RequestId(self.next_request);
         self.next_request += 1;
@@ -141,6 +151,7 @@ impl Scheduler {
             ..Timeline::default()
         };
         self.requests.insert(id, LiveRequest { timeline, live_choices: request.choices() });
+        let request = unranked.as_ref().unwrap_or(request);
         let verdict = self.judge(id, arrived.max(self.last_commit), |scheduler| scheduler.add_sequences(id, request));
         if verdict.is_err() {
             (0..request.choices()).for_each(|choice| _ = self.remove(SequenceId { request: id, choice }));

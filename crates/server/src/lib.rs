@@ -11,4 +11,4 @@ mod service;
 
 pub use http::{Cors, HttpOptions};
 pub use lifecycle::Server;
-pub use service::{Overload, ServedModel, Service};
+pub use service::{ApiOptions, Overload, ServedModel, Service};

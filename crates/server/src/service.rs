@@ -33,8 +33,18 @@ impl Overload {
     }
 }
 
+/// What the operator changes about the API.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ApiOptions {
+    /// Put the usage on every chunk of a stream, whether or not its request asks.
+    pub force_usage: bool,
+    /// Do not serve `/openapi.json`.
+    pub hide_openapi: bool,
+}
+
 /// What every route works with.
 pub struct Service {
+    pub api: ApiOptions,
     pub(crate) engine: Engine,
     pub(crate) text: ModelText,
     pub(crate) model: ServedModel,
@@ -47,7 +57,7 @@ impl Service {
     /// `seed` fixes the seeds of requests that bring none, in the order of their arrival.
     pub fn new(engine: Engine, text: ModelText, model: ServedModel, overload: Overload, seed: Option<u64>) -> Self {
         let seeds = Mutex::new(seed.map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64));
-        Self { engine, text, model, overload, started: unix_seconds(), seeds }
+        Self { api: ApiOptions::default(), engine, text, model, overload, started: unix_seconds(), seeds }
     }
 
     pub(crate) fn next_seed(&self) -> u64 {

@@ -97,7 +97,12 @@ impl ModelText {
         let has_tools = chat.tools.is_some();
         let mut variables = self.named_tokens.clone();
         variables.insert("documents".into(), Value::Null);
-        variables.extend(chat.variables);
+        variables.extend(self.template_variables.clone());
+        // As in vLLM, these two values leave the choice to the operator's default.
+        let is_unset = |value: &Value| value.is_null() || value == "auto";
+        let keeps_default =
+            |name: &String, value: &Value| is_unset(value) && self.template_variables.contains_key(name);
+        variables.extend(chat.variables.into_iter().filter(|(name, value)| !keeps_default(name, value)));
         variables.insert("messages".into(), chat.messages.into());
         variables.insert("tools".into(), chat.tools.into());
         variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());

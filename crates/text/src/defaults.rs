@@ -1,11 +1,44 @@
-//! What `generation_config.json` sets for requests that say nothing.
+//! What `generation_config.json` and the operator set for requests that say nothing.
+
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use paceline_core::{Sampling, TokenId};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use crate::files::Files;
+use crate::files::{Files, read_object};
+
+const FILE: &str = "generation_config.json";
+const KEYS: [&str; 11] = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+    "skip_special_tokens",
+    "do_sample",
+    "eos_token_id",
+];
+
+/// `--generation-config` and `--override-generation-config`.
+#[derive(Clone, Debug, Default)]
+pub struct GenerationOptions {
+    pub source: GenerationSource,
+    pub overrides: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum GenerationSource {
+    #[default]
+    Model,
+    /// Only the end tokens come from the model's file.
+    Neutral,
+    Folder(PathBuf),
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct GenerationDefaults {
@@ -13,6 +46,9 @@ pub struct GenerationDefaults {
     pub eos_tokens: Vec<TokenId>,
     pub sampling: Sampling,
     pub max_tokens: Option<usize>,
+    /// Holds also for a request that asks for more.
+    pub max_tokens_limit: Option<usize>,
+    pub skip_special_tokens: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
@@ -23,17 +59,38 @@ struct Generation {
     top_k: Option<i64>,
     min_p: Option<f32>,
     repetition_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
     max_new_tokens: Option<usize>,
+    skip_special_tokens: Option<bool>,
 }
 
 impl GenerationDefaults {
-    pub(crate) fn new(files: &Files, tokenizer_eos: Option<TokenId>) -> Result<Self> {
-        let cannot_use = |name: &str| format!("cannot use {}", files.folder.join(name).display());
-        let mut defaults =
-            Self::parse(&files.generation_config).with_context(|| cannot_use("generation_config.json"))?;
+    pub(crate) fn new(files: &Files, options: &GenerationOptions, tokenizer_eos: Option<TokenId>) -> Result<Self> {
+        let (path, file) = match &options.source {
+            GenerationSource::Model => (files.folder.join(FILE), files.generation_config.clone()),
+            GenerationSource::Neutral => {
+                let end_tokens = [("eos_token_id", files.generation_config["eos_token_id"].clone())];
+                (files.folder.join(FILE), end_tokens.into_iter().collect())
+            }
+            GenerationSource::Folder(folder) => {
+                let path = folder.join(FILE);
+                ensure!(path.is_file(), "--generation-config: there is no file {}", path.display());
+                let file = read_object(&path)?;
+                (path, file)
+            }
+        };
+        let with = if options.overrides.is_empty() { "" } else { " with --override-generation-config" };
+        let mut defaults = Self::parse(&overridden(file, &options.overrides)?)
+            .with_context(|| format!("cannot use {}{with}", path.display()))?;
+        // As in vLLM, a length that the operator chose is a limit, and the model's own only a default.
+        if matches!(options.source, GenerationSource::Folder(_)) || options.overrides.contains_key("max_new_tokens") {
+            defaults.max_tokens_limit = defaults.max_tokens;
+        }
+        let cannot_use_config = || format!("cannot use {}", files.folder.join("config.json").display());
         // A multimodal model keeps its language model's settings apart.
         for config in [&files.config, &files.config["text_config"]] {
-            defaults.eos_tokens.extend(eos_tokens(config).with_context(|| cannot_use("config.json"))?);
+            defaults.eos_tokens.extend(eos_tokens(config).with_context(cannot_use_config)?);
         }
         defaults.eos_tokens.extend(tokenizer_eos);
         defaults.eos_tokens.sort_unstable();
@@ -49,6 +106,8 @@ impl GenerationDefaults {
             top_k: file.top_k.and_then(|top_k| top_k.try_into().ok()).unwrap_or(0),
             min_p: file.min_p.unwrap_or(0.0),
             repetition_penalty: file.repetition_penalty.unwrap_or(1.0),
+            presence_penalty: file.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: file.frequency_penalty.unwrap_or(0.0),
             ..Sampling::default()
         };
         for (name, value, range) in [
@@ -56,6 +115,8 @@ impl GenerationDefaults {
             ("top_p", sampling.top_p, 0.0..=1.0),
             ("min_p", sampling.min_p, 0.0..=1.0),
             ("repetition_penalty", sampling.repetition_penalty, f32::MIN_POSITIVE..=f32::MAX),
+            ("presence_penalty", sampling.presence_penalty, -2.0..=2.0),
+            ("frequency_penalty", sampling.frequency_penalty, -2.0..=2.0),
         ] {
             ensure!(range.contains(&value), "{name} is out of range: {value}");
         }
@@ -63,8 +124,26 @@ impl GenerationDefaults {
             eos_tokens: eos_tokens(json)?,
             sampling,
             max_tokens: file.max_new_tokens.filter(|&tokens| tokens > 0),
+            max_tokens_limit: None,
+            skip_special_tokens: file.skip_special_tokens,
         })
     }
+}
+
+fn overridden(mut file: Value, overrides: &Map<String, Value>) -> Result<Value> {
+    // The file's `"do_sample": false` would hide the operator's temperature.
+    if overrides.contains_key("temperature") {
+        file["do_sample"] = Value::Null;
+    }
+    for (key, value) in overrides {
+        ensure!(
+            KEYS.contains(&key.as_str()),
+            "--override-generation-config has the key {key:?}, which is not supported; the keys are {}",
+            KEYS.join(", "),
+        );
+        file[key] = value.clone();
+    }
+    Ok(file)
 }
 
 fn eos_tokens(config: &Value) -> Result<Vec<TokenId>> {

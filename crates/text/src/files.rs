@@ -40,7 +40,7 @@ impl Files {
     }
 }
 
-fn read_object(path: &Path) -> Result<Value> {
+pub fn read_object(path: &Path) -> Result<Value> {
     if !path.exists() {
         return Ok(Value::Null);
     }

@@ -19,11 +19,11 @@ mod tokenizer;
 mod tools;
 mod utf8;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 pub use chat::{Chat, ChatPrompt, Ending};
-pub use defaults::GenerationDefaults;
+pub use defaults::{GenerationDefaults, GenerationOptions, GenerationSource};
 pub use grammar::{Grammar, GrammarError, Shape};
 pub use output::TextOutput;
 pub use reasoning::{Phase, ReasoningFormat, ThinkingRules};
@@ -52,6 +52,13 @@ pub struct TextOptions {
     /// In place of the formats that the chat template shows.
     pub tool_format: Option<ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
+    /// For the chat template, where a request does not set them.
+    pub template_variables: serde_json::Map<String, serde_json::Value>,
+    pub generation: GenerationOptions,
+    /// Another folder for the tokenizer and the chat template.
+    pub tokenizer_folder: Option<PathBuf>,
+    /// In place of the folder's `config.json`.
+    pub config: Option<serde_json::Value>,
 }
 
 /// All that a model's folder says about text.
@@ -60,6 +67,8 @@ pub struct ModelText {
     pub defaults: GenerationDefaults,
     /// The tokenizer's named tokens, such as `eos_token`.
     pub named_tokens: serde_json::Map<String, serde_json::Value>,
+    /// For the chat template, where a request does not set them.
+    template_variables: serde_json::Map<String, serde_json::Value>,
     templates: Templates,
     /// `None` where users may type them.
     control_tokens: Option<ControlTokens>,
@@ -80,6 +89,9 @@ pub enum TextError {
 
 impl ModelText {
     pub fn load(folder: &Path, options: &TextOptions) -> anyhow::Result<Self> {
+        let mut model_files = Files::read(folder)?;
+        model_files.config = options.config.clone().unwrap_or(model_files.config);
+        let folder = options.tokenizer_folder.as_deref().unwrap_or(folder);
         let files = Files::read(folder)?;
         let (tokenizer_file, chosen_template) = (folder.join("tokenizer.json"), options.chat_template.as_deref());
         let (tokenizer, template) = match options.tokenizer_optional && !tokenizer_file.exists() {
@@ -91,7 +103,8 @@ impl ModelText {
         let templates = Templates::new(&files, template)?;
         let reasoning = options.reasoning_format.or_else(|| ReasoningFormat::detect(templates.default_source()?));
         Ok(Self {
-            defaults: GenerationDefaults::new(&files, eos_token)?,
+            defaults: GenerationDefaults::new(&model_files, &options.generation, eos_token)?,
+            template_variables: options.template_variables.clone(),
             tools: ToolSupport::new(&templates, options.tool_format),
             reasoning: reasoning.map(|format| Markers::new(format, &tokenizer)).transpose()?.map(Arc::new),
             compiler: OnceLock::new(),

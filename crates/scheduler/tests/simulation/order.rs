@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use paceline_core::RequestId;
-use paceline_scheduler::{Config, OVERDUE_AFTER, Pace, Request, Tier};
+use paceline_scheduler::{Config, OVERDUE_AFTER, Pace, Refusal, Request, Tier};
 
 use crate::scenarios::{CONFIG, add, request, worlds};
 use crate::world::{STEP_TIME, World};
@@ -87,5 +87,42 @@ fn flex_and_late_requests_are_served_soon_after_they_are_overdue() {
         // A slot is free every 2.5 steps, and every second one goes to the oldest.
         let bound = OVERDUE_AFTER + STEP_TIME * (5 * (older + 1) + 12);
         assert!((OVERDUE_AFTER..bound).contains(&timeline.queue_time().unwrap()) && timeline.preemptions == 0);
+    }
+}
+
+#[test]
+fn first_come_first_served_heeds_no_tier_priority_tenant_length_or_target() {
+    let late = Pace { ttft: Some(3 * STEP_TIME), ..CONFIG.pace };
+    for pace in [CONFIG.pace, late] {
+        for mut world in worlds(Config { first_come_first_served: true, pace, ..FOUR_SLOTS }, 1 << 14) {
+            let mut ids: Vec<_> = (0..8).map(|kind| add(&mut world, &of("loud", "", request(kind, 600, 9)))).collect();
+            for pushy in [
+                Request { tier: Tier::Priority, ..request(20, 10, 5) },
+                Request { priority: -5, ..request(21, 10, 5) },
+                of("quiet", "", request(22, 10, 5)),
+            ] {
+                world.turn();
+                ids.push(add(&mut world, &pushy));
+            }
+            world.finish();
+            let timelines = || ids.iter().map(|id| &world.ended[id]);
+            assert!(timelines().is_sorted_by_key(|timeline| timeline.started), "{pace:?}");
+            assert!(timelines().is_sorted_by_key(|timeline| timeline.first_token), "{pace:?}");
+            assert!(timelines().all(|timeline| timeline.preemptions == 0));
+        }
+    }
+}
+
+#[test]
+fn the_limit_of_sequences_in_flight_counts_running_ones_and_each_new_choice() {
+    for mut world in worlds(Config { max_in_flight: Some(6), ..FOUR_SLOTS }, 1 << 14) {
+        (0..5).for_each(|kind| _ = add(&mut world, &request(kind, 10, 40)));
+        world.turn();
+        let two_choices = Request { seeds: vec![1, 2], ..request(7, 10, 5) };
+        assert_eq!(world.add(&two_choices, 5), Err(Refusal::QueueFull { waiting: 1 }));
+        add(&mut world, &request(8, 10, 5));
+        assert_eq!(world.add(&request(9, 10, 5), 5), Err(Refusal::QueueFull { waiting: 2 }));
+        world.finish();
+        add(&mut world, &two_choices);
     }
 }

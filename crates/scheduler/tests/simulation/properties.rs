@@ -86,6 +86,7 @@ fn setup() -> impl Strategy<Value = (Config, CacheShape)> {
             pace,
             keep_context,
             speculation,
+            ..Config::default()
         },
     );
     (config, cache())

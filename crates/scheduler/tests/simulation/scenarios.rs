@@ -11,6 +11,8 @@ pub const CONFIG: Config = Config {
     max_running: 16,
     step_tokens: 128,
     max_queue: 1000,
+    max_in_flight: None,
+    first_come_first_served: false,
     prefix_caching: true,
     pace: Pace { ttft: None, tokens_per_second: None, reject: false },
     keep_context: Duration::ZERO,

@@ -87,8 +87,8 @@ impl Generation {
         let presentation = Presentation {
             model: model.to_owned(),
             stream: fields.flag("stream")?,
-            usage_chunk: stream_options.flag("include_usage")?,
-            usage_on_every_chunk: stream_options.flag("continuous_usage_stats")?,
+            usage_chunk: stream_options.flag("include_usage")? || service.api.force_usage,
+            usage_on_every_chunk: stream_options.flag("continuous_usage_stats")? || service.api.force_usage,
             echo: ask.echo,
             token_ids: fields.flag("return_token_ids")?,
             token_timings: fields.flag("token_timings")?,
@@ -144,6 +144,7 @@ fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Re
         let usual = ask.default_max_tokens.or(service.text.defaults.max_tokens);
         (names[names.len() - 1], usual.unwrap_or(room).min(room).max(*allowed.start()))
     });
+    let max_tokens = max_tokens.min(service.text.defaults.max_tokens_limit.unwrap_or(usize::MAX));
     if max_tokens > room {
         let message = format!(
             "the prompt has {prompt_len} tokens and {name} adds {max_tokens}; this model takes {context_len} in all (--max-model-len)"

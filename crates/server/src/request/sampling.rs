@@ -22,8 +22,8 @@ pub fn sampling(fields: &Fields, service: &Service, logprobs: Option<usize>) -> 
             .filter(|biases| !biases.is_empty())
             .map(Into::into),
         repetition_penalty: fields.number("repetition_penalty", 0.001..=1000.0)?.unwrap_or(defaults.repetition_penalty),
-        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(defaults.frequency_penalty),
+        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(defaults.presence_penalty),
         temperature: fields.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature),
         min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(defaults.min_p),
         top_k: fields.integer("top_k", -1..=MAX_COUNT as i128)?.map_or(defaults.top_k, |top_k| top_k.max(0) as usize),
@@ -72,7 +72,8 @@ pub fn output_rules(
     Ok(OutputRules {
         stop_strings: stop_strings(fields, dialect.stop)?,
         include_stop: fields.flag("include_stop_str_in_output")? | fields.flag("no_stop_trim")?,
-        show_control_tokens: fields.boolean("skip_special_tokens")? == Some(false),
+        show_control_tokens: fields.boolean("skip_special_tokens")?.or(service.text.defaults.skip_special_tokens)
+            == Some(false),
         min_tokens: fields.count("min_tokens", 0..=max_tokens)?.unwrap_or(0),
         stop_tokens,
         eos_tokens,

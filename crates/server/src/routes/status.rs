@@ -40,13 +40,16 @@ pub async fn version() -> Json<Value> {
     Json(json!({"version": env!("CARGO_PKG_VERSION")}))
 }
 
-pub async fn openapi(State(service): Shared) -> Json<Value> {
+pub async fn openapi(State(service): Shared) -> Result<Json<Value>, ApiError> {
+    if service.api.hide_openapi {
+        return Err(ApiError::not_found("this server does not describe its API (--disable-fastapi-docs)".to_owned()));
+    }
     let mut description: Value = serde_json::from_str(include_str!("../../openapi.json")).expect("valid JSON");
     description["info"]["version"] = env!("CARGO_PKG_VERSION").into();
     let schemas = &mut description["components"]["schemas"];
     schemas["ModelName"]["enum"] = json!(service.model.names);
     schemas["TokenId"]["maximum"] = (service.model.vocab_size - 1).into();
-    Json(description)
+    Ok(Json(description))
 }
 
 pub async fn metrics(State(service): Shared) -> impl IntoResponse {
