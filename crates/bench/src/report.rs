@@ -1,6 +1,6 @@
 //! A whole result, as `--json` stores it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use paceline_core::read_text_file;
@@ -36,6 +36,9 @@ pub struct Report {
     pub runs: Vec<Run>,
     /// A Paceline server's step costs and settings, which `plan` reads.
     pub scheduler: Option<Value>,
+    /// Where a stored result was read from.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 /// What was measured. `None` where the server does not say.
@@ -95,7 +98,8 @@ impl Report {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Self::from_json(read_json(path)?).with_context(|| format!("cannot use {}", path.display()))
+        let report = Self::from_json(read_json(path)?).with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self { file: Some(path.into()), ..report })
     }
 
     pub fn from_json(json: Value) -> Result<Self> {

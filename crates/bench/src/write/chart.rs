@@ -1,5 +1,6 @@
 //! Line charts as SVG, which need no script.
 
+use super::names::numbered_if_alike;
 use crate::text::{printable, short};
 
 const WIDTH: f64 = 640.0;
@@ -10,6 +11,7 @@ const BOTTOM: f64 = 340.0;
 const LEGEND_TOP: f64 = 402.0;
 const LEGEND_ROW: f64 = 19.0;
 const LEGEND_CHARS: usize = 84;
+const LABEL_CHAR_WIDTH: f64 = 6.0;
 /// Readable on light and on dark.
 pub const COLORS: [&str; 8] = ["#3b6ff0", "#e0761b", "#12a090", "#a35fe0", "#d9457a", "#7d9a1f", "#2aa3d6", "#9a7b52"];
 pub const INK: &str = "#768194";
@@ -30,7 +32,7 @@ pub struct Axis {
 
 pub struct Series {
     pub name: String,
-    pub color: &'static str,
+    pub color: String,
     pub dashed: bool,
     pub points: Vec<Point>,
 }
@@ -39,6 +41,8 @@ pub struct Point {
     pub x: f64,
     pub y: f64,
     pub label: String,
+    /// Its figures are not to be trusted.
+    pub hollow: bool,
 }
 
 /// Round values, from the first of which to the last an axis runs.
@@ -101,43 +105,62 @@ impl Chart {
         let mut legend = (0..).map(|row| LEGEND_TOP + LEGEND_ROW * f64::from(row));
         let mut draw = |name: &str, points: String, style: String| {
             let y = legend.next().unwrap_or_default();
-            let name: String = name.chars().take(LEGEND_CHARS).collect();
             let line =
                 |points: &str| format!(r#"<polyline points="{points}" fill="none" stroke-linejoin="round" {style}/>"#);
             line(&points)
                 + &line(&format!("{LEFT},{0} {1},{0}", y - 4.0, LEFT + 24.0))
-                + &text(LEFT + 32.0, y, "start", &name)
+                + &text(LEFT + 32.0, y, "start", name)
         };
         if self.front.len() > 1 {
             let style = format!(r#"stroke="{INK}" stroke-opacity=".22" stroke-width="11" stroke-linecap="round""#);
             parts.push(draw("the Pareto front", path(&mut self.front.iter().copied()), style));
         }
-        let mut labelled: Vec<(f64, f64)> = Vec::new();
-        for Series { name, color, dashed, points } in &self.series {
+        let legends = numbered_if_alike(self.series.iter().map(|series| shortened(&series.name)).collect());
+        let mut labelled: Vec<(f64, f64, f64)> = Vec::new();
+        for (Series { name, color, dashed, points }, legend) in self.series.iter().zip(&legends) {
             let style = format!(
                 r#"stroke="{color}" stroke-width="2"{}"#,
                 if *dashed { r#" stroke-dasharray="6 4""# } else { "" }
             );
-            parts.push(draw(name, path(&mut points.iter().map(|point| (point.x, point.y))), style));
+            parts.push(draw(legend, path(&mut points.iter().map(|point| (point.x, point.y))), style));
             for point in points {
                 let ((x, y), (own_x, own_y)) = (place(point.x, point.y), (short(point.x), short(point.y)));
                 let tip =
                     escape(&format!("{name}, {}: {own_x} {}; {own_y} {}", point.label, self.x.label, self.y.label));
+                let ring = if point.hollow { format!(r#" fill-opacity="0" stroke="{color}""#) } else { String::new() };
                 parts.push(format!(
-                    r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" fill="{color}"><title>{tip}</title></circle>"#
+                    r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" fill="{color}"{ring}><title>{tip}</title></circle>"#
                 ));
-                if labelled.iter().all(|other| (other.0 - x).abs() > 56.0 || (other.1 - y).abs() > 13.0) {
-                    let (shift, anchor) = if x > RIGHT - 60.0 { (-6.0, "end") } else { (6.0, "start") };
+                let width = LABEL_CHAR_WIDTH * (point.label.chars().count() + 2) as f64;
+                let (left, shift, anchor) =
+                    if x + width > RIGHT { (x - width, -6.0, "end") } else { (x, 6.0, "start") };
+                if labelled.iter().all(|&(from, to, at)| left > to || left + width < from || (at - y).abs() > 13.0) {
                     parts.push(format!(
                         r#"<g font-size="11" fill="{color}">{}</g>"#,
                         text(x + shift, y - 7.0, anchor, &point.label)
                     ));
-                    labelled.push((x, y));
+                    labelled.push((left, left + width, y));
                 }
             }
         }
         picture(WIDTH, legend.next().unwrap_or_default() - 6.0, &parts)
     }
+}
+
+/// After the chosen colours, hues that are a golden angle apart, so that none comes twice.
+pub fn color(number: usize) -> String {
+    let hue = (137.508 * number as f64) % 360.0;
+    COLORS.get(number).map_or_else(|| format!("hsl({hue:.0}, 55%, 45%)"), |&color| color.into())
+}
+
+/// Names tend to differ at their ends, so the middle goes.
+fn shortened(name: &str) -> String {
+    let chars: Vec<char> = name.chars().collect();
+    if chars.len() <= LEGEND_CHARS {
+        return name.into();
+    }
+    let head = LEGEND_CHARS / 3;
+    chars[..head].iter().chain(&['…']).chain(&chars[chars.len() - (LEGEND_CHARS - head - 1)..]).collect()
 }
 
 pub fn picture(width: f64, height: f64, parts: &[String]) -> String {

@@ -4,29 +4,33 @@ use std::io::Write;
 
 use anyhow::Result;
 
-use super::chart::{Axis, COLORS, Chart, Point, Series};
+use super::chart::{Axis, Chart, Point, Series, color};
+use super::names;
 use crate::report::Report;
 use crate::summary::Run;
+
+/// A run that loses more of its requests looks fast because the server did only a part of the work.
+const MOST_FAILED_SHARE: f64 = 0.1;
 
 /// One result's runs of one shape and one kind of load, lightest first.
 struct Curve<'a> {
     report: &'a Report,
     name: String,
-    color: &'static str,
+    color: String,
     runs: Vec<&'a Run>,
 }
 
 fn curves<'a>(reports: &[&'a Report]) -> Vec<Curve<'a>> {
     let mut curves: Vec<Curve> = Vec::new();
-    for report in reports {
+    for (report, title) in reports.iter().zip(names::of(reports)) {
         let mut runs: Vec<&Run> = report.runs.iter().filter(|run| run.completed > 0).collect();
         runs.sort_by(|a, b| (&a.shape, &a.load).cmp(&(&b.shape, &b.load)).then(load(a).total_cmp(&load(b))));
         for group in runs.chunk_by(|a, b| (&a.shape, &a.load) == (&b.shape, &b.load)) {
-            let mut name = format!("{}, {}", report.title(), group[0].shape);
+            let mut name = format!("{title}, {}", group[0].shape);
             if runs.iter().any(|run| run.load != group[0].load) {
                 name += &format!(", {}", group[0].load);
             }
-            curves.push(Curve { report, name, color: COLORS[curves.len() % COLORS.len()], runs: group.into() });
+            curves.push(Curve { report, name, color: color(curves.len()), runs: group.into() });
         }
     }
     curves
@@ -36,16 +40,24 @@ fn load(run: &Run) -> f64 {
     run.rate.unwrap_or(run.concurrency as f64)
 }
 
+fn has_failed(run: &Run) -> bool {
+    run.errors as f64 > MOST_FAILED_SHARE * (run.completed + run.errors) as f64
+}
+
+fn labelled(run: &Run, (x, y): (f64, f64)) -> Point {
+    let mut label = run.label.clone();
+    if has_failed(run) {
+        label += &format!(", {} of {} failed", run.errors, run.completed + run.errors);
+    }
+    Point { x, y, label, hollow: has_failed(run) }
+}
+
 fn series(curves: &[Curve], point: impl Fn(&Run) -> Option<(f64, f64)>) -> Vec<Series> {
     let of_curve = |curve: &Curve| Series {
         name: curve.name.clone(),
-        color: curve.color,
+        color: curve.color.clone(),
         dashed: curve.report.prediction || curve.report.is_broken(),
-        points: curve
-            .runs
-            .iter()
-            .filter_map(|run| point(run).map(|(x, y)| Point { x, y, label: run.label.clone() }))
-            .collect(),
+        points: curve.runs.iter().filter_map(|run| Some(labelled(run, point(run)?))).collect(),
     };
     curves.iter().map(of_curve).filter(|series| !series.points.is_empty()).collect()
 }
@@ -53,13 +65,14 @@ fn series(curves: &[Curve], point: impl Fn(&Run) -> Option<(f64, f64)>) -> Vec<S
 pub fn pareto(reports: &[&Report]) -> Chart {
     let (curves, point) =
         (curves(reports), |run: &Run| Some((run.user_tokens_per_second.p50?, run.tokens_per_second_per_gpu)));
-    // Neither a broken model nor a prediction sets the bar.
+    // No broken model, prediction or failed run sets the bar.
     let sound = curves.iter().filter(|curve| !curve.report.is_broken() && !curve.report.prediction);
+    let runs = sound.flat_map(|curve| &curve.runs).filter(|run| !has_failed(run));
     Chart {
         title: "Each user's speed against throughput",
         x: Axis { label: "tokens/s for each user", logarithmic: false },
         y: Axis { label: "tokens/s for each GPU or CPU server", logarithmic: false },
-        front: front(sound.flat_map(|curve| &curve.runs).filter_map(|run| point(run)).collect()),
+        front: front(runs.filter_map(|run| point(run)).collect()),
         series: series(&curves, point),
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::chart::escape;
 use super::facts::{self, PREDICTION};
-use super::{curves, table, timeline};
+use super::{curves, names, table, timeline};
 use crate::report::Report;
 use crate::summary::Run;
 
@@ -19,7 +19,7 @@ const HEAD: &str = r#"<!doctype html>
 
 pub fn write(reports: &[&Report], out: &mut dyn Write) -> Result<()> {
     writeln!(out, "{HEAD}\n<style>\n{}</style>", include_str!("report.css"))?;
-    let titles: Vec<String> = reports.iter().map(|report| report.title()).collect();
+    let titles = names::of(reports);
     writeln!(
         out,
         "<header><h1>Paceline report</h1><p>{}</p></header>\n<div class=\"charts\">",
@@ -29,13 +29,13 @@ pub fn write(reports: &[&Report], out: &mut dyn Write) -> Result<()> {
         writeln!(out, "<figure>{}</figure>", chart.svg())?;
     }
     writeln!(out, "</div>")?;
-    reports.iter().try_for_each(|report| section(report, out))?;
+    reports.iter().zip(&titles).try_for_each(|(report, title)| section(report, title, out))?;
     Ok(writeln!(out, "</html>")?)
 }
 
-fn section(report: &Report, out: &mut dyn Write) -> Result<()> {
+fn section(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
     let class = if report.is_broken() { " class=\"broken\"" } else { "" };
-    writeln!(out, "<section{class}><h2>{}</h2><p>{}</p>", escape(&report.title()), escape(&facts::stamp(report)))?;
+    writeln!(out, "<section{class}><h2>{}</h2><p>{}</p>", escape(title), escape(&facts::stamp(report)))?;
     if report.prediction {
         writeln!(out, "<p class=\"prediction\">{}</p>", escape(PREDICTION))?;
     }

@@ -5,6 +5,7 @@ mod csv;
 mod curves;
 mod facts;
 mod html;
+mod names;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -93,7 +94,8 @@ impl Output<'_> {
             writing.with_context(|| format!("cannot write {} ({flag})", path.display()))
         };
         let written: Vec<Result<()>> = self.flags.files().map(write_file).collect();
-        let text: Vec<String> = reports.iter().map(|report| table::text(report)).collect();
+        let text: Vec<String> =
+            reports.iter().zip(names::of(&reports)).map(|(report, name)| table::text(report, name)).collect();
         match std::io::stdout().write_all(text.join("\n").as_bytes()) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
             _ => written.into_iter().collect(),

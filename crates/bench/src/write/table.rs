@@ -79,8 +79,8 @@ pub fn heading(report: &Report, runs: &[Run]) -> String {
     format!("{kind} for {}: a mean of {input} tokens in and {output} out", runs[0].shape)
 }
 
-pub fn text(report: &Report) -> String {
-    let mut lines = vec![report.title(), facts::stamp(report)];
+pub fn text(report: &Report, name: String) -> String {
+    let mut lines = vec![name, facts::stamp(report)];
     lines.extend(report.prediction.then(|| PREDICTION.into()));
     for runs in by_shape(report) {
         lines.extend([String::new(), heading(report, runs)]);

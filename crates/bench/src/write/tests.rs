@@ -37,7 +37,8 @@ fn text_stays_text_in_every_format() {
     let page = written(html::write, &[&sample(), &report]);
     assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && page.matches("<section").count() == 2);
     assert!(
-        !written(curves::write_picture, &[&report]).contains("<script") && !table::text(&report).contains('\u{1b}')
+        !written(curves::write_picture, &[&report]).contains("<script")
+            && !table::text(&report, report.title()).contains('\u{1b}')
     );
     assert!(written(csv::write, &[&report]).lines().nth(1).unwrap().starts_with("'=1+1;'@x [2J"));
 }
@@ -46,4 +47,39 @@ fn text_stays_text_in_every_format() {
 fn the_front_has_the_points_that_none_beats() {
     let points = vec![(10.0, 90.0), (50.0, 50.0), (30.0, 40.0), (20.0, 45.0), (50.0, 20.0)];
     assert_eq!(curves::front(points), [(50.0, 50.0), (10.0, 90.0)]);
+}
+
+#[test]
+fn a_run_that_lost_many_requests_is_marked_and_sets_no_bar() {
+    let chart_with = |completed, errors| {
+        let mut report = sample();
+        let fastest = &mut report.runs[1];
+        (fastest.user_tokens_per_second.p50, fastest.tokens_per_second_per_gpu) = (Some(1e6), 1e6);
+        (fastest.completed, fastest.errors) = (completed, errors);
+        curves::pareto(&[&report])
+    };
+    assert_eq!(chart_with(19, 1).front, [(1e6, 1e6)]);
+    let chart = chart_with(2, 18);
+    let honest = &chart.series[0].points[0];
+    assert_eq!(chart.front, [(honest.x, honest.y)]);
+    assert!(chart.svg().contains("2 users, 18 of 20 failed") && chart.svg().matches("fill-opacity").count() == 1);
+}
+
+#[test]
+fn overlaid_results_never_share_a_legend_or_a_colour() {
+    let stored = |label: &str, file: &str| Report { label: label.into(), file: Some(file.into()), ..sample() };
+    let legends = |reports: &[Report]| -> Vec<String> {
+        let svg = curves::pareto(&reports.iter().collect::<Vec<_>>()).svg();
+        let texts = svg.split(r#"<text x="94.0""#).skip(1).map(|rest| rest.split(['>', '<']).nth(1).unwrap());
+        texts.filter(|text| *text != "the Pareto front").map(|text| text.rsplit_once(", ").unwrap().0.into()).collect()
+    };
+    let new = Report { file: None, ..stored("m", "") };
+    assert_eq!(legends(&[stored("m", "x/a.json"), new, stored("n", "b.json")]), ["m (a.json)", "m (this run)", "n"]);
+    assert_eq!(legends(&[stored("m", "x/a.json"), stored("m", "y/a.json")]), ["m (x/a.json)", "m (y/a.json)"]);
+    assert_eq!(legends(&[stored("m", "a.json"), stored("m", "a.json")]), ["1. m", "2. m"]);
+    let long = |middle: &str| stored(&format!("{0}{middle}{0}", "x".repeat(90)), "a.json");
+    let shortened = legends(&[long("a"), long("b")]);
+    assert!(shortened[0] != shortened[1] && shortened[0].chars().count() < 90);
+
+    assert_eq!((0..40).map(super::chart::color).collect::<std::collections::HashSet<_>>().len(), 40);
 }
