@@ -115,6 +115,31 @@ def test_a_trace_is_sent_on_time_and_timed_from_when_it_was_due(tmp_path):
     assert all(each["token_ms"][0] >= each["late_ms"] for each in requests)
 
 
+@pytest.mark.parametrize("load", ["", "--concurrency 2", "--rate 50 --requests 6", "--scenario offline"])
+def test_each_turn_of_a_data_set_is_sent_once_after_the_turns_before_it(tmp_path, load):
+    recorded = [("gpt", "Welcome."), ("human", "Leeks?"), ("gpt", "In spring."), ("human", "Beans?"), ("gpt", "Later.")]
+    rows = [
+        {"conversations": [{"from": role, "value": text} for role, text in recorded]},
+        {"conversations": []},
+        {"question_id": 1, "turns": ["One.", "Two.", "Three."]},
+        {"question_id": 2, "turns": ["Alone."]},
+    ]
+    (tmp_path / "set.json").write_text(json.dumps(rows, indent=1))
+    with mocking() as mock:
+        result, text = bench(mock.url, f"{load} --output-len 3 --warmup 0 --trace", tmp_path / "set.json")
+    sent = sorted([message["content"] for message in exchange.body["messages"]] for exchange in mock.measured(3))
+    reply = " tok" * 3
+    assert sent == [
+        ["Alone."],
+        ["Leeks?"],
+        ["Leeks?", "In spring.", "Beans?"],
+        ["One."],
+        ["One.", reply, "Two."],
+        ["One.", reply, "Two.", reply, "Three."],
+    ]
+    assert result["runs"][0]["completed"] == 6 and "left out item 2: it has no user turn" in text
+
+
 def test_ctrl_c_keeps_what_was_measured(tmp_path):
     files = {kind: tmp_path / f"result.{kind}" for kind in ["json", "csv", "html", "svg"]}
     with mocking(fault=lambda number: "hang" if number > 5 else None) as mock:

@@ -57,12 +57,14 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
         return output.write(None).map(|()| Ending::Finished);
     };
     let (trace, stored_baseline) = (flags.load.read_trace()?, baseline_file.map(read_baseline).transpose()?);
+    // A run may take long, and its user should know before it that rows are missing.
+    trace.iter().flat_map(|trace| &trace.left_out).for_each(|note| eprintln!("warning: {note}"));
     let mut options = flags.server.options(find_tokenizer)?;
     options.endpoint = options.endpoint.or(stored_baseline.as_ref().map(|(_, quality)| quality.endpoint));
     if trace.as_ref().is_some_and(|trace| trace.has_messages()) {
         ensure!(
             options.endpoint != Some(Endpoint::Completions),
-            "the trace has `messages`, which need --endpoint chat"
+            "the trace has `messages` or conversations, which need --endpoint chat"
         );
         options.endpoint = Some(Endpoint::Chat);
     }

@@ -88,8 +88,10 @@ impl<'a> Experiment<'a> {
         }
         let requests = requests.unwrap_or_else(|| self.usual_requests(mix, load, duration));
         let arrivals = self.arrivals(mix, load, requests);
+        // Otherwise a user who is done early would start the trace again, in place of another's last turns.
+        let conversations = if matches!(mix, Mix::Trace(_)) { mix.conversations_for(requests) } else { usize::MAX };
         let workload = Workload::new(
-            mix.conversations(self.seed),
+            Box::new(mix.conversations(self.seed).take(conversations)),
             arrivals,
             requests,
             duration,
@@ -127,16 +129,20 @@ impl<'a> Experiment<'a> {
     }
 
     fn arrivals(&self, mix: &Mix, load: Load, requests: usize) -> Arrivals {
-        let conversations = requests.div_ceil(mix.turns());
+        let conversations = mix.conversations_for(requests);
         match (load, mix) {
             (Load::Users(users), _) => Arrivals::Closed { users },
             (Load::MultiStream, _) => Arrivals::Groups { size: QUERY_SIZE },
             (Load::Rate(rate), _) => {
-                let rate = rate / mix.turns() as f64;
+                let turns = match mix {
+                    Mix::Shape(shape) => shape.turns as f64,
+                    Mix::Trace(_) => requests as f64 / conversations as f64,
+                };
+                let rate = rate / turns;
                 Arrivals::Open(random_starts(conversations, rate, self.flags.burstiness, key_of(self.seed)))
             }
             (Load::Replay, Mix::Trace(trace)) => {
-                Arrivals::Open(trace.starts(self.flags.speed).take(requests).collect())
+                Arrivals::Open(trace.starts(self.flags.speed).take(conversations).collect())
             }
             (Load::Offline | Load::Replay, _) => Arrivals::Open(vec![Duration::ZERO; conversations].into()),
         }

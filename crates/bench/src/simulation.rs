@@ -138,6 +138,7 @@ fn token_ids(prompt: &Prompt) -> Vec<TokenId> {
     let ids = |Segment { key, tokens }| (0..tokens).map(move |at| TokenId(key.rotate_left(at as u32) as u32));
     match prompt {
         Prompt::Made(segments) => segments.iter().copied().flat_map(ids).collect(),
+        Prompt::Chat(chat) => chat.segments().flat_map(ids).collect(),
         Prompt::Text(text) => ids(Segment { key: key_of(text), tokens: prompt.tokens() }).collect(),
         Prompt::Messages(all) => ids(Segment { key: key_of(all.to_string()), tokens: prompt.tokens() }).collect(),
     }

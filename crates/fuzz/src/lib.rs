@@ -65,11 +65,11 @@ fn config(bytes: &[u8]) {
 }
 
 fn trace(bytes: &[u8]) {
-    let reading = trace::Reading { unit: None, date_order: None, output_len: 7 };
+    let reading = trace::Reading { unit: None, date_order: None, output_len: None };
     let Ok(trace) = Trace::parse("trace", &String::from_utf8_lossy(bytes), reading) else { return };
     // The slowest that `--speed` allows.
     assert!(trace.starts(1e-3).is_sorted());
-    for ask in (0..trace.requests()).map(|number| trace.ask(number)) {
+    for ask in (0..trace.conversations()).flat_map(|number| trace.conversation(number)) {
         assert!(ask.output_len > 0 && ask.prompt.tokens() < 1 << 32);
     }
 }

@@ -10,10 +10,9 @@ use serde_json::{Value, json};
 use super::parse;
 use crate::goal::Goal;
 use crate::trace::{DateOrder, Reading, TimeUnit, Trace};
-use crate::workload::{Lengths, Mix, Shape};
+use crate::workload::{Lengths, Mix, Shape, USUAL_OUTPUT};
 
 const USUAL_INPUT: usize = 128;
-const USUAL_OUTPUT: usize = 64;
 
 #[derive(Args)]
 #[command(next_help_heading = "Load")]
@@ -63,7 +62,8 @@ pub struct LoadFlags {
     #[arg(long, value_parser = parse::time, value_name = "TIME", help_heading = "Shape")]
     pause: Option<Duration>,
 
-    /// Replay a request log, JSON Lines of prompts, or a CSV of times and lengths; another load takes only its requests
+    /// Replay a request log, prompts or conversations (ShareGPT, MT-Bench) in JSON, or a CSV of times and lengths;
+    /// another load takes only its requests
     #[arg(long, value_name = "FILE", help_heading = "Trace")]
     #[arg(conflicts_with_all = ["preset", "input_len", "shared_prefix", "turns", "pause"])]
     pub trace: Option<PathBuf>,
@@ -103,7 +103,7 @@ impl LoadFlags {
         let reading = Reading {
             unit: self.time_unit,
             date_order: self.date_order,
-            output_len: self.output_len.map_or(USUAL_OUTPUT, |lengths| lengths.most),
+            output_len: self.output_len.map(|lengths| lengths.most),
         };
         self.trace.as_deref().map(|path| Trace::read(path, reading).map(Arc::new)).transpose()
     }

@@ -12,7 +12,7 @@ use super::reply::Reply;
 use super::{Target, queue};
 use crate::experiment::Driver;
 use crate::record::{Observed, Outcome, Record, ms};
-use crate::workload::{Ask, Prompt, Workload};
+use crate::workload::{Ask, Conversation, Prompt, Workload};
 
 const SCRAPE_EVERY: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_millis(50);
@@ -43,7 +43,7 @@ impl Driver for HttpDriver<'_> {
         let (end_watching, ended) = watch::channel(false);
         let depths = runtime.spawn(watch_queue(Arc::clone(&self.target), ended.clone()));
         let lags = runtime.spawn(watch_lag(ended));
-        let (report, reports) = mpsc::channel();
+        let (report, reports) = mpsc::channel::<(Exchange, Conversation)>();
         let (start, mut exchanges) = (Instant::now(), Vec::new());
         while !workload.is_done() && (workload.in_flight() > 0 || !self.is_interrupted()) {
             while !self.is_interrupted()
@@ -54,9 +54,14 @@ impl Driver for HttpDriver<'_> {
                 runtime.spawn(async move { _ = report.send((sending.await, due.rest)) });
             }
             let next = workload.next_due().filter(|_| !self.is_interrupted());
-            if let Ok((exchange, rest)) =
+            if let Ok((exchange, mut rest)) =
                 reports.recv_timeout(next.map_or(TICK, |at| at.saturating_sub(start.elapsed()).min(TICK)))
             {
+                if let Prompt::Chat(earlier) = &exchange.ask.prompt
+                    && let Some(Ask { prompt: Prompt::Chat(next), .. }) = rest.front_mut()
+                {
+                    next.follow(earlier, &exchange.reply.text);
+                }
                 workload.ended(rest, exchange.ended - start, exchange.error.is_some());
                 exchanges.push(exchange);
                 bar.inc(1);
@@ -119,6 +124,7 @@ async fn exchange(target: Arc<Target>, ask: Ask, run_key: u64, due: Instant, sto
         Prompt::Made(segments) => Content::Text(&target.lexicon.text(segments, run_key)),
         Prompt::Text(text) => Content::Text(text),
         Prompt::Messages(messages) => Content::Messages(messages),
+        Prompt::Chat(chat) => Content::Messages(&chat.messages()),
     };
     let (sent, mut reply) = (Instant::now(), Reply::default());
     let (outcome, error) = match unless(stop, target.send(content, ask.output_len, run_key, &mut reply)).await {

@@ -1,14 +1,16 @@
-//! JSON Lines: our request log, prompts, batch files and Mooncake's traces.
+//! JSON Lines or a JSON list: our request log, prompts, conversations, batch files and Mooncake's traces.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::columns::Column;
+use super::left_out::LeftOut;
 use super::numbers::token_count;
 use super::times::Times;
-use super::{Input, Parsed, Row, TimeUnit};
+use super::{Input, Parsed, Row, TimeUnit, conversations};
 use crate::flags::parse::MOST_TOKENS;
 use crate::text::{count_of, excerpt};
 use crate::workload::{Prompt, Segment, key_of};
@@ -20,31 +22,50 @@ const HASH_BLOCK: usize = 512;
 const UNIX_SECONDS: u64 = 1_000_000_000;
 
 pub fn parse(text: &str) -> Result<Parsed> {
-    let entries: Box<dyn Iterator<Item = (usize, serde_json::Result<Value>)>> = if text.trim_start().starts_with('[') {
-        let all: Vec<Value> = serde_json::from_str(text).context("it is not JSON")?;
-        Box::new((1..).zip(all.into_iter().map(Ok)))
-    } else {
-        let lines = (1..).zip(text.lines()).map(|(number, line)| (number, line.trim_start_matches('\u{feff}').trim()));
-        Box::new(lines.filter(|(_, line)| !line.is_empty()).map(|(number, line)| (number, serde_json::from_str(line))))
-    };
+    let (unit, entries) = entries(text)?;
     let is_request_log = text.contains("\"arrived_unix_ms\"");
-    let mut times = Times { cells: vec![], lines: vec![], unit: None, decimal: Some('.'), from_spreadsheet: false };
-    let (mut rows, mut broken, mut untimed, mut is_mooncake) = (Vec::new(), 0, None, true);
+    let mut times = Times {
+        cells: vec![],
+        lines: vec![],
+        line_unit: unit,
+        unit: None,
+        decimal: Some('.'),
+        from_spreadsheet: false,
+    };
+    let mut left_out = LeftOut::new(unit);
+    let mut rows = Vec::new();
+    let mut untimed = None;
+    let mut is_mooncake = true;
+    let mut late_starts = 0;
     for (line, entry) in entries {
-        let entry = match entry {
+        let entry = match serde_json::from_str(entry) {
             Ok(Value::Object(entry)) => entry,
-            Ok(_) => bail!("line {line} is not a JSON object"),
+            Ok(_) => bail!("{unit} {line} is not a JSON object"),
             // A crash or a full disk cuts a log's line short.
             Err(_) if is_request_log => {
-                broken += 1;
+                left_out.add(line, "it is a broken line of the request log");
                 continue;
             }
-            Err(error) => bail!("line {line} is not JSON, from column {} on", error.column()),
+            Err(error) => bail!("{unit} {line} is not JSON, from column {} on", error.column()),
         };
-        rows.push(
-            row(entry.get("body").and_then(Value::as_object).unwrap_or(&entry))
-                .with_context(|| format!("line {line}"))?,
-        );
+        let body = entry.get("body").and_then(Value::as_object).unwrap_or(&entry);
+        let place = || format!("{unit} {line}");
+        let input = match (input(body).with_context(place)?, conversations::read(body)) {
+            (Some(input), _) => input,
+            (None, Some(Ok(recorded))) => {
+                late_starts += usize::from(recorded.began_with_assistant);
+                Input::Turns(recorded.turns.into())
+            }
+            // Public data sets have a few such rows, which should not cost the rest.
+            (None, Some(Err(error))) => {
+                left_out.add(line, &error.to_string());
+                continue;
+            }
+            (None, None) => {
+                bail!("{unit} {line}: it has no `prompt`, `messages`, `conversations`, `turns` or `input_length`")
+            }
+        };
+        rows.push(Row { input, output_len: count(body, Column::Output).with_context(place)? });
         let Some((column, _, time)) = field(&entry, |column| matches!(column, Column::Time(_) | Column::Date)) else {
             untimed.get_or_insert(line);
             continue;
@@ -55,11 +76,23 @@ pub fn parse(text: &str) -> Result<Parsed> {
         times.lines.push(line);
     }
     if let (Some(line), Some(timed)) = (untimed, times.lines.first()) {
-        bail!("line {line} has no time, though line {timed} has one");
+        bail!("{unit} {line} has no time, though {unit} {timed} has one");
     }
     times.unit = times.unit.or(is_mooncake.then_some(TimeUnit::Ms));
-    let notes = (broken > 0).then(|| format!("left out {} of the request log", count_of(broken, "broken line")));
-    Ok(Parsed { rows, times: untimed.is_none().then_some(times), notes: notes.into_iter().collect() })
+    let notes = (late_starts > 0).then(|| {
+        format!("in {}, the assistant's words before the first user turn are not sent", count_of(late_starts, "row"))
+    });
+    Ok(Parsed { rows, times: untimed.is_none().then_some(times), left_out, notes: notes.into_iter().collect() })
+}
+
+/// What the entries are called, and the number and text of each. Parsing them one by one keeps memory low.
+fn entries(text: &str) -> Result<(&'static str, Vec<(usize, &str)>)> {
+    if text.trim_start().starts_with('[') {
+        let items: Vec<&RawValue> = serde_json::from_str(text).context("it is not JSON")?;
+        return Ok(("item", (1..).zip(items.into_iter().map(RawValue::get)).collect()));
+    }
+    let lines = (1..).zip(text.lines()).map(|(number, line)| (number, line.trim_start_matches('\u{feff}').trim()));
+    Ok(("line", lines.filter(|(_, line)| !line.is_empty()).collect()))
 }
 
 fn field(entry: &Map<String, Value>, wanted: impl Fn(Column) -> bool) -> Option<(Column, &str, &Value)> {
@@ -68,36 +101,36 @@ fn field(entry: &Map<String, Value>, wanted: impl Fn(Column) -> bool) -> Option<
     known.filter(|&(column, ..)| wanted(column)).min_by_key(|&(_, key, _)| Column::vagueness(key))
 }
 
-fn row(entry: &Map<String, Value>) -> Result<Row> {
-    let count = |meaning| {
-        let found = field(entry, |column| column == meaning);
-        // A `response` or an `output` may hold text.
-        let Some((_, key, value)) = found.filter(|(_, key, value)| value.is_number() || Column::vagueness(key) < 2)
-        else {
-            return Ok(None);
-        };
-        let tokens = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).and_then(token_count);
-        tokens.map(Some).with_context(|| {
-            let (key, value) = (excerpt(key), excerpt(&value.to_string()));
-            format!("{key} is {value}, which is not a whole number of tokens from 0 to {MOST_TOKENS}")
-        })
+fn count(entry: &Map<String, Value>, meaning: Column) -> Result<Option<usize>> {
+    let found = field(entry, |column| column == meaning);
+    // A `response` or an `output` may hold text.
+    let Some((_, key, value)) = found.filter(|(_, key, value)| value.is_number() || Column::vagueness(key) < 2) else {
+        return Ok(None);
     };
-    let text = TEXT_KEYS.iter().find_map(|key| entry.get(*key)?.as_str());
-    let ids = entry.get("prompt").and_then(Value::as_array).filter(|ids| ids.iter().all(Value::is_u64));
-    let input = if let Some(messages) = entry.get("messages").filter(|messages| messages.is_array()) {
-        Input::Given(Prompt::Messages(Arc::new(messages.clone())))
-    } else if let Some(text) = text {
+    let tokens = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).and_then(token_count);
+    tokens.map(Some).with_context(|| {
+        let (key, value) = (excerpt(key), excerpt(&value.to_string()));
+        format!("{key} is {value}, which is not a whole number of tokens from 0 to {MOST_TOKENS}")
+    })
+}
+
+/// That of a row which is one request.
+fn input(entry: &Map<String, Value>) -> Result<Option<Input>> {
+    let list = |key| entry.get(key).and_then(Value::as_array);
+    if let Some(messages) = list("messages") {
+        let as_given = || Input::Given(Prompt::Messages(Arc::new(messages.clone().into())));
+        return Ok(conversations::are_api_messages(messages).then(as_given));
+    }
+    if let Some(text) = TEXT_KEYS.iter().find_map(|key| entry.get(*key)?.as_str()) {
         ensure!(!text.is_empty(), "the prompt is empty");
-        Input::Given(Prompt::Text(text.into()))
-    } else {
-        let tokens = count(Column::Input)?.or(ids.map(Vec::len));
-        let tokens = tokens.context("it has no `prompt`, `messages` or `input_length`")?;
-        match entry.get("hash_ids").and_then(Value::as_array) {
-            Some(hashes) => Input::Tokens { tokens: tokens.max(1), shared: blocks(hashes, tokens) },
-            None => Input::of_lengths(tokens, count(Column::Cached)?.unwrap_or(0)),
-        }
-    };
-    Ok(Row { input, output_len: count(Column::Output)? })
+        return Ok(Some(Input::Given(Prompt::Text(text.into()))));
+    }
+    let ids = list("prompt").filter(|ids| ids.iter().all(Value::is_u64));
+    let Some(tokens) = count(entry, Column::Input)?.or(ids.map(Vec::len)) else { return Ok(None) };
+    Ok(Some(match list("hash_ids") {
+        Some(hashes) => Input::Tokens { tokens: tokens.max(1), shared: blocks(hashes, tokens) },
+        None => Input::of_lengths(tokens, count(entry, Column::Cached)?.unwrap_or(0)),
+    }))
 }
 
 fn blocks(hashes: &[Value], tokens: usize) -> Vec<Segment> {

@@ -1,9 +1,12 @@
-//! Recorded traffic: our request log, JSON Lines of prompts, or a table of times and lengths.
+//! Recorded traffic: our request log, prompts or conversations in JSON, or a table of times and lengths.
 
 mod columns;
+mod conversations;
 mod dates;
 mod json;
+mod left_out;
 mod numbers;
+mod rows;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -11,16 +14,18 @@ mod times;
 
 use std::io::ErrorKind;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use paceline_core::read_text_file;
 
 pub use self::dates::DateOrder;
+use self::left_out::LeftOut;
 pub use self::times::TimeUnit;
 use self::times::Times;
 use crate::text::{count_of, short};
-use crate::workload::{Ask, Prompt, Segment, key_of};
+use crate::workload::{Ask, Chat, Conversation, Prompt, Role, Segment, Turn, USUAL_OUTPUT, estimated_tokens, key_of};
 
 /// What the flags say of a trace.
 #[derive(Clone, Copy)]
@@ -28,7 +33,7 @@ pub struct Reading {
     pub unit: Option<TimeUnit>,
     pub date_order: Option<DateOrder>,
     /// For rows that give none.
-    pub output_len: usize,
+    pub output_len: Option<usize>,
 }
 
 pub struct Trace {
@@ -37,7 +42,10 @@ pub struct Trace {
     rows: Vec<Row>,
     /// Seconds since the first arrival; empty if the file has no times.
     starts: Vec<f64>,
+    requests: usize,
     pub notes: Vec<String>,
+    /// Those of the notes that name rows which are not replayed.
+    pub left_out: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +57,7 @@ struct Row {
 #[derive(Clone, Debug, PartialEq)]
 enum Input {
     Given(Prompt),
+    Turns(Arc<[Turn]>),
     /// A length, which starts with what it shares with other rows.
     Tokens {
         tokens: usize,
@@ -57,6 +66,13 @@ enum Input {
 }
 
 impl Input {
+    fn requests(&self) -> usize {
+        match self {
+            Self::Turns(turns) => turns.iter().filter(|turn| turn.role == Role::User).count(),
+            _ => 1,
+        }
+    }
+
     /// The cached tokens of all rows are taken to be the start of one text.
     fn of_lengths(tokens: usize, cached: usize) -> Self {
         let shared = (cached > 0).then(|| Segment { key: key_of("cached"), tokens: cached.min(tokens) });
@@ -68,6 +84,7 @@ impl Input {
 struct Parsed {
     rows: Vec<Row>,
     times: Option<Times>,
+    left_out: LeftOut,
     notes: Vec<String>,
 }
 
@@ -90,11 +107,13 @@ impl Trace {
         if text.contains('\0') {
             bail!("it is not text: unpack an archive, save a workbook as CSV, and UTF-16 with its byte order mark");
         }
-        let Parsed { mut rows, times, mut notes } =
+        let Parsed { mut rows, times, left_out, mut notes } =
             if is_json(text) { json::parse(text)? } else { table::parse(text)? };
-        ensure!(!rows.is_empty(), "it has no requests");
+        let left_out: Vec<String> = left_out.notes().collect();
+        ensure!(!rows.is_empty(), "{}", [&["it has no requests".into()], &left_out[..]].concat().join("; "));
+        notes.extend_from_slice(&left_out);
         // Failed and cancelled requests have no output, but they arrived all the same.
-        rows.iter_mut().for_each(|row| row.output_len = Some(row.output_len.unwrap_or(reading.output_len).max(1)));
+        rows.iter_mut().for_each(|row| row.output_len = row.output_len.or(reading.output_len).map(|len| len.max(1)));
         let mut starts = Vec::new();
         let mut span = "with no times".into();
         if let Some(times) = times {
@@ -103,12 +122,31 @@ impl Trace {
             (starts, rows) = timed.into_iter().unzip();
             span = format!("over {} s", short(starts[starts.len() - 1]));
         }
-        notes.insert(0, format!("{name} has {} {span}", count_of(rows.len(), "request")));
-        Ok(Self { name: name.into(), rows, starts, notes })
+        let requests = rows.iter().map(|row| row.input.requests()).sum();
+        if requests > rows.len() {
+            span = format!("in {} {span}", count_of(rows.len(), "conversation"));
+        }
+        notes.insert(0, format!("{name} has {} {span}", count_of(requests, "request")));
+        Ok(Self { name: name.into(), rows, starts, requests, notes, left_out })
     }
 
     pub fn requests(&self) -> usize {
+        self.requests
+    }
+
+    pub fn conversations(&self) -> usize {
         self.rows.len()
+    }
+
+    /// How many conversations it takes to send this many requests.
+    pub fn conversations_for(&self, requests: usize) -> usize {
+        let mut missing = requests % self.requests;
+        let is_needed = |row: &&Row| {
+            let is_short = missing > 0;
+            missing = missing.saturating_sub(row.input.requests());
+            is_short
+        };
+        requests / self.requests * self.rows.len() + self.rows.iter().take_while(is_needed).count()
     }
 
     pub fn has_times(&self) -> bool {
@@ -116,7 +154,7 @@ impl Trace {
     }
 
     pub fn has_messages(&self) -> bool {
-        self.rows.iter().any(|row| matches!(row.input, Input::Given(Prompt::Messages(_))))
+        self.rows.iter().any(|row| matches!(row.input, Input::Given(Prompt::Messages(_)) | Input::Turns(_)))
     }
 
     pub fn shares_prefixes(&self) -> bool {
@@ -128,21 +166,33 @@ impl Trace {
     }
 
     /// Numbers past the end start the trace again.
-    pub fn ask(&self, number: usize) -> Ask {
+    pub fn conversation(&self, number: usize) -> Conversation {
         let row = &self.rows[number % self.rows.len()];
         let prompt = match &row.input {
             Input::Given(prompt) => prompt.clone(),
+            Input::Turns(turns) => return chat_requests(turns, row.output_len),
             Input::Tokens { tokens, shared } => {
                 let own = tokens.saturating_sub(shared.iter().map(|segment| segment.tokens).sum());
                 Prompt::Made([shared.as_slice(), &[Segment { key: key_of(number), tokens: own }]].concat())
             }
         };
-        Ask { prompt, output_len: row.output_len.unwrap_or(1), pause: Duration::ZERO }
+        [Ask { prompt, output_len: row.output_len.unwrap_or(USUAL_OUTPUT), pause: Duration::ZERO }].into()
     }
+}
+
+/// Without an `output_len`, each asks for as many tokens as its recorded reply has.
+fn chat_requests(turns: &Arc<[Turn]>, output_len: Option<usize>) -> Conversation {
+    let ask = |index: usize| {
+        let reply = turns.get(index + 1).filter(|next| next.role == Role::Assistant);
+        let recorded_len = reply.and_then(|reply| reply.text.as_deref()).map(estimated_tokens);
+        let output_len = output_len.or(recorded_len).unwrap_or(USUAL_OUTPUT);
+        Ask { prompt: Prompt::Chat(Chat::new(turns, index + 1, output_len)), output_len, pause: Duration::ZERO }
+    };
+    (0..turns.len()).filter(|&index| turns[index].role == Role::User).map(ask).collect()
 }
 
 /// A title row may start with a bracket too.
 fn is_json(text: &str) -> bool {
     let text = text.trim_start();
-    text.strip_prefix('[').unwrap_or(text).trim_start().starts_with('{')
+    text.strip_prefix('[').unwrap_or(text).trim_start().starts_with(['{', ']'])
 }

@@ -1,10 +1,12 @@
 //! Tables of times and lengths, as spreadsheets save them.
 
 use anyhow::{Context, Result, bail, ensure};
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv::{ReaderBuilder, StringRecord, StringRecordsIntoIter, Trim};
 
 use super::columns::Column;
+use super::left_out::LeftOut;
 use super::numbers::{decimal_mark, number, other_mark, token_count};
+use super::rows::{RowKind, is_figure, kind_of};
 use super::times::Times;
 use super::{Input, Parsed, Row};
 use crate::flags::parse::MOST_TOKENS;
@@ -32,14 +34,45 @@ pub fn parse(text: &str) -> Result<Parsed> {
     columns.sort_by_key(|column| Column::vagueness(&column.name));
 
     let start: usize = text.split_inclusive('\n').take(lines_before).map(str::len).sum();
-    let (body, mut lines) = (&text[start..], Vec::new());
-    for record in records(body, delimiter) {
+    let body = &text[start..];
+    let input_column = columns.iter().find(|column| column.meaning == Column::Input);
+    let input_index = input_column.context("it has no column of input lengths")?.index;
+    let counts_tokens = Column::vagueness(&header[input_index]) < 2;
+    let reads_as_row = |line: &str| {
+        let cells = records(line, delimiter).next().and_then(Result::ok).unwrap_or_default();
+        cells.len() == header.len() && cells.get(input_index).is_some_and(is_figure)
+    };
+    let mut left_out = LeftOut::new("line");
+    for (line, _) in (1..).zip(text[..start].lines()).filter(|(_, title)| reads_as_row(title)) {
+        left_out.add(line, "it stands above the header");
+    }
+
+    let mut lines = Vec::new();
+    let mut all_records = records(body, delimiter);
+    while let Some(record) = all_records.next() {
         let record = record?;
         // The reader's position is before the blank lines that it skipped.
         let (byte, line) = record.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
         let line = lines_before + line + body[byte..].bytes().take_while(|&byte| byte == b'\n').count();
-        if record.iter().all(str::is_empty) || record == header || record[0].starts_with('#') {
+        let written = body[byte..all_records.reader().position().byte() as usize].trim();
+        let is_unclosed = written.contains('\n') && written.matches('"').count() % 2 == 1;
+        // A prompt's own lines may look like anything.
+        let has_length = counts_tokens || record.get(input_index).is_none_or(is_figure);
+        let hides_rows = has_length && written.lines().skip(1).any(reads_as_row);
+        ensure!(
+            !is_unclosed && !hides_rows,
+            "line {line} opens a quote that takes in the lines after it; close or remove the quote"
+        );
+        if record.iter().all(str::is_empty) || record == header {
             continue;
+        }
+        match kind_of(&record, &header, written.starts_with('"')) {
+            RowKind::Data => {}
+            RowKind::Comment => continue,
+            RowKind::Doubtful => {
+                left_out.add(line, "it starts with #, so it is taken for a comment");
+                continue;
+            }
         }
         ensure!(
             record.iter().skip(header.len()).all(str::is_empty),
@@ -78,6 +111,7 @@ pub fn parse(text: &str) -> Result<Parsed> {
             _ => column.cells.clone(),
         },
         lines,
+        line_unit: "line",
         unit: if let Column::Time(unit) = column.meaning { unit } else { None },
         decimal: column.decimal_mark().or(file_mark).or(grouping.map(other_mark)),
         from_spreadsheet: true,
@@ -89,14 +123,14 @@ pub fn parse(text: &str) -> Result<Parsed> {
     if times.is_none() && header.len() > columns.len() {
         notes.push("no column of the trace is named like timestamp, so it has no times to replay".into());
     }
-    Ok(Parsed { rows, times, notes })
+    Ok(Parsed { rows, times, left_out, notes })
 }
 
 fn is_time_of_day(cell: &str) -> bool {
     cell.find(':').is_some_and(|colon| colon <= 2)
 }
 
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+fn records(text: &str, delimiter: u8) -> StringRecordsIntoIter<&[u8]> {
     let mut builder = ReaderBuilder::new();
     builder.has_headers(false).flexible(true).trim(Trim::All).delimiter(delimiter);
     builder.from_reader(text.as_bytes()).into_records()

@@ -1,13 +1,14 @@
 use super::{DateOrder, Reading, Trace};
 
-const READING: Reading = Reading { unit: None, date_order: None, output_len: 7 };
+pub const READING: Reading = Reading { unit: None, date_order: None, output_len: Some(7) };
 /// Each request's start in milliseconds, its input and its output.
 const CLEAN: [(u128, usize, usize); 3] = [(0, 1024, 8), (1500, 30, 2000), (61_250, 5, 1)];
 
 fn requests(text: &str, reading: Reading) -> Vec<(u128, usize, usize)> {
     let trace = Trace::parse("trace", text, reading).unwrap_or_else(|error| panic!("{text}: {error:#}"));
     let request = |(number, start): (usize, std::time::Duration)| {
-        ((start.as_micros() + 500) / 1000, trace.ask(number).prompt.tokens(), trace.ask(number).output_len)
+        let ask = &trace.conversation(number)[0];
+        ((start.as_micros() + 500) / 1000, ask.prompt.tokens(), ask.output_len)
     };
     trace.starts(1.0).enumerate().map(request).collect()
 }
@@ -77,7 +78,7 @@ fn json_lines_are_read_by_their_keys() {
     let prompts = "{\"prompt\":\"Hi\",\"response\":\"Yes\"}\n\n{\"body\":{\"messages\":[],\"max_tokens\":3}}";
     let trace = Trace::parse("trace", prompts, READING).unwrap();
     assert!(!trace.has_times() && trace.has_messages());
-    assert_eq!([0, 1].map(|number| trace.ask(number).output_len), [7, 3]);
+    assert_eq!([0, 1].map(|number| trace.conversation(number)[0].output_len), [7, 3]);
 }
 
 #[test]
@@ -96,7 +97,47 @@ fn a_refusal_names_its_cause() {
         ("PK\u{3}\u{4}\0", "save a workbook as CSV"),
         ("{\"prompt\":\"a\"}\n{\"prompt\"", "line 2 is not JSON"),
         ("{\"prompt\":\"a\",\"time\":1}\n{\"prompt\":\"b\"}", "line 2 has no time"),
+        ("[]", "it has no requests"),
+        ("[{\"prompt\":\"a\"},\n\n{\"id\":1}]", "item 2: it has no `prompt`"),
+        ("{\"conversations\":[]}", "it has no requests; left out line 1: it has no user turn"),
+        ("time,input,output,note\n0,1,2,\"5 wide\n1,1,2,x\n", "line 2 opens a quote"),
+        ("time,input,output,note\n0,1,2,\"a\n1,1,2,b\n2,1,2,c\"\n", "line 2 opens a quote"),
+        ("time,input,output\n0,1,2\n# see,\"this\n1,1,2", "line 3 opens a quote"),
         ("{\"input_length\":1e12}", "line 1: input_length is"),
     ];
     cases.iter().for_each(|(text, cause)| assert!(refusal(text).contains(cause), "{}", refusal(text)));
+}
+
+#[test]
+fn a_spreadsheets_error_value_is_no_comment() {
+    for value in ["#DIV/0!", "#N/A", "#NAME?", "#REF!", "#WERT!", "#NV", "#¡VALOR!", "#Н/Д", "########"] {
+        let tables = [
+            format!("timestamp,input_tokens,output_tokens\n0.0,12,2\n{value},14,2\n0.2,16,2"),
+            format!("input_tokens;output_tokens\n12;2\n{value};{value}"),
+            format!("input_tokens\n12\n{value}"),
+        ];
+        for table in tables {
+            let said = Trace::parse("trace", &table, READING)
+                .map_or_else(|error| error.to_string(), |trace| trace.left_out.concat());
+            assert!(said.contains("line 3"), "{table}: {said}");
+        }
+    }
+    assert!(refusal("timestamp,input_tokens\n0,12\n#DIV/0!,14").contains("line 3: the time `#DIV/0!`"));
+}
+
+#[test]
+fn comments_are_skipped_and_named_where_they_could_be_rows() {
+    let read = |table| Trace::parse("trace", table, READING).map(|trace| (trace.requests(), trace.left_out)).unwrap();
+    let commented = "# export\ntime,input,output\n0,1,2\n# warm, at last\n#TODO\n#####\n\"# a, b\",,\n1,1,2";
+    assert_eq!(read(commented), (2, vec![]));
+    let note = "left out line 3, line 4: it starts with #, so it is taken for a comment";
+    assert_eq!(read("time,input,output\n0,1,2\n#1,1,2\n# 2,1,2"), (1, vec![note.into()]));
+    assert_eq!(read("id,input,output\n#1,1,2\n#2,1,2\n#N/A,1,2"), (3, vec![]));
+    assert_eq!(read("prompt,max_tokens\n# Title,4\n\"#include <a>\n1,2\",4\nHello,4"), (3, vec![]));
+    assert_eq!(
+        read("0,1,2\ntime,input,output\n1,1,2"),
+        (1, vec!["left out line 1: it stands above the header".into()])
+    );
+    let log = "{\"arrived_unix_ms\":1,\"prompt_tokens\":5}\n{\"arrived_un";
+    assert_eq!(read(log), (1, vec!["left out line 2: it is a broken line of the request log".into()]));
 }

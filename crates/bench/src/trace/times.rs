@@ -26,6 +26,8 @@ pub enum TimeUnit {
 pub struct Times {
     pub cells: Vec<String>,
     pub lines: Vec<usize>,
+    /// What `lines` count: lines, or the items of a JSON list.
+    pub line_unit: &'static str,
     /// By the column's name.
     pub unit: Option<TimeUnit>,
     pub decimal: Option<char>,
@@ -46,9 +48,13 @@ impl Times {
         Ok(seconds)
     }
 
+    fn place(&self, row: usize) -> String {
+        format!("{} {}", self.line_unit, self.lines[row])
+    }
+
     fn each<T>(&self, what: &str, read: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let read = |(cell, line): (&String, &usize)| {
-            read(cell).with_context(|| format!("line {line}: the time `{}` is not {what}", excerpt(cell)))
+            read(cell).with_context(|| format!("{} {line}: the time `{}` is not {what}", self.line_unit, excerpt(cell)))
         };
         self.cells.iter().zip(&self.lines).map(read).collect()
     }
@@ -103,12 +109,12 @@ impl Times {
     fn of_dates(&self, order: Option<DateOrder>) -> Result<Vec<f64>> {
         let stamps = self.each("a date or time, such as 2024-03-31 18:15:46.5", Stamp::parse)?;
         if let Some(at) = stamps.iter().position(|stamp| stamp.period() != stamps[0].period()) {
-            bail!("line {}: the time `{}` is not written like the first", self.lines[at], excerpt(&self.cells[at]));
+            bail!("{}: the time `{}` is not written like the first", self.place(at), excerpt(&self.cells[at]));
         }
         let in_order = |order| {
             let seconds = stamps.iter().enumerate().map(|(at, stamp)| {
                 stamp.seconds(order).with_context(|| {
-                    format!("line {}: `{}` is no date of the calendar", self.lines[at], excerpt(&self.cells[at]))
+                    format!("{}: `{}` is no date of the calendar", self.place(at), excerpt(&self.cells[at]))
                 })
             });
             seconds.collect::<Result<_>>().map(|seconds| since_earliest(unwrapped(seconds, stamps[0].period())))

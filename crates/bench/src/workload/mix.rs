@@ -22,10 +22,19 @@ impl Mix {
         }
     }
 
+    /// The mean of a conversation, rounded up.
     pub fn turns(&self) -> usize {
         match self {
             Self::Shape(shape) => shape.turns,
-            Self::Trace(_) => 1,
+            Self::Trace(trace) => trace.requests().div_ceil(trace.conversations()),
+        }
+    }
+
+    /// How many conversations it takes to send this many requests.
+    pub fn conversations_for(&self, requests: usize) -> usize {
+        match self {
+            Self::Shape(shape) => requests.div_ceil(shape.turns),
+            Self::Trace(trace) => trace.conversations_for(requests),
         }
     }
 
@@ -41,7 +50,7 @@ impl Mix {
         let (mix, mut random) = (self.clone(), StdRng::seed_from_u64(seed));
         Box::new((0..).map(move |number| match &mix {
             Self::Shape(shape) => shape.conversation(number, &mut random),
-            Self::Trace(trace) => [trace.ask(number)].into(),
+            Self::Trace(trace) => trace.conversation(number),
         }))
     }
 

@@ -1,6 +1,7 @@
 //! What is sent, and when. A workload reads no clock, so both drivers play the same one.
 
 mod arrivals;
+mod chat;
 mod mix;
 mod shape;
 
@@ -12,9 +13,12 @@ use std::time::Duration;
 use serde_json::Value;
 
 pub use self::arrivals::{Arrivals, random_starts};
+pub use self::chat::{Chat, Role, Turn};
 pub use self::mix::Mix;
 pub use self::shape::{Lengths, Shape};
 
+/// The tokens of a reply whose length nothing gives.
+pub const USUAL_OUTPUT: usize = 64;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// Made-up text. Two segments with the same key start with the same tokens.
@@ -29,18 +33,24 @@ pub enum Prompt {
     Made(Vec<Segment>),
     Text(Arc<str>),
     Messages(Arc<Value>),
+    Chat(Chat),
 }
 
 impl Prompt {
     /// Exact for made-up text, and a guess for the rest.
     pub fn tokens(&self) -> usize {
-        const BYTES_PER_TOKEN: usize = 4;
         match self {
             Self::Made(segments) => segments.iter().map(|segment| segment.tokens).sum(),
-            Self::Text(text) => text.len().div_ceil(BYTES_PER_TOKEN),
-            Self::Messages(messages) => messages.to_string().len().div_ceil(BYTES_PER_TOKEN),
+            Self::Text(text) => estimated_tokens(text),
+            Self::Messages(messages) => estimated_tokens(&messages.to_string()),
+            Self::Chat(chat) => chat.segments().map(|segment| segment.tokens).sum(),
         }
     }
+}
+
+pub fn estimated_tokens(text: &str) -> usize {
+    const BYTES_PER_TOKEN: usize = 4;
+    text.len().div_ceil(BYTES_PER_TOKEN)
 }
 
 #[derive(Clone, Debug, PartialEq)]
