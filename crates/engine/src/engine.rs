@@ -16,7 +16,7 @@ use crate::metrics::{Metrics, Readings};
 use crate::observer::Observer;
 use crate::state::{Choice, Shared, State};
 use crate::stats::{Live, Setup, Snapshot};
-use crate::{Failure, Identity, RequestDetail, Stats, Update, step_loop};
+use crate::{ExplainedRequest, Failure, Identity, Stats, Update, step_loop};
 
 const DROP_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -142,16 +142,21 @@ impl Engine {
             live: Live::new(state.live_requests(), &self.setup.pace, window, now),
             step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             recent: state.observer.recent.newest_first().cloned().collect(),
+            slowest: state.observer.recent.slowest.since(now.saturating_sub(window).as_secs()),
+            closed: state.accepts().err(),
             scheduler: state.scheduler.snapshot(),
         };
         drop(state);
         Stats::new(&snapshot, &self.setup)
     }
 
-    /// One of the requests that ended last, by the id of its reply.
-    pub fn recent_request(&self, id: &str) -> Option<RequestDetail> {
-        let record = self.shared.state.lock().observer.recent.newest_first().find(|record| record.id() == id).cloned();
-        record.map(|record| record.detail())
+    /// One of the requests that ended last or were slowest, by the id of its reply.
+    pub fn recent_request(&self, id: &str) -> Option<ExplainedRequest> {
+        let state = self.shared.state.lock();
+        let record = Arc::clone(state.observer.recent.find(id)?);
+        let delays = state.observer.history.delays.during(record.timeline());
+        drop(state);
+        Some(ExplainedRequest::new(&record, &delays, &self.setup.pace))
     }
 
     /// `Err` says why the engine takes no requests.

@@ -19,8 +19,7 @@ pub use metrics::Identity;
 pub use paceline_scheduler::{
     Config, CostModel, Load, Pace, Prompt, Refusal, Request, Speculation, Tier, Timeline, TokenTime, Work,
 };
-pub use record::RequestDetail;
-pub use stats::{LONGEST_WINDOW, Stats};
+pub use stats::{ExplainedRequest, LONGEST_WINDOW, Stats};
 pub use units::dollars;
 pub use update::{Failure, Update};
 pub use warm_up::warm_up;

@@ -65,6 +65,10 @@ impl Record {
         &self.timeline.reply_id
     }
 
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
     /// Roughly the memory that it holds.
     pub fn bytes(&self) -> usize {
         let Timeline { tenant, reply_id, trace_id, choices, .. } = &self.timeline;

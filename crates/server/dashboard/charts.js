@@ -3,6 +3,7 @@
 import { svg } from "./dom.js";
 
 const MARGIN = { left: 44, right: 4, top: 6, bottom: 18 };
+const LABEL_CHAR_WIDTH = 6;
 
 /** The least round number that is not below `value`, and whose half is round too. */
 function roundUp(value) {
@@ -84,6 +85,20 @@ function strip(scale, kind, { from, to }, ...children) {
 
 /** Shades the stretch from `from` to `to` of each of `items` in its `tone`. */
 export const bands = (items) => (scale) => items.map((item) => strip(scale, `area ${item.tone}`, item));
+
+/** Writes the `text` of each of `items` beside the point `at`, unless an earlier one is in the way. */
+export const labels = (tone, items) => (scale) => {
+  const taken = [];
+  return items.flatMap(({ at, text }) => {
+    const width = LABEL_CHAR_WIDTH * text.length;
+    const [x, y] = [scale.x(at[0]), Math.max(scale.y(at[1]) + 3.5, scale.top + 9)];
+    const left = x - 6 - width < MARGIN.left ? x + 6 : x - 6 - width;
+    if (taken.some((other) => Math.abs(other.y - y) < 12 && left < other.right && other.left < left + width)) return [];
+    taken.push({ left, right: left + width, y });
+    const place = left > x ? { x: x + 6 } : { x: x - 6, "text-anchor": "end" };
+    return [svg("text", { class: `label ${tone}`, y, ...place }, text)];
+  });
+};
 
 /** Shows the `text` of each of `items` while the pointer is between its `from` and `to`. */
 export const probes = (items) => (scale) =>

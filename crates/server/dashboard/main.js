@@ -3,13 +3,15 @@
 import { getJson } from "./api.js";
 import { startChat } from "./chat.js";
 import { find } from "./dom.js";
-import { onKey } from "./key.js";
-import { showPanels } from "./panels.js";
+import { clock } from "./format.js";
+import { askForKey, keyProblem, onKey } from "./key.js";
+import { showBanner, showDiagnosis, showPanels } from "./panels.js";
 import { showRequests } from "./requests.js";
 
 const POLL_MS = 1000;
 
 let latest = null;
+let latestAt = null;
 let polls = 0;
 let timer;
 
@@ -18,32 +20,48 @@ function show(stats) {
   document.title = `${model} · Paceline`;
   find("#model").textContent = model;
   find("#device").textContent = [device, quantization === "none" ? dtype : quantization, `v${version}`].join(" · ");
+  showDiagnosis(stats);
   showPanels(stats);
   showRequests(stats);
+}
+
+function setLink(text, tone) {
+  // A screen reader announces each change.
+  if (find("#link").textContent !== text) find("#link").textContent = text;
+  find("#link").className = tone;
+}
+
+/** Takes the place of the diagnosis, which would otherwise go on saying that all is well. */
+function showFailure({ status, message }) {
+  let [name, text] = ["Offline", "The server does not answer."];
+  if (status === 401) [name, text] = keyProblem();
+  else if (status) [name, text] = [`Error ${status}`, `There are no new figures: ${message}.`];
+  const tone = name === "Key needed" ? "warn" : "bad";
+  setLink(name, tone);
+  showBanner(name, tone, latest ? `${text} The figures below are from ${clock(latestAt)}.` : text);
 }
 
 async function poll() {
   clearTimeout(timer);
   if (document.hidden) return;
   const turn = ++polls;
-  const stats = await getJson(`stats?window=${find("#window").value}`).catch(() => null);
+  const answer = await getJson(`stats?window=${find("#window").value}`).catch((error) => error);
   // A change of window has started a newer poll meanwhile.
   if (turn !== polls) return;
-  timer = setTimeout(poll, POLL_MS);
-  find("#link").textContent = stats ? "Live" : "Offline";
-  find("#link").className = stats ? "good" : "bad";
-  find("main").classList.toggle("stale", !stats);
-  latest = stats ?? latest;
-  if (stats) show(stats);
+  const failed = answer instanceof Error;
+  const locked = failed && answer.status === 401;
+  // Trying a refused key again would only fill the server's log.
+  if (!locked) timer = setTimeout(poll, POLL_MS);
+  if (locked || !failed) askForKey(locked);
+  find("main").classList.toggle("stale", failed);
+  find("main").classList.toggle("blank", failed && !latest);
+  if (failed) return showFailure(answer);
+  latest = answer;
+  latestAt = Date.now();
+  setLink("Live", "good");
+  show(answer);
 }
 
-function switchTheme() {
-  const { dataset } = document.documentElement;
-  const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  dataset.theme = dark ? "light" : "dark";
-}
-
-find("#theme").addEventListener("click", switchTheme);
 find("#window").addEventListener("change", poll);
 document.addEventListener("visibilitychange", poll);
 window.addEventListener("resize", () => latest && showPanels(latest));

@@ -11,6 +11,8 @@ const CAUSES = {
   long_prompts: ["Long prompts", "warn"],
   kv_cache_full: ["KV cache full", "bad"],
   batch_too_large: ["Batch too large", "warn"],
+  draining: ["Draining", "warn"],
+  stopped: ["Stopped", "bad"],
 };
 const SPENT_ON = [
   ["input", "Input", "third"],
@@ -20,7 +22,7 @@ const SPENT_ON = [
 ];
 
 export function showPanels(stats) {
-  for (const show of [diagnosis, firstToken, userSpeed, throughput, load, spend, gaps, batches, cache]) show(stats);
+  for (const show of [firstToken, userSpeed, throughput, load, spend, gaps, batches, cache]) show(stats);
 }
 
 /** Sets a card's large figures, as pairs of a value and its unit, and the small ones below them. */
@@ -52,8 +54,11 @@ function history(card, { series }, y, lines, layer = line) {
   draw(find(".chart", card), x, { ...y, values }, ...layers, probes(readings));
 }
 
-function diagnosis({ diagnosis: { cause, advice } }) {
-  const [name, tone] = CAUSES[cause];
+export function showDiagnosis({ diagnosis: { cause, advice } }) {
+  showBanner(...CAUSES[cause], advice);
+}
+
+export function showBanner(name, tone, advice) {
   find("#diagnosis").className = `card ${tone}`;
   find("#cause").textContent = name;
   find("#advice").textContent = advice;
@@ -76,12 +81,14 @@ function firstToken(stats) {
 function userSpeed(stats) {
   const card = find("#user-speed");
   const [{ p5, p50 }, goal] = [stats.user_tokens_per_second, stats.targets.tokens_per_second];
+  const { goodput_ratio: onTarget, refused } = stats.requests;
+  const refusals = refused && onTarget !== null ? ` (${count(refused)} refused)` : "";
   setTarget(card, goal && number(goal), p50 === null ? null : p50 >= goal);
   setFigures(
     card,
     [[number(p50), "tokens/s, median"]],
     fact("Slowest 5%", number(p5)),
-    fact("Requests on target", percent(stats.requests.on_target_ratio)),
+    fact("Requests on target", percent(onTarget) + refusals),
   );
   const y = { format: compact, exact: number, goal, least: 10 };
   history(card, stats, y, [["user_tokens_per_second", "first", "Tokens/s"]]);
@@ -108,6 +115,7 @@ function load(stats) {
     fact("Mean running", number(mean("running")), { mark: "first" }),
     fact("Waiting", number(mean("waiting")), { mark: "warn" }),
     fact("Refused", count(refused), { tone: refused ? "bad" : "" }),
+    ...(stats.preparing ? [fact("Preparing", count(stats.preparing))] : []),
   );
   history(card, stats, { format: number, least: 2 }, [["running", "first", "Running"], ["waiting", "warn", "Waiting"]]);
 }

@@ -1,9 +1,17 @@
 // One request from its arrival to its last token, in a dialog.
 
 import { getJson } from "./api.js";
-import { bands, dots, draw } from "./charts.js";
+import { bands, dots, draw, labels } from "./charts.js";
 import { fact, find, html, segments } from "./dom.js";
 import { count, dollars, number, time } from "./format.js";
+
+const STALL_CAUSES = {
+  preempted: "it was preempted, and waited to resume",
+  prefill: "its step also read a prompt",
+  slow_step: "its step was slow",
+  between_steps: "it waited for its next step",
+};
+const MOST_STALLS_NAMED = 5;
 
 const dialog = find("#timeline");
 find("button", dialog).addEventListener("click", () => dialog.close());
@@ -37,16 +45,34 @@ function facts(request) {
     ["Prompt tokens", `${count(request.prompt_tokens)} (${count(request.cached_tokens)} cached)`],
     ["Output tokens", count(request.output_tokens)],
     ["TTFT", time(request.ttft_ms)],
+    ["Total", time(request.total_ms)],
     ["Expected TTFT", request.expected_ttft_ms && time(request.expected_ttft_ms)],
     ["Tokens/s", number(request.tokens_per_second)],
     ["Waiting ahead", count(request.queue_ahead)],
     ["Preemptions", count(request.preemptions)],
+    [`Stalls ≥ ${time(request.stall_ms)}`, count(request.stalls.length)],
     ["Cost", request.cost_usd && dollars(request.cost_usd)],
   ];
   return all.filter(([, value]) => value).map(([label, value]) => fact(label, value));
 }
 
+const length = (stall) => stall.to_ms - stall.from_ms;
+
+function describe(stall, { choices }) {
+  const choice = choices.length > 1 ? ` of choice ${stall.choice}` : "";
+  const cause = stall.cause ? `: ${STALL_CAUSES[stall.cause]}` : "";
+  return `Stall of ${time(length(stall))} after token ${count(stall.after_tokens)}${choice}${cause}.`;
+}
+
+function stallList(longest, request) {
+  const lines = longest.map((stall) => describe(stall, request));
+  const others = request.stalls.length - longest.length;
+  if (others > 0) lines.push(`And ${count(others)} shorter.`);
+  return lines.length > 0 ? html("ul", { class: "stalls" }, ...lines.map((line) => html("li", {}, line))) : "";
+}
+
 function show(content, request) {
+  const longest = request.stalls.toSorted((a, b) => length(b) - length(a)).slice(0, MOST_STALLS_NAMED);
   const spans = phases(request);
   const [gapChart, batchChart] = [html("div", { class: "chart" }), html("div", { class: "chart" })];
   content.append(
@@ -55,6 +81,7 @@ function show(content, request) {
     html("dl", {}, ...spans.map(({ name, tone, from, to }) => fact(name, time(to - from), { mark: tone }))),
     html("p", { class: "caption" }, "Each token, and the gap before it"),
     gapChart,
+    stallList(longest, request),
     html("p", { class: "caption" }, "Sequences in its step"),
     batchChart,
   );
@@ -63,7 +90,16 @@ function show(content, request) {
   const total = request.total_ms;
   const x = { from: 0, to: total, ticks: [[0, "arrival"], [total / 2, time(total / 2)], [total, time(total)]] };
   const valuesOf = (points) => points.map(([, value]) => value);
-  draw(gapChart, x, { values: valuesOf(gaps), format: time }, bands(spans), dots("first", gaps, 4));
+  const peak = (stall) => [stall.to_ms, length(stall)];
+  draw(
+    gapChart,
+    x,
+    { values: valuesOf(gaps), format: time },
+    bands([...spans, ...longest.map((stall) => ({ tone: "bad", from: stall.from_ms, to: stall.to_ms }))]),
+    dots("first", gaps, 4),
+    dots("bad", request.stalls.map(peak), 6),
+    labels("bad", longest.map((stall) => ({ at: peak(stall), text: `stall, ${time(length(stall))}` }))),
+  );
   const sizes = { values: valuesOf(batches), format: number, least: 2 };
   draw(batchChart, x, sizes, bands(spans), dots("second", batches, 4));
 }

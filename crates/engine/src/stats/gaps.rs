@@ -9,7 +9,7 @@ const EDGES_MS: [f64; 28] = [
 ];
 /// A stall is at least this many usual gaps, and long enough for a reader to notice.
 const STALL_GAPS: f64 = 3.0;
-const SHORTEST_STALL_MS: f64 = 50.0;
+pub const SHORTEST_STALL_MS: f64 = 50.0;
 /// Empty bins that are shown below the shortest gap and above the start of stalls.
 const MARGIN_BINS: usize = 2;
 
@@ -30,6 +30,16 @@ struct Bin {
     count: usize,
 }
 
+/// The shortest gap that is a stall. It is the edge of a bin, so that the count of stalls is exact.
+pub fn stall_threshold_ms(usual_gap_ms: f64) -> f64 {
+    EDGES_MS[first_stall_bin(usual_gap_ms)]
+}
+
+fn first_stall_bin(usual_gap_ms: f64) -> usize {
+    let least_stall = (STALL_GAPS * usual_gap_ms).max(SHORTEST_STALL_MS);
+    EDGES_MS.partition_point(|&edge| edge < least_stall).min(EDGES_MS.len() - 1)
+}
+
 impl GapCounts {
     pub fn add(&mut self, gap_ms: f64, count: usize) {
         self.0[EDGES_MS[1..].partition_point(|&edge| edge <= gap_ms)] += count;
@@ -39,11 +49,10 @@ impl GapCounts {
         self.0.iter_mut().zip(other.0).for_each(|(count, more)| *count += more);
     }
 
-    /// Stalls begin at the edge of a bin, so that their count is exact.
     pub fn report(&self, usual_gap_ms: f64) -> Gaps {
-        let (counts, last_bin) = (&self.0, EDGES_MS.len() - 1);
-        let least_stall = (STALL_GAPS * usual_gap_ms).max(SHORTEST_STALL_MS);
-        let first_stall = EDGES_MS.partition_point(|&edge| edge < least_stall).min(last_bin);
+        let counts = &self.0;
+        let last_bin = EDGES_MS.len() - 1;
+        let first_stall = first_stall_bin(usual_gap_ms);
         let first = counts[..first_stall].iter().position(|&count| count > 0).unwrap_or(first_stall);
         let last = counts.iter().rposition(|&count| count > 0).unwrap_or(0).max(first_stall + MARGIN_BINS);
         let bin = |at: usize| Bin { from_ms: EDGES_MS[at], to_ms: EDGES_MS.get(at + 1).copied(), count: counts[at] };

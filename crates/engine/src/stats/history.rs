@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use paceline_scheduler::{Event, Load, Pace};
 
+use super::stalls::Delays;
 use super::tally::{Tally, ttft_limit};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(15 * 60);
@@ -19,6 +20,7 @@ pub struct History {
     ttft_limit: Duration,
     /// The load as it was last noted, and when.
     load: (Load, Duration),
+    pub delays: Delays,
 }
 
 /// The tallies of the last `length`, from the whole second in which that began.
@@ -30,11 +32,17 @@ pub struct Window {
 
 impl History {
     pub fn new(pace: &Pace) -> Self {
-        Self { seconds: BTreeMap::new(), ttft_limit: ttft_limit(pace), load: Default::default() }
+        Self {
+            seconds: BTreeMap::new(),
+            ttft_limit: ttft_limit(pace),
+            load: Default::default(),
+            delays: Delays::default(),
+        }
     }
 
     pub fn record(&mut self, events: &[Event], now: Duration) {
         for event in events {
+            self.delays.record(event, now);
             if let Event::Stepped { time, .. } = *event {
                 self.spread(now.saturating_sub(time), now, |tally, part| tally.busy += part);
             }

@@ -11,7 +11,9 @@ mod live;
 mod recent;
 mod report;
 mod series;
+mod slowest;
 mod spend;
+mod stalls;
 mod tally;
 
 use std::sync::Arc;
@@ -24,8 +26,9 @@ pub use self::history::{History, LONGEST_WINDOW, Window};
 pub use self::live::Live;
 pub use self::recent::Recent;
 pub use self::report::Stats;
-use crate::Identity;
+pub use self::stalls::ExplainedRequest;
 use crate::record::Record;
+use crate::{Failure, Identity};
 
 /// What does not change while the engine runs.
 pub struct Setup {
@@ -45,6 +48,10 @@ pub struct Snapshot {
     pub step_so_far: Duration,
     /// Newest first.
     pub recent: Vec<Arc<Record>>,
+    /// Of the window, slowest first.
+    pub slowest: Vec<Arc<Record>>,
+    /// Why the engine takes no new requests.
+    pub closed: Option<Failure>,
     pub scheduler: paceline_scheduler::Snapshot,
 }
 

@@ -1,8 +1,9 @@
-//! The requests that ended last, with their whole timelines.
+//! The requests that ended last and the slowest, with their whole timelines.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::slowest::Slowest;
 use crate::record::Record;
 
 const MOST_REQUESTS: usize = 50;
@@ -13,10 +14,12 @@ const MOST_BYTES: usize = 8 << 20;
 pub struct Recent {
     newest_first: VecDeque<Arc<Record>>,
     bytes: usize,
+    pub slowest: Slowest,
 }
 
 impl Recent {
     pub fn push(&mut self, record: Arc<Record>) {
+        self.slowest.push(&record);
         self.bytes += record.bytes();
         while (self.newest_first.len() >= MOST_REQUESTS || self.bytes > MOST_BYTES)
             && let Some(oldest) = self.newest_first.pop_back()
@@ -28,6 +31,10 @@ impl Recent {
 
     pub fn newest_first(&self) -> impl Iterator<Item = &Arc<Record>> {
         self.newest_first.iter()
+    }
+
+    pub fn find(&self, id: &str) -> Option<&Arc<Record>> {
+        self.newest_first().chain(self.slowest.records()).find(|record| record.id() == id)
     }
 }
 

@@ -48,6 +48,7 @@ pub struct Stats {
     step_prediction_error: Percentiles,
     series: Series,
     recent_requests: Vec<RequestSummary>,
+    slowest_requests: Vec<RequestSummary>,
     scheduler: paceline_scheduler::Snapshot,
 }
 
@@ -62,6 +63,8 @@ struct Requests {
     ended: usize,
     on_target: usize,
     on_target_ratio: Option<f64>,
+    /// As `on_target_ratio`, with each refusal as a miss.
+    goodput_ratio: Option<f64>,
     refused: usize,
     preemptions: usize,
 }
@@ -119,6 +122,8 @@ impl Stats {
                 ended: tally.ended,
                 on_target: tally.on_target,
                 on_target_ratio: ratio(tally.on_target as f64, tally.judged as f64),
+                goodput_ratio: ratio(tally.on_target as f64, (tally.judged + tally.refused) as f64)
+                    .filter(|_| setup.pace.is_set()),
                 refused: tally.refused,
                 preemptions: tally.preemptions,
             },
@@ -156,6 +161,7 @@ impl Stats {
             step_prediction_error: tally.prediction_error.percentiles(),
             series: Series::new(window),
             recent_requests: recent.iter().map(|record| record.summary()).collect(),
+            slowest_requests: snapshot.slowest.iter().map(|record| record.summary()).collect(),
             scheduler: snapshot.scheduler.clone(),
         }
     }

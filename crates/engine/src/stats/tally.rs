@@ -39,6 +39,7 @@ pub struct Tally {
     /// Each step that decodes, and the sum of their decoding sequences.
     pub steps_with_streams: usize,
     pub streams_in_steps: usize,
+    pub largest_batch: usize,
 
     pub reasoning_tokens: usize,
     pub draft_tokens: usize,
@@ -93,6 +94,8 @@ pub struct LoadSeconds {
     pub short_of_slots: f64,
     pub short_of_blocks: f64,
     pub short_of_pace: f64,
+    /// The most that were running while the per-user target kept another waiting.
+    pub paced_batch: usize,
 }
 
 impl Tally {
@@ -139,6 +142,7 @@ impl Tally {
                 self.output.merge(Work { tokens: output_tokens, time: spent.output });
                 self.steps_with_streams += usize::from(decoding > 0);
                 self.streams_in_steps += decoding;
+                self.largest_batch = self.largest_batch.max(decoding);
                 if prompt_tokens == 0 && decoding > 0 {
                     let step = DecodeSteps { steps: 1, tokens: output_tokens, time };
                     self.decode_steps.entry(decoding).or_default().merge(step);
@@ -168,6 +172,7 @@ impl Tally {
         }
         self.steps_with_streams += other.steps_with_streams;
         self.streams_in_steps += other.streams_in_steps;
+        self.largest_batch = self.largest_batch.max(other.largest_batch);
         self.reasoning_tokens += other.reasoning_tokens;
         self.draft_tokens += other.draft_tokens;
         self.accepted_tokens += other.accepted_tokens;
@@ -239,6 +244,7 @@ impl LoadSeconds {
             short_of_slots: held(HeldBack::Slots),
             short_of_blocks: held(HeldBack::Blocks),
             short_of_pace: held(HeldBack::Pace),
+            paced_batch: if held(HeldBack::Pace) > 0.0 { load.running } else { 0 },
         });
     }
 
@@ -250,5 +256,6 @@ impl LoadSeconds {
         self.short_of_slots += other.short_of_slots;
         self.short_of_blocks += other.short_of_blocks;
         self.short_of_pace += other.short_of_pace;
+        self.paced_batch = self.paced_batch.max(other.paced_batch);
     }
 }

@@ -1,16 +1,17 @@
 //! Events at chosen times, and the report that follows from them.
 
-use paceline_scheduler::{Config, CostModel, Event, HeldBack, Scheduler, Spent};
+use paceline_core::RequestId;
+use paceline_scheduler::{Config, CostModel, Event, HeldBack, Scheduler, Spent, Timeline};
 use serde_json::{Value, json};
 
 use super::*;
 
-const fn ms(millis: u64) -> Duration {
+pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
 /// A step whose time goes to prompts, cached tokens and output as in `spent_ms`.
-fn step(decoding: usize, prompt_tokens: usize, spent_ms: [u64; 3]) -> Event {
+pub fn step(decoding: usize, prompt_tokens: usize, spent_ms: [u64; 3]) -> Event {
     let [prompt, cached, output] = spent_ms.map(ms);
     let time = prompt + cached + output;
     Event::Stepped {
@@ -25,16 +26,14 @@ fn step(decoding: usize, prompt_tokens: usize, spent_ms: [u64; 3]) -> Event {
     }
 }
 
-/// At a dollar a second.
 fn report(history: &History, window_ms: u64, now_ms: u64) -> Value {
+    paced_report(Pace::default(), history, window_ms, now_ms)
+}
+
+/// At a dollar a second.
+fn paced_report(pace: Pace, history: &History, window_ms: u64, now_ms: u64) -> Value {
     let cache = CacheShape::new(64, 16);
-    let setup = Setup {
-        identity: Identity::default(),
-        pace: Pace::default(),
-        cache,
-        speculation: None,
-        hourly_cost: Some(3600.0),
-    };
+    let setup = Setup { identity: Identity::default(), pace, cache, speculation: None, hourly_cost: Some(3600.0) };
     let snapshot = Snapshot {
         window: history.window(ms(window_ms), ms(now_ms)),
         load: Load::default(),
@@ -42,6 +41,8 @@ fn report(history: &History, window_ms: u64, now_ms: u64) -> Value {
         live: Live::default(),
         step_so_far: Duration::ZERO,
         recent: Vec::new(),
+        slowest: Vec::new(),
+        closed: None,
         scheduler: Scheduler::new(Config::default(), cache, CostModel::default()).snapshot(),
     };
     json!(Stats::new(&snapshot, &setup))
@@ -104,4 +105,33 @@ fn a_queue_is_charted_by_the_time_that_it_lasted_and_leaves_the_diagnosis_before
     assert_eq!(json!(waiting), json!([3.0, 6.0, 6.0, 1.5, 0.0]));
     assert_eq!(soon["diagnosis"]["cause"], "queueing");
     assert_eq!(report(&history, 60_000, 14_000)["diagnosis"]["cause"], "idle");
+}
+
+#[test]
+fn a_refusal_is_a_miss_for_goodput() {
+    let pace = Pace { ttft: Some(ms(500)), ..Pace::default() };
+    let mut history = History::new(&pace);
+    (0..3).for_each(|_| history.count_refusal(false, ms(1000)));
+    assert_eq!(paced_report(pace, &history, 10_000, 2000)["requests"]["goodput_ratio"], 0.0);
+    assert_eq!(report(&history, 10_000, 2000)["requests"]["goodput_ratio"], Value::Null);
+
+    let timeline = Box::new(Timeline { on_target: Some(true), ..Timeline::default() });
+    history.record(&[Event::Ended { request: RequestId(0), timeline }], ms(1500));
+    let report = paced_report(pace, &history, 10_000, 2000);
+    check(&report["requests"], [("/on_target_ratio", 1.0), ("/goodput_ratio", 0.25)]);
+}
+
+#[test]
+fn the_diagnosis_names_the_batch_at_which_requests_were_kept_out_and_not_the_mean() {
+    let pace = Pace { tokens_per_second: Some(30.0), ..Pace::default() };
+    let advice = |history: &History| paced_report(pace, history, 10_000, 5000)["diagnosis"]["advice"].to_string();
+    let mut history = History::new(&pace);
+    history.record(&[1, 1, 1, 1, 12].map(|batch| step(batch, 0, [0, 0, 20])), ms(1000));
+    history.count_refusal(true, ms(1000));
+    assert!(advice(&history).contains("larger than 12 would"), "{}", advice(&history));
+
+    // Longer contexts have lowered the limit.
+    history.note_load(Load { running: 9, waiting: 6, held_back: Some(HeldBack::Pace), ..Load::default() }, ms(2000));
+    history.note_load(Load { running: 2, ..Load::default() }, ms(4000));
+    assert!(advice(&history).contains("larger than 9 would"), "{}", advice(&history));
 }

@@ -8,7 +8,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::header;
 use axum::response::IntoResponse;
 use paceline_core::parse_time_or_seconds;
-use paceline_engine::{LONGEST_WINDOW, RequestDetail};
+use paceline_engine::{ExplainedRequest, LONGEST_WINDOW};
 use serde::Deserialize;
 
 use super::Shared;
@@ -34,9 +34,9 @@ pub async fn stats(
 pub async fn request(
     State(service): Shared,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<RequestDetail>, ApiError> {
+) -> Result<Json<ExplainedRequest>, ApiError> {
     let Path(id) = id.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
-    let missing = || ApiError::not_found(format!("`{}` is not among the requests that ended last", excerpt(&id)));
+    let missing = || ApiError::not_found(format!("`{}` is not among the latest or the slowest requests", excerpt(&id)));
     service.engine.recent_request(&id).map(Json).ok_or_else(missing)
 }
 

@@ -58,14 +58,32 @@ fn a_refusal_for_a_full_queue_is_queueing_and_one_for_bad_input_is_not() {
 }
 
 #[test]
-fn the_last_fifty_requests_open_into_their_timelines() {
+fn the_last_fifty_requests_and_the_slowest_open_into_their_timelines() {
     let server = Server::start(Setup::default());
+    let held = server.pause_in_step(|| server.complete("x", 3, false));
+    std::thread::sleep(Duration::from_millis(500));
+    server.model.set(|model| model.paused = false);
+    let slow = held.answer().json()["id"].clone();
     let ids: Vec<Value> = (0..51).map(|_| server.complete("x", 3, false).answer().json()["id"].clone()).collect();
     let listed = stats(&server)["recent_requests"].as_array().unwrap().clone();
     assert!(listed.iter().map(|request| &request["id"]).eq(ids[1..].iter().rev()));
     let open = |id: &Value| server.get(&format!("/stats/requests/{}", id.as_str().unwrap()));
     assert_eq!(open(&ids[1]).json()["choices"][0]["batch"], json!([1, 1, 1]));
-    assert_eq!(open(&ids[0]).status, 404);
+    let slowest = stats(&server)["slowest_requests"].as_array().unwrap().clone();
+    assert!(slowest.iter().any(|request| request["id"] == slow) && slowest.len() <= 30);
+    assert!(slowest.is_sorted_by_key(|request| -request["total_ms"].as_f64().unwrap()));
+    assert!(open(&slow).json()["ttft_ms"].as_f64().unwrap() >= 500.0);
+    assert_eq!(open(&json!("cmpl-none")).status, 404);
+}
+
+#[test]
+fn a_drain_is_not_healthy() {
+    let server = Server::start(Setup::default());
+    let running = server.pause_in_step(|| server.complete("a", 3, true));
+    server.signal();
+    assert!(eventually(|| stats(&server)["diagnosis"]["cause"] == "draining"));
+    server.model.set(|model| model.paused = false);
+    assert_eq!(running.answer().deltas().len(), 3);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use paceline_scheduler::{Load, Pace};
 
+use crate::Failure;
 use crate::stats::tally::Tally;
 use crate::stats::{Setup, Snapshot};
 use crate::units::ratio;
@@ -16,6 +17,8 @@ pub struct Evidence {
     pub pace: Pace,
     pub hourly_cost: Option<f64>,
     pub kv_tokens: usize,
+    /// Why the engine takes no new requests.
+    pub closed: Option<Failure>,
     /// As it is now. All below is over the last `span`.
     pub load: Load,
     pub span: Duration,
@@ -39,7 +42,9 @@ pub struct Evidence {
 
     /// The tokens per second that streams got, and how many of them shared a step on average.
     pub stream_rate: Option<f64>,
-    pub batch: f64,
+    pub mean_batch: f64,
+    /// The batch at which the per-user target kept requests out.
+    pub batch_limit: usize,
     /// What they got in steps that read no prompt.
     pub decode_rate: Option<f64>,
     /// What one stream got alone.
@@ -58,6 +63,7 @@ impl Evidence {
             pace: setup.pace,
             hourly_cost: setup.hourly_cost,
             kv_tokens: setup.cache.tokens(),
+            closed: snapshot.closed.clone(),
             load: snapshot.load,
             span: window.length.min(HORIZON).min(span),
             busy_share: snapshot.busy_share(&tally, span),
@@ -75,7 +81,9 @@ impl Evidence {
             slow_prefill: mean(slow.prefill, slow.started),
             longest_prompt: tally.longest_prompt.max(live.longest_prompt),
             stream_rate: tally.stream_rate(),
-            batch: ratio(tally.streams_in_steps as f64, tally.steps_with_streams as f64).unwrap_or(0.0),
+            // Refusals leave no queue to tell the limit by, and then it is where the batch stopped growing.
+            batch_limit: if tally.load.paced_batch > 0 { tally.load.paced_batch } else { tally.largest_batch },
+            mean_batch: ratio(tally.streams_in_steps as f64, tally.steps_with_streams as f64).unwrap_or(0.0),
             decode_rate: decode_rate(&tally),
             solo_rate: tally.decode_steps.get(&1).and_then(|steps| steps.tokens_per_second()),
         }

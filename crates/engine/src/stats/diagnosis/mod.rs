@@ -9,6 +9,7 @@ use serde::Serialize;
 
 pub use self::evidence::Evidence;
 use super::tally::ttft_limit;
+use crate::Failure;
 
 /// A queue counts once requests have waited for this share of the time, or one of them for this long.
 const LASTING_QUEUE_SHARE: f64 = 0.2;
@@ -32,6 +33,8 @@ enum Cause {
     LongPrompts,
     KvCacheFull,
     BatchTooLarge,
+    Draining,
+    Stopped,
 }
 
 #[derive(Debug, Serialize)]
@@ -44,7 +47,9 @@ pub struct Diagnosis {
 type Rule = fn(&Evidence) -> Option<String>;
 
 /// The first that applies is the diagnosis, so a cause stands above the symptoms that it brings.
-const RULES: [(Cause, Rule); 9] = [
+const RULES: [(Cause, Rule); 11] = [
+    (Cause::Draining, draining),
+    (Cause::Stopped, stopped),
     (Cause::KvCacheFull, kv_cache_full),
     (Cause::BatchTooLarge, batch_at_its_limit),
     (Cause::Queueing, refusals),
@@ -59,6 +64,20 @@ const RULES: [(Cause, Rule); 9] = [
 pub fn diagnose(evidence: &Evidence) -> Diagnosis {
     let found = RULES.iter().find_map(|&(cause, rule)| Some(Diagnosis { cause, advice: rule(evidence)? }));
     found.unwrap_or_else(|| Diagnosis { cause: Cause::Healthy, advice: healthy(evidence) })
+}
+
+fn draining(e: &Evidence) -> Option<String> {
+    (e.closed == Some(Failure::ShuttingDown)).then(|| {
+        format!(
+            "The server is shutting down and refuses new requests, with {} running and {} waiting still to finish: \
+             send traffic to another replica.",
+            e.load.running, e.load.waiting,
+        )
+    })
+}
+
+fn stopped(e: &Evidence) -> Option<String> {
+    e.closed.as_ref().map(|failure| format!("No request can be served, since {failure}: restart the server."))
 }
 
 fn kv_cache_full(e: &Evidence) -> Option<String> {
@@ -80,9 +99,9 @@ fn batch_at_its_limit(e: &Evidence) -> Option<String> {
     (e.waits_for(HeldBack::Pace) || 2 * e.refused_for_pace > e.refused).then(|| {
         out_of_reach(e).unwrap_or_else(|| {
             format!(
-                "A batch larger than {:.0} would miss the target of {target} tokens/s for each user, which leaves {} \
+                "A batch larger than {} would miss the target of {target} tokens/s for each user, which leaves {} \
                  waiting and {} refused in the last {}: add a replica, or lower --tps-target.",
-                e.batch.max(1.0),
+                e.batch_limit.max(1),
                 counted(e.load.waiting, "request"),
                 e.refused,
                 time(e.span),
@@ -161,16 +180,16 @@ fn prompts_slow_streams(e: &Evidence) -> Option<String> {
 fn slow_streams(e: &Evidence) -> Option<String> {
     let (rate, target) = e.missed_rate()?;
     out_of_reach(e).or(Some(format!(
-        "In batches of {:.0} each user gets {rate:.1} tokens/s, against a target of {target}: lower --max-num-seqs \
-         and add a replica, or lower --tps-target.",
-        e.batch,
+        "At a mean batch of {:.1} each user gets {rate:.1} tokens/s, against a target of {target}: lower \
+         --max-num-seqs and add a replica, or lower --tps-target.",
+        e.mean_batch,
     )))
 }
 
 fn out_of_reach(e: &Evidence) -> Option<String> {
     // A few slow steps of one stream prove nothing if larger batches meet the target.
     let target = e.pace.tokens_per_second.filter(|&target| e.decode_rate.is_none_or(|rate| rate < target))?;
-    let alone = e.solo_rate.or(e.stream_rate.filter(|_| e.batch <= 1.0)).filter(|&rate| rate < target)?;
+    let alone = e.solo_rate.or(e.stream_rate.filter(|_| e.mean_batch <= 1.0)).filter(|&rate| rate < target)?;
     Some(format!(
         "Even one user alone gets {alone:.1} tokens/s, so no batch is small enough for the target of {target}: use a \
          faster device or a smaller model, or lower --tps-target."
@@ -223,10 +242,10 @@ fn percent(share: f64) -> String {
 }
 
 fn time(time: Duration) -> String {
-    match time.as_millis() {
-        0 => format!("{} µs", time.as_micros()),
-        millis @ ..1000 => format!("{millis} ms"),
-        millis => format!("{} s", (millis / 100) as f64 / 10.0),
+    match time.as_micros() {
+        micros @ ..1000 => format!("{micros} µs"),
+        micros @ ..999_500 => format!("{} ms", (micros + 500) / 1000),
+        micros => format!("{} s", ((micros + 50_000) / 100_000) as f64 / 10.0),
     }
 }
 

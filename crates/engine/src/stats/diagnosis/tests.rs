@@ -17,7 +17,8 @@ fn fine() -> Evidence {
         median_ttft: Some(ms(120)),
         stream_rate: Some(40.0),
         decode_rate: Some(45.0),
-        batch: 4.0,
+        mean_batch: 4.0,
+        batch_limit: 7,
         ..Evidence::default()
     }
 }
@@ -59,6 +60,26 @@ fn small_slips_are_healthy() {
             (Evidence { load: Load::default(), ..fine() }, "80% busy"),
         ],
     );
+}
+
+#[test]
+fn a_server_that_takes_no_requests_says_so_whatever_its_load() {
+    let closed = |failure, evidence| Evidence { closed: Some(failure), ..evidence };
+    let queueing = Evidence { load: queue(HeldBack::Blocks, 900), ..fine() };
+    check(
+        Draining,
+        [
+            (closed(Failure::ShuttingDown, fine()), "4 running and 0 waiting"),
+            (closed(Failure::ShuttingDown, queueing), "4 running and 9 waiting"),
+        ],
+    );
+    check(Stopped, [(closed(Failure::EngineStopped("a step hung".into()), Evidence::default()), "a step hung")]);
+}
+
+#[test]
+fn times_are_rounded_to_the_nearest() {
+    let times = [999, 1499, 1500, 999_499, 999_500, 1_949_999, 1_999_000].map(Duration::from_micros).map(time);
+    assert_eq!(times, ["999 µs", "1 ms", "2 ms", "999 ms", "1 s", "1.9 s", "2 s"]);
 }
 
 #[test]
@@ -124,14 +145,14 @@ fn the_per_user_target_limits_the_batch() {
     check(
         BatchTooLarge,
         [
-            (with_targets(500, 60.0), "In batches of 4 each user gets 40.0 tokens/s, against a target of 60"),
-            (Evidence { solo_rate: Some(70.0), ..with_targets(500, 60.0) }, "In batches of 4"),
-            (Evidence { load: queue(HeldBack::Pace, 900), ..paced() }, "larger than 4 would miss the target of 40"),
+            (with_targets(500, 60.0), "mean batch of 4.0 each user gets 40.0 tokens/s, against a target of 60"),
+            (Evidence { solo_rate: Some(70.0), ..with_targets(500, 60.0) }, "mean batch of 4.0"),
+            (Evidence { load: queue(HeldBack::Pace, 900), ..paced() }, "larger than 7 would miss the target of 40"),
             (Evidence { refused: 5, refused_for_pace: 4, ..paced() }, "5 refused"),
             (Evidence { solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone gets 55.0"),
-            (Evidence { batch: 1.0, ..with_targets(500, 60.0) }, "one user alone gets 40.0"),
+            (Evidence { mean_batch: 1.0, ..with_targets(500, 60.0) }, "one user alone gets 40.0"),
             (Evidence { short_of_pace: 0.9, solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone"),
-            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "larger than 4"),
+            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "larger than 7"),
         ],
     );
 }
