@@ -4,13 +4,20 @@ imagePullSecrets: []
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 # Further flags of `paceline serve`, such as [--profile, chat].
 args: []
+# Variables, as a container lists them ([{name: HF_ENDPOINT, value: …}]) or as a map ({HF_ENDPOINT: …}).
+env:
 # Without autoscaling.
 replicas: 1
+# The Deployment's. By default, an update with `gpu` stops an old pod first, since a new one may find no free GPU.
+strategy: {}
 
 gpu: true
 resources:
   requests: {cpu: "2", memory: 4Gi}
+# Such as nvidia, where that is not the nodes' default runtime.
+runtimeClassName: ""
 nodeSelector: {}
+affinity: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
@@ -28,6 +35,9 @@ monitoring:
   enabled: true
   # What your Prometheus selects ServiceMonitors and rules by, such as {release: kube-prometheus-stack}.
   labels: {}
+  # Further labels for the ServiceMonitor alone.
+  serviceMonitor:
+    labels: {}
 
 # This needs KEDA and `monitoring`.
 autoscaling:

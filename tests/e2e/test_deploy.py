@@ -73,3 +73,28 @@ def test_the_chart_fits_the_schemas_of_kubernetes_and_its_flags_start_a_server()
     (container,) = on_cpu["containers"]
     with serving(TINY, *container["args"][1:], "--host=127.0.0.1") as server:
         assert server.request(container["readinessProbe"]["httpGet"]["path"])[0] == 200
+
+
+def test_the_charts_values_reach_the_pods_and_the_monitor():
+    def deployment(*settings):
+        item = chart(*settings)["Deployment", "paceline"]
+        kubernetes_validate.validate(item, "1.33", strict=True)
+        return item["spec"]
+
+    assert deployment()["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "strategy" not in deployment("gpu=false")
+
+    term = "affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution[0].topologyKey=zone"
+    listed = "env[0].name=A,env[0].value=1,env[1].name=B,env[1].valueFrom.fieldRef.fieldPath=metadata.name"
+    spec = deployment("strategy.type=Recreate", "runtimeClassName=nvidia", term, listed)
+    pod = spec["template"]["spec"]
+    assert spec["strategy"] == {"type": "Recreate"} and pod["runtimeClassName"] == "nvidia"
+    assert "zone" in str(pod["affinity"]["podAntiAffinity"])
+    variables = [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}]
+    assert pod["containers"][0]["env"] == variables
+    mapped = deployment("env.A=1,env.B.valueFrom.fieldRef.fieldPath=metadata.name")
+    assert mapped["template"]["spec"]["containers"][0]["env"] == variables
+
+    items = chart("monitoring.labels.release=stack", "monitoring.serviceMonitor.labels.scrape=true")
+    assert items["ServiceMonitor", "paceline"]["metadata"]["labels"] == {"release": "stack", "scrape": "true"}
+    assert items["PrometheusRule", "paceline"]["metadata"]["labels"] == {"release": "stack"}

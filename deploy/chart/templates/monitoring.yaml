@@ -3,7 +3,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
   name: {{ .Release.Name }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ include "paceline.labels" (list .Values.monitoring.labels (.Values.monitoring.serviceMonitor).labels) }}
 spec:
   selector:
     matchLabels: {{- include "paceline.selector" . | nindent 6 }}
@@ -14,7 +14,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ .Release.Name }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  labels: {{ include "paceline.labels" (list .Values.monitoring.labels) }}
 spec: {{- .Files.Get "monitoring/alerts.yml" | nindent 2 }}
 ---
 apiVersion: v1

@@ -11,6 +11,11 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  {{- if .Values.strategy }}
+  strategy: {{ toJson .Values.strategy }}
+  {{- else if .Values.gpu }}
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+  {{- end }}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
     matchLabels: {{- include "paceline.selector" . | nindent 6 }}
@@ -24,6 +29,12 @@ spec:
       enableServiceLinks: false
       securityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       containers:
@@ -42,6 +53,9 @@ spec:
             {{- range .Values.args }}
             - {{ . | quote }}
             {{- end }}
+          {{- with .Values.env }}
+          env: {{- include "paceline.env" . | nindent 12 }}
+          {{- end }}
           {{- with .Values.secret }}
           envFrom:
             - secretRef: {name: {{ . | quote }}}
