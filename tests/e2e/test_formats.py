@@ -86,9 +86,10 @@ def test_groups_of_inputs(tmp_path, group, options, strategy):
         ({"quant_method": "fp8", "activation_scheme": "static"}, (999, 999), "weight_scale", ()),
         ({"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e4m3"}, (128, 128), "weight_scale_inv", None),
         (compressed(FP8_WEIGHTS), (999, 999), "weight_scale", (1,)),
+        (compressed(FP8_WEIGHTS, config_groups={"FP8": ["Linear"]}), (999, 999), "weight_scale", (1,)),
         (compressed(FP8_WEIGHTS | {"strategy": "group", "group_size": 64}), (1, 64), "weight_scale", None),
     ],
-    ids=["fp8 tensor", "fp8 block", "compressed tensor", "compressed group"],
+    ids=["fp8 tensor", "fp8 block", "compressed tensor", "preset FP8", "compressed group"],
 )
 def test_fp8_scales(tmp_path, settings, block, scale_name, shape):
     def as_codes(module, weights):
@@ -105,6 +106,25 @@ def test_fp8_scales(tmp_path, settings, block, scale_name, shape):
         distance(scores_of(quantised), exact_scores(write(tmp_path / "floats", convert(named, as_floats), **config)))
         < 0.01
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "presets"),
+    [
+        ("fp8-channel", ["FP8_DYNAMIC", "fp8_dynamic"]),
+        ("fp8-block", ["FP8_BLOCK"]),
+        ("int4", ["W4A16", "W4A8", "W4A4", "W4AFP8"]),
+        ("int4-zero-point", ["W4A16_ASYM"]),
+    ],
+)
+def test_a_preset_is_the_group_that_it_stands_for(tmp_path, model, presets):
+    source = DATA / f"tiny-llama3-{model}"
+    settings = json.loads((source / "config.json").read_text())["quantization_config"]
+    expected = scores_of(source)
+    for preset in presets:
+        changes = {"config_groups": {preset: ["Linear"], "UNQUANTIZED": settings["ignore"]}, "ignore": []}
+        folder = variant(source, tmp_path / preset, config={"quantization_config": settings | changes})
+        assert scores_of(folder) == expected
 
 
 def test_ignore_lists_are_honoured_exactly_and_one_that_contradicts_the_tensors_is_named(tmp_path):
@@ -220,6 +240,8 @@ def test_a_gptq_zero_point_of_0_and_a_head_in_int4(tmp_path):
         (compressed(INT4_WEIGHTS, format="marlin-24"), "marlin-24"),
         (compressed(INT4_WEIGHTS, transform_config={"config_groups": {"u": {"type": "hadamard"}}}), "transform_config"),
         (compressed(INT4_WEIGHTS, sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
+        (compressed(INT4_WEIGHTS, config_groups={"W8A16": ["Linear"]}), "the preset W8A16"),
+        (compressed(FP8_WEIGHTS, config_groups={"MXFP8": ["Linear"]}), "the preset MXFP8"),
         (compressed(INT4_WEIGHTS, ["re:("]), "pattern"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -24,7 +24,7 @@ struct Group {
     weights: Option<Weights>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Weights {
     num_bits: Option<u32>,
     r#type: Option<String>,
@@ -46,7 +46,8 @@ pub fn rules(json: &Value) -> Result<Rules> {
     let mut targets = Vec::new();
     for (name, group) in &settings.config_groups {
         let in_group = || format!("in the config group {name:?}");
-        let Group { targets: names, format, weights } = fields(group).with_context(in_group)?;
+        let group = if group.is_array() { Group::preset(name, group) } else { fields(group) };
+        let Group { targets: names, format, weights } = group.with_context(in_group)?;
         let format = format.as_deref().or(settings.format.as_deref());
         let scheme = weights.map(|weights| weights.scheme(format)).transpose().with_context(in_group)?;
         targets.extend(names.into_iter().map(|target| (target, scheme)));
@@ -71,6 +72,33 @@ fn pattern(name: String) -> Result<Pattern> {
     match name.strip_prefix("re:") {
         Some(regex) => Pattern::regex(regex),
         None => Ok(class(&name).unwrap_or(Pattern::Exact(name))),
+    }
+}
+
+impl Group {
+    /// A group that is only a list of targets has the name of one of compressed-tensors' presets.
+    fn preset(name: &str, targets: &Value) -> Result<Self> {
+        let weights = |kind: &str, bits, strategy: &str| Weights {
+            r#type: Some(kind.into()),
+            num_bits: Some(bits),
+            strategy: Some(strategy.into()),
+            ..Weights::default()
+        };
+        let int4 = || Weights { group_size: Some(128), ..weights("int", 4, "group") };
+        let weights = match name.to_uppercase().as_str() {
+            "UNQUANTIZED" => None,
+            "FP8" => Some(weights("float", 8, "tensor")),
+            "FP8_DYNAMIC" => Some(weights("float", 8, "channel")),
+            "FP8_BLOCK" => Some(Weights { block_structure: Some([128, 128]), ..weights("float", 8, "block") }),
+            "W4A16" | "W4A8" | "W4A4" | "W4AFP8" => Some(int4()),
+            "W4A16_ASYM" => Some(Weights { symmetric: Some(false), ..int4() }),
+            // The other presets have other widths, codebooks, or scales that are stored as exponents.
+            _ => bail!(
+                "the preset {name} is not supported; FP8, FP8_DYNAMIC, FP8_BLOCK, W4A16, W4A16_ASYM, W4A8, W4A4, \
+                 W4AFP8 and UNQUANTIZED are"
+            ),
+        };
+        Ok(Self { targets: fields(targets)?, format: None, weights })
     }
 }
 
