@@ -21,7 +21,7 @@ mod weights;
 
 pub use candle_core::DType;
 pub use config::ModelConfig;
-pub use hub::{Files, find_model};
+pub use hub::{Files, HubOptions, find_model};
 pub use load::LoadOptions;
 pub use machine::default_threads;
 pub use paceline_kernels::{Isa, Processor, check, open_gpu};

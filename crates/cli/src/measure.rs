@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use paceline_bench::{Ending, bench, plan};
-use paceline_models::{Files, find_model};
+use paceline_models::{Files, HubOptions, find_model};
 
 pub fn bench(flags: &bench::Flags) -> Result<ExitCode> {
     bench::run(flags, find_tokenizer).map(status)
@@ -16,7 +16,7 @@ pub fn plan(flags: &plan::Flags) -> Result<ExitCode> {
 }
 
 fn find_tokenizer(model: &str) -> Result<PathBuf> {
-    find_model(model, None, None, Files::WithoutWeights)
+    find_model(model, &HubOptions::default(), Files::Tokenizer)
 }
 
 fn status(ending: Ending) -> ExitCode {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_core::{CacheShape, Runner};
 use paceline_engine::{Config, Engine, Identity, Options, warm_up};
-use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
+use paceline_models::{Files, HubOptions, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
 use paceline_server::{ServedModel, Server, Service};
 use paceline_text::ModelText;
 use tokio::net::TcpSocket;
@@ -57,7 +57,9 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
     let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
-    let folder = find_model(model, flags.revision.as_deref(), flags.download_dir.as_deref(), files)?;
+    let hub =
+        HubOptions { revision: flags.revision.clone(), cache: flags.download_dir.clone(), ..HubOptions::default() };
+    let folder = find_model(model, &hub, files)?;
     let config = ModelConfig::read(&folder)?;
     let options = load_options(flags, &config, &processor)?;
     let text_options = flags.text.options(random_weights);

@@ -2,6 +2,7 @@
 
 mod family;
 mod layers;
+mod overrides;
 mod rope;
 #[cfg(test)]
 mod tests;
@@ -33,6 +34,8 @@ pub struct ModelConfig {
     pub vocab_size: usize,
     /// The longest sequence that the model was made for.
     pub context_len: usize,
+    /// `config.json`, with any overrides.
+    pub file: Value,
     pub(crate) family: &'static Family,
     /// What the file says its weights are stored in.
     pub(crate) dtype: DType,
@@ -93,15 +96,23 @@ pub(crate) fn fields<T: DeserializeOwned>(json: &Value) -> Result<T> {
 
 impl ModelConfig {
     pub fn read(folder: &Path) -> Result<Self> {
+        Self::read_with(folder, &Map::new())
+    }
+
+    /// `overrides` replace fields of `config.json`.
+    pub fn read_with(folder: &Path, overrides: &Map<String, Value>) -> Result<Self> {
         let cannot_use = |path: &Path| format!("cannot use {}", path.display());
         let read = |path: &Path| -> Result<Map<String, Value>> {
             serde_json::from_str(&read_text_file(path)?).with_context(|| cannot_use(path))
         };
         let path = folder.join(CONFIG_FILE);
         let beside = QUANTISATION_FILES.iter().map(|name| folder.join(name)).find(|path| path.exists());
-        let (config, settings) = (read(&path)?.into(), beside.as_deref().map(read).transpose()?);
+        let mut config = read(&path)?;
+        overrides::apply(&mut config, overrides);
+        let settings = beside.as_deref().map(read).transpose()?;
         let with = beside.map_or_else(String::new, |beside| format!(" with {}", beside.display()));
-        Self::parse(&config, settings).with_context(|| cannot_use(&path) + &with)
+        let changed = if overrides.is_empty() { "" } else { " as --hf-overrides changes it" };
+        Self::parse(&config.into(), settings).with_context(|| cannot_use(&path) + changed + &with)
     }
 
     /// `beside` is the settings that GPTQ's and AWQ's older tools put in a file of their own.
@@ -123,6 +134,7 @@ impl ModelConfig {
         Ok(Self {
             vocab_size: given.vocab_size.0,
             context_len: stretched.unwrap_or(given.max_position_embeddings.get() as usize).clamp(1, u32::MAX as usize),
+            file: file.clone(),
             family,
             dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
                 Some("float16") => DType::F16,

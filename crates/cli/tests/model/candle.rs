@@ -11,7 +11,7 @@ use crate::{engine, gather, load, submit};
 
 #[test]
 fn smollm2_agrees_with_candle_transformers_llama_in_float32() {
-    let folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, None, Files::All).unwrap();
+    let folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct", &Default::default(), Files::All).unwrap();
     let prompt: Vec<u32> = (0..70).map(|position| 500 + position * position % 97).collect();
     let sampling = Sampling { logprobs: Some(5), ..Sampling::greedy() };
     let request = Request { sampling, ..Request::greedy(&prompt.iter().copied().map(TokenId).collect::<Vec<_>>(), 8) };
