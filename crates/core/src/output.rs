@@ -42,19 +42,23 @@ pub struct Delta {
 pub enum Part {
     Reasoning(String),
     Text(String),
-    /// A whole call of a tool. `arguments` is a JSON object.
+    /// A call of a tool. `arguments` is a JSON object; in a stream, the start of one.
     Call {
         name: String,
         arguments: String,
     },
+    /// More of the last call's arguments.
+    Arguments(String),
 }
 
 impl Delta {
-    /// Joins `part` to the last one where both are text, or both are reasoning.
+    /// Joins `part` to the last one if it goes on from that.
     pub fn push(&mut self, part: Part) {
         match (self.parts.last_mut(), part) {
-            (_, Part::Reasoning(more) | Part::Text(more)) if more.is_empty() => {}
-            (Some(Part::Reasoning(text)), Part::Reasoning(more)) | (Some(Part::Text(text)), Part::Text(more)) => {
+            (_, Part::Reasoning(more) | Part::Text(more) | Part::Arguments(more)) if more.is_empty() => {}
+            (Some(Part::Reasoning(text)), Part::Reasoning(more))
+            | (Some(Part::Text(text)), Part::Text(more))
+            | (Some(Part::Call { arguments: text, .. } | Part::Arguments(text)), Part::Arguments(more)) => {
                 text.push_str(&more);
             }
             (_, part) => self.parts.push(part),

@@ -29,8 +29,10 @@ fn reply(bytes: &[u8]) {
     let said = pieces.pop().unwrap_or_default();
     let stops = pieces.iter().filter_map(|stop| String::from_utf8(stop.to_vec()).ok()).filter(|stop| !stop.is_empty());
     let formats = [None, Some(ToolFormat::Hermes), Some(ToolFormat::Llama), Some(ToolFormat::MistralList)];
-    let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null }]);
-    let calls = formats[*format as usize % 4].map(|kind| CallRules { format: kind, tools, several: format & 4 == 0 });
+    let kind = if format & 8 == 0 { formats[*format as usize % 4] } else { Some(ToolFormat::QwenXml) };
+    let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null, strict: false }]);
+    let calls =
+        kind.map(|kind| CallRules { format: kind, tools, several: format & 4 == 0, streamed: false, amid_text: false });
     let thinking =
         TEXT.thinking_rules([Phase::Answer, Phase::Undecided, Phase::Thinking][*phase as usize % 3], None, false);
     let is_plain = calls.is_none() && thinking.is_none();

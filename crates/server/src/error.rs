@@ -20,6 +20,8 @@ pub struct ApiError {
     param: Option<String>,
     code: Option<&'static str>,
     for_anthropic: bool,
+    /// In place of `message`, where Anthropic's clients look for other words than OpenAI's.
+    anthropic_message: Option<Box<str>>,
 }
 
 /// What the log may say of an error. Its message can quote a prompt.
@@ -31,7 +33,7 @@ pub struct ErrorNote {
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, code: None, for_anthropic: false }
+        Self { status, message: message.into(), param: None, code: None, for_anthropic: false, anthropic_message: None }
     }
 
     pub fn bad_request(message: impl Into<String>) -> Self {
@@ -59,6 +61,31 @@ impl ApiError {
 
     pub fn too_long(param: &str, message: String) -> Self {
         Self::bad_request(message).about(param).with_code("context_length_exceeded")
+    }
+
+    /// Agents shorten a conversation only on these very words. `tokens` is a lower bound unless it `is_exact`.
+    pub fn prompt_too_long(param: &str, tokens: usize, is_exact: bool, context_len: usize) -> Self {
+        let count = if is_exact { tokens.to_string() } else { format!("at least {tokens}") };
+        let message = format!(
+            "this model's maximum context length is {context_len} tokens (--max-model-len), but the prompt has {count} tokens"
+        );
+        // A prompt that fills the context leaves no room for a reply.
+        let most = context_len.min(tokens - 1);
+        let anthropic = format!("prompt is too long: {tokens} tokens > {most} maximum");
+        Self { anthropic_message: Some(anthropic.into()), ..Self::too_long(param, message) }
+    }
+
+    /// `param` is the field that asks for `max_tokens`.
+    pub fn reply_too_long(param: &str, prompt_len: usize, max_tokens: usize, context_len: usize) -> Self {
+        let message = format!(
+            "this model's maximum context length is {context_len} tokens (--max-model-len), but the prompt has \
+             {prompt_len} tokens and {param} adds {max_tokens}"
+        );
+        let anthropic = format!(
+            "input length and `max_tokens` exceed context limit: {prompt_len} + {max_tokens} > {context_len}, \
+             decrease input length or `max_tokens` and try again"
+        );
+        Self { anthropic_message: Some(anthropic.into()), ..Self::too_long(param, message) }
     }
 
     pub fn from_submit(error: SubmitError, overload: Overload) -> Self {
@@ -103,7 +130,10 @@ impl ApiError {
             (_, false) => "server_error",
         };
         match self.for_anthropic {
-            true => json!({"type": "error", "error": {"type": kind, "message": self.message}}),
+            true => {
+                let message = self.anthropic_message.as_deref().unwrap_or(&self.message);
+                json!({"type": "error", "error": {"type": kind, "message": message}})
+            }
             false => json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}),
         }
     }

@@ -11,4 +11,5 @@ mod service;
 
 pub use http::{Cors, HttpOptions};
 pub use lifecycle::Server;
+pub use routes::StoreLimits;
 pub use service::{ApiOptions, Overload, ServedModel, Service};

@@ -8,6 +8,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::error::{ApiError, excerpt};
+use crate::routes::{ResponseStore, StoreLimits};
 
 #[derive(Clone, Debug)]
 pub struct ServedModel {
@@ -49,6 +50,7 @@ pub struct Service {
     pub(crate) text: ModelText,
     pub(crate) model: ServedModel,
     pub(crate) overload: Overload,
+    pub(crate) responses: ResponseStore,
     pub(crate) started: u64,
     seeds: Mutex<StdRng>,
 }
@@ -57,7 +59,20 @@ impl Service {
     /// `seed` fixes the seeds of requests that bring none, in the order of their arrival.
     pub fn new(engine: Engine, text: ModelText, model: ServedModel, overload: Overload, seed: Option<u64>) -> Self {
         let seeds = Mutex::new(seed.map_or_else(StdRng::from_os_rng, StdRng::seed_from_u64));
-        Self { api: ApiOptions::default(), engine, text, model, overload, started: unix_seconds(), seeds }
+        Self {
+            api: ApiOptions::default(),
+            engine,
+            text,
+            model,
+            overload,
+            responses: ResponseStore::new(StoreLimits::default()),
+            started: unix_seconds(),
+            seeds,
+        }
+    }
+
+    pub fn with_response_store(self, limits: StoreLimits) -> Self {
+        Self { responses: ResponseStore::new(limits), ..self }
     }
 
     pub(crate) fn next_seed(&self) -> u64 {

@@ -25,7 +25,7 @@ pub struct TextOutput {
 impl TextOutput {
     pub fn new(tokenizer: &Arc<Tokenizer>, rules: &Arc<OutputRules>, prompt: &[TokenId]) -> Self {
         let reading = &rules.reading;
-        let is_free = reading.grammar.is_none();
+        let is_free = reading.has_free_text();
         // An unfinished character has at most three bytes, and so at most three tokens.
         let tail: Vec<u8> =
             prompt[prompt.len().saturating_sub(3)..].iter().flat_map(|&token| tokenizer.bytes(token)).collect();
@@ -49,7 +49,7 @@ impl TextOutput {
                 || self.rules.reading.calls.as_ref().is_some_and(|calls| calls.format.has_marker(&text))
         };
         let is_wanted = self.rules.show_control_tokens || !self.tokenizer.is_control(token) || is_marker();
-        is_wanted && (!is_end || self.rules.include_stop && self.rules.reading.grammar.is_none())
+        is_wanted && (!is_end || self.rules.include_stop && self.rules.reading.has_free_text())
     }
 
     /// What `token` adds to the answer.
@@ -102,7 +102,9 @@ impl Output for TextOutput {
 
         let rules = &*self.rules;
         // A stop string would cut short what the grammar promises.
-        let stops = if rules.reading.grammar.is_none() { &rules.stop_strings[..] } else { &[] };
+        let in_checked_call =
+            rules.reading.grammar.is_some() && self.calls.as_ref().is_some_and(CallParser::is_in_call);
+        let stops = if rules.reading.has_free_text() && !in_checked_call { &rules.stop_strings[..] } else { &[] };
         let mut text = String::new();
         if self.steering.may_stop()
             && let Some(stop) = self.scanner.cut_at_stop(stops, rules.include_stop, &mut text)

@@ -8,7 +8,7 @@ use crate::{CallRules, Grammar, ThinkingRules, Tokenizer};
 
 #[derive(Default)]
 pub struct OutputRules {
-    /// None of them is empty. They apply to the answer, and not under a grammar.
+    /// None of them is empty. They apply to the answer, where no grammar shapes it.
     pub stop_strings: Vec<String>,
     pub stop_tokens: Vec<TokenId>,
     /// The model's own end tokens. They end a reply whose grammar allows nothing more, even if they are no stop tokens.
@@ -31,6 +31,13 @@ pub struct Reading {
     pub grammar: Option<Arc<Grammar>>,
     /// The reply is a text of its own, and does not go on from the prompt's.
     pub new_text: bool,
+}
+
+impl Reading {
+    /// Whether the answer, apart from any calls, may be any text.
+    pub(crate) fn has_free_text(&self) -> bool {
+        self.grammar.is_none() || self.calls.as_ref().is_some_and(|calls| calls.amid_text)
+    }
 }
 
 impl OutputRules {

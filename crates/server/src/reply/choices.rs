@@ -59,8 +59,9 @@ struct Choice<C> {
 
 impl<F: Format> Writer for Choices<F> {
     const ID_PREFIX: &str = F::ID_PREFIX;
+    type Settings = ();
 
-    fn new(context: Context, _fields: &Fields) -> Self {
+    fn new(context: Context, _fields: &Fields, (): ()) -> Self {
         let formats = (0..context.generation.request.choices()).map(|_| None).collect();
         Self { formats, usage: Usage::new(&context.generation), context }
     }

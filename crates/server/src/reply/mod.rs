@@ -12,7 +12,7 @@ use axum::response::Response;
 use paceline_engine::{Failure, Timeline, Update, Updates};
 use paceline_text::ToolFormat;
 
-pub use self::blocks::{Blocks, Change};
+pub use self::blocks::{Block, Blocks, Change};
 pub use self::choices::{Choices, Format};
 pub use self::logprobs::{ChatLogprobs, TextLogprobs};
 pub use self::stream::{Events, stream};
@@ -29,15 +29,22 @@ pub struct ReplyId(pub Arc<str>);
 /// How an API spells a reply.
 pub trait Writer: Sized + Send + 'static {
     const ID_PREFIX: &str;
+    /// What its route has read for it.
+    type Settings;
 
     /// `fields` are the request's, which has been accepted.
-    fn new(context: Context, fields: &Fields) -> Self;
+    fn new(context: Context, fields: &Fields, settings: Self::Settings) -> Self;
 
     /// Each of `choices` is all of one choice's updates together.
     fn whole(self, choices: Vec<Update>, timeline: &Timeline) -> Response;
 
     /// The update that has the timeline is the last.
     fn update(&mut self, update: Update, events: &mut Events);
+
+    /// For a stream that has had nothing to send for a while. Proxies and clients close a silent one.
+    fn keep_alive(&mut self, events: &mut Events) {
+        events.comment("keep-alive");
+    }
 
     /// Ends a stream that has begun.
     fn fail(&mut self, error: ApiError, events: &mut Events);

@@ -1,13 +1,15 @@
-//! Server-sent events, the first with the first token.
+//! Server-sent events.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
-use paceline_engine::Updates;
+use paceline_engine::{Failure, Update, Updates};
 use serde::Serialize;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::{Writer, next_update};
 
@@ -15,6 +17,8 @@ use super::{Writer, next_update};
 const USUAL_BYTES: usize = 512;
 /// Updates that are waiting already share a write of about this size.
 const MAX_GATHERED_BYTES: usize = 32 << 10;
+/// A stream that has sent nothing between two ticks sends a sign of life, so it is never silent for twice this long.
+const KEEP_ALIVE_TICK: Duration = Duration::from_secs(4);
 
 pub struct Events(Vec<u8>);
 
@@ -30,6 +34,10 @@ impl Events {
         self.data(data);
     }
 
+    pub fn comment(&mut self, text: &str) {
+        self.0.extend([b": ", text.as_bytes(), b"\n\n"].into_iter().flatten());
+    }
+
     pub fn done(&mut self) {
         self.0.extend(b"data: [DONE]\n\n");
     }
@@ -37,11 +45,14 @@ impl Events {
 
 /// The body owns `updates`, so a connection that closes cancels the request.
 pub fn stream(writer: impl Writer, updates: Updates) -> Response {
+    let mut ticks = tokio::time::interval_at(Instant::now() + KEEP_ALIVE_TICK, KEEP_ALIVE_TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let stream = OpenStream { writer, updates, ticks, has_sent_since_tick: false };
     // Boxed, since it is moved at each write.
-    let events = futures_util::stream::unfold(Some(Box::new((writer, updates))), async |open| {
+    let events = futures_util::stream::unfold(Some(Box::new(stream)), async |open| {
         let mut open = open?;
         let mut events = Events(Vec::with_capacity(USUAL_BYTES));
-        let goes_on = write_some(&mut open.0, &mut open.1, &mut events).await;
+        let goes_on = open.write_some(&mut events).await;
         Some((Ok::<_, Infallible>(events.0), goes_on.then_some(open)))
     });
     let headers = [
@@ -53,24 +64,57 @@ pub fn stream(writer: impl Writer, updates: Updates) -> Response {
     (headers, Body::from_stream(events)).into_response()
 }
 
-/// Waits only while there is nothing to send. Returns whether the stream goes on.
-async fn write_some(writer: &mut impl Writer, updates: &mut Updates, events: &mut Events) -> bool {
-    while events.0.len() < MAX_GATHERED_BYTES {
-        let next = next_update(updates);
-        match if events.0.is_empty() { Some(next.await) } else { next.now_or_never() } {
-            None => break,
-            Some(Ok(update)) => {
-                let is_last = update.timeline.is_some();
-                writer.update(update, events);
-                if is_last {
+struct OpenStream<W> {
+    writer: W,
+    updates: Updates,
+    /// One timer for the stream costs less than one for each token.
+    ticks: Interval,
+    has_sent_since_tick: bool,
+}
+
+impl<W: Writer> OpenStream<W> {
+    /// Waits only while there is nothing to send. Returns whether the stream goes on.
+    async fn write_some(&mut self, events: &mut Events) -> bool {
+        while events.0.len() < MAX_GATHERED_BYTES {
+            let next = match events.0.is_empty() {
+                true => self.next_unless_silent().await,
+                false => next_update(&mut self.updates).now_or_never(),
+            };
+            match next {
+                None if events.0.is_empty() => {
+                    self.writer.keep_alive(events);
+                    return true;
+                }
+                None => break,
+                Some(Ok(update)) => {
+                    let is_last = update.timeline.is_some();
+                    self.writer.update(update, events);
+                    if is_last {
+                        return false;
+                    }
+                }
+                Some(Err(failure)) => {
+                    self.writer.fail(failure.into(), events);
                     return false;
                 }
             }
-            Some(Err(failure)) => {
-                writer.fail(failure.into(), events);
-                return false;
+        }
+        self.has_sent_since_tick = true;
+        true
+    }
+
+    async fn next_unless_silent(&mut self) -> Option<Result<Update, Failure>> {
+        loop {
+            // The timer comes first, since updates can keep coming that add nothing to send.
+            tokio::select! {
+                biased;
+                _ = self.ticks.tick() => {
+                    if !std::mem::take(&mut self.has_sent_since_tick) {
+                        return None;
+                    }
+                }
+                next = next_update(&mut self.updates) => return Some(next),
             }
         }
     }
-    true
 }

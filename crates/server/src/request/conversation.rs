@@ -4,7 +4,7 @@ use paceline_core::TokenId;
 use paceline_text::{Chat, Ending, Phase, Reading};
 use serde_json::{Map, Value};
 
-use super::{Ask, Constraint, Dialect, Fields, Limit, Mode, PromptInput, Thinking, Tools, compile};
+use super::{Ask, Constraint, Dialect, Fields, Limit, PromptInput, Thinking, Tools, compile};
 use crate::Service;
 use crate::error::ApiError;
 
@@ -34,12 +34,10 @@ impl Conversation {
         answer: Option<Constraint>,
     ) -> Result<Ask, ApiError> {
         let (tokens, phase) = self.encode(fields, service, Limit::Context(service.model.context_len))?;
-        let calls = self.tools.rules(service.text.tool_format());
-        let grammar = match (self.tools.mode, answer) {
-            (Mode::Required, _) => compile(service, None, calls.as_ref())?,
-            (_, Some(answer)) => compile(service, Some(answer), calls.as_ref())?,
-            (_, None) => None,
-        };
+        let answer = answer.filter(|_| !self.tools.is_required());
+        let calls = self.tools.rules(service.text.tool_format(), fields.flag("stream")?, answer.is_some());
+        let checked_calls = calls.as_ref().filter(|calls| calls.tools.iter().any(|tool| tool.strict));
+        let grammar = compile(service, answer, checked_calls)?;
         let thinking = service.text.thinking_rules(phase, self.thinking.budget, self.thinking.hidden);
         Ok(Ask {
             dialect,

@@ -24,6 +24,8 @@ pub struct Dialect {
     pub max_tokens: &'static [&'static str],
     pub stop: &'static str,
     pub max_choices: usize,
+    /// Whether a request may ask for no tokens, only to fill the prefix cache.
+    pub takes_zero_tokens: bool,
 }
 
 impl Dialect {
@@ -31,6 +33,7 @@ impl Dialect {
         max_tokens: &["max_completion_tokens", "max_tokens"],
         stop: "stop",
         max_choices: MAX_CHOICES_PER_PROMPT,
+        takes_zero_tokens: false,
     };
 }
 
@@ -136,7 +139,7 @@ fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Re
     }
 
     let room = context_len - prompt_len;
-    let allowed = usize::from(!ask.echo)..=MAX_COUNT;
+    let allowed = usize::from(!ask.echo && !ask.dialect.takes_zero_tokens)..=MAX_COUNT;
     let names = ask.dialect.max_tokens;
     let read = |&name| Ok::<_, ApiError>(fields.count(name, allowed.clone())?.map(|count| (name, count)));
     let given: Vec<_> = names.iter().map(read).collect::<Result<_, _>>()?;
@@ -146,10 +149,10 @@ fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Re
     });
     let max_tokens = max_tokens.min(service.text.defaults.max_tokens_limit.unwrap_or(usize::MAX));
     if max_tokens > room {
-        let message = format!(
-            "the prompt has {prompt_len} tokens and {name} adds {max_tokens}; this model takes {context_len} in all (--max-model-len)"
-        );
-        return Err(ApiError::too_long(if room == 0 { ask.param } else { name }, message));
+        return Err(match room {
+            0 => ApiError::prompt_too_long(ask.param, prompt_len, true, context_len),
+            _ => ApiError::reply_too_long(name, prompt_len, max_tokens, context_len),
+        });
     }
     Ok(Prompt { tokens: Arc::clone(&input.tokens), max_tokens })
 }

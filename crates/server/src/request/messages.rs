@@ -48,7 +48,8 @@ pub fn normalize(message: Value, path: &str) -> Result<Value, ApiError> {
     };
     message.insert("role".into(), role.into());
     let content = message.entry("content").or_insert(Value::Null);
-    *content = text_of(content.take(), &format!("{path}.content"))?.into();
+    let text = text_of(content.take(), &format!("{path}.content"))?;
+    *content = if role == "system" { without_billing_header(text) } else { text }.into();
     match message.get_mut("tool_calls") {
         Some(Value::Array(calls)) => {
             for (index, call) in calls.iter_mut().enumerate() {
@@ -66,6 +67,21 @@ pub fn normalize(message: Value, path: &str) -> Result<Value, ApiError> {
         message.extend(REASONING_KEYS.map(|key| (key.to_owned(), reasoning.clone())));
     }
     Ok(message.into())
+}
+
+/// Claude Code starts its system text with a line of `key=value;` pairs that differ in each request. It is meant for
+/// Anthropic's accounts, not for the model, and would keep all that follows out of the prefix cache.
+pub fn without_billing_header(text: String) -> String {
+    let Some(mut rest) = text.strip_prefix("x-anthropic-billing-header:") else { return text };
+    let is_pair = |pair: &str| pair.contains('=') && !pair.trim_start_matches(' ').contains(char::is_whitespace);
+    while !rest.is_empty() {
+        let end = rest.find([';', '\n']).unwrap_or(rest.len());
+        if !is_pair(rest[..end].trim_end()) {
+            break;
+        }
+        rest = rest[end..].strip_prefix(';').unwrap_or(&rest[end..]);
+    }
+    rest.trim_start_matches(' ').trim_start_matches(['\r', '\n']).to_owned()
 }
 
 /// `path` is that of `object`.

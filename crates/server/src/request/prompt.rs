@@ -35,15 +35,20 @@ impl Limit {
         param: &str,
         encode: impl FnOnce(usize) -> Result<Vec<TokenId>, TextError>,
     ) -> Result<Vec<TokenId>, ApiError> {
-        let (limit, holder) = match self {
-            Self::Context(limit) => (limit, format!("this model takes {limit} (--max-model-len)")),
-            Self::Tokenize => (MAX_TOKENIZED, format!("this route takes {MAX_TOKENIZED}")),
+        let limit = match self {
+            Self::Context(limit) => limit,
+            Self::Tokenize => MAX_TOKENIZED,
         };
-        let too_long = |count: String| ApiError::too_long(param, format!("the prompt has {count} tokens; {holder}"));
+        let too_long = |tokens: usize, is_exact: bool| match self {
+            Self::Context(_) => ApiError::prompt_too_long(param, tokens, is_exact, limit),
+            Self::Tokenize => {
+                ApiError::too_long(param, format!("the prompt has more than {limit} tokens, this route's limit"))
+            }
+        };
         match encode(limit) {
             Ok(tokens) if tokens.len() <= limit => Ok(tokens),
-            Ok(tokens) => Err(too_long(tokens.len().to_string())),
-            Err(TextError::TooLong { .. }) => Err(too_long(format!("more than {limit}"))),
+            Ok(tokens) => Err(too_long(tokens.len(), true)),
+            Err(TextError::TooLong { .. }) => Err(too_long(limit + 1, false)),
             Err(TextError::Invalid(message)) => Err(ApiError::bad_request(message).about(param)),
         }
     }

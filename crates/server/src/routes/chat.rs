@@ -4,6 +4,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
+use paceline_core::Part;
 use paceline_engine::Update;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,7 +17,7 @@ use crate::reply::{ChatLogprobs, Choices, Context, Format};
 use crate::request::{Ask, Dialect, Fields, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format, with_fields};
 
 pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<ChatFormat>>(service, arrival, body, read).await
+    generate::<Choices<ChatFormat>>(service, arrival, body, |fields, service, _| Ok((read(fields, service)?, ()))).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
@@ -81,16 +82,8 @@ impl Format for ChatFormat {
     fn content(&mut self, update: &Update, first: bool, context: &Context) -> Content {
         let (generation, tokenizer) = (&context.generation, &context.service.text.tokenizer);
         let (stream, text, reasoning) = (generation.presentation.stream, update.delta.text(), update.delta.reasoning());
-        let spell_call = |(name, arguments)| {
-            let id = context.call_id("call_", &[update.choice, self.calls]);
-            let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
-            if stream {
-                call["index"] = self.calls.into();
-            }
-            self.calls += 1;
-            call
-        };
-        let tool_calls: Vec<Value> = update.delta.calls().map(spell_call).collect();
+        let tool_calls: Vec<Value> =
+            update.delta.parts.iter().filter_map(|part| self.call(part, update.choice, context)).collect();
         // Some clients take any content in a chunk for the end of the thinking.
         let has_other = !tool_calls.is_empty() || stream && !reasoning.is_empty();
         let message = Message {
@@ -104,5 +97,24 @@ impl Format for ChatFormat {
             message: if stream { Wrapped::Delta(message) } else { Wrapped::Message(message) },
             logprobs: generation.request.sampling.logprobs.map(|_| ChatLogprobs::new(&update.tokens, tokenizer)),
         }
+    }
+}
+
+impl ChatFormat {
+    /// A call, or in a stream more of its arguments.
+    fn call(&mut self, part: &Part, choice: usize, context: &Context) -> Option<Value> {
+        let mut call = match part {
+            Part::Call { name, arguments } => {
+                let id = context.call_id("call_", &[choice, self.calls]);
+                self.calls += 1;
+                json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            Part::Arguments(more) => json!({"function": {"arguments": more}}),
+            Part::Reasoning(_) | Part::Text(_) => return None,
+        };
+        if context.generation.presentation.stream {
+            call["index"] = self.calls.checked_sub(1)?.into();
+        }
+        Some(call)
     }
 }

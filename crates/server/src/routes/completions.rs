@@ -24,7 +24,7 @@ use crate::request::{
 const DEFAULT_MAX_TOKENS: usize = 16;
 
 pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<TextFormat>>(service, arrival, body, read).await
+    generate::<Choices<TextFormat>>(service, arrival, body, |fields, service, _| Ok((read(fields, service)?, ()))).await
 }
 
 pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

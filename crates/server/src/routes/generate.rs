@@ -12,12 +12,15 @@ use crate::http::Arrival;
 use crate::reply::{self, Context, ReplyId, Writer};
 use crate::request::{Ask, Caller, Fields, Generation, with_fields};
 
+/// Reads the part of a request that is its route's own.
+type Read<Settings> = fn(&Fields, &Service, &Arrival) -> Result<(Ask, Settings), ApiError>;
+
 /// Headers go out only once the queue has accepted the request, so a stream can still get a 4xx.
 pub async fn generate<W: Writer>(
     service: Arc<Service>,
     arrival: Arrival,
     body: Body,
-    read: fn(&Fields, &Service) -> Result<Ask, ApiError>,
+    read: Read<W::Settings>,
 ) -> Result<Response, ApiError> {
     let (arrived, reply_id) =
         (arrival.at, Arc::<str>::from(format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>())));
@@ -26,7 +29,8 @@ pub async fn generate<W: Writer>(
     let accepted = with_fields(body, for_work.overload, move |fields| {
         let service = &*for_work;
         let model = service.model.name_for(fields.string("model")?.as_deref())?;
-        let generation = Generation::new(fields, service, model, read(fields, service)?, caller)?;
+        let (ask, settings) = read(fields, service, &caller.arrival)?;
+        let generation = Generation::new(fields, service, model, ask, caller)?;
         let tokenizer = &service.text.tokenizer;
         let updates = service.engine.submit(&generation.request, arrived, |choice| {
             Box::new(TextOutput::new(tokenizer, &generation.rules, &generation.prompt_of(choice).tokens))
@@ -34,7 +38,7 @@ pub async fn generate<W: Writer>(
         let updates = updates.map_err(|error| ApiError::from_submit(error, service.overload))?;
         rejection.withdraw();
         let (stream, choices) = (generation.presentation.stream, generation.request.choices());
-        Ok((W::new(Context::new(generation, Arc::clone(&for_work)), fields), updates, stream, choices))
+        Ok((W::new(Context::new(generation, Arc::clone(&for_work)), fields, settings), updates, stream, choices))
     });
     let (writer, updates, stream, choices) = accepted.await?;
     let mut response =

@@ -14,6 +14,7 @@ use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 
+pub use self::responses::{ResponseStore, StoreLimits};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 
@@ -30,6 +31,7 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/v1/completions/render", post(completions::render))
         .route("/v1/responses", post(responses::create))
         .route("/v1/responses/render", post(responses::render))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
         .route("/v1/messages", post(messages::create))
         .route("/v1/messages/count_tokens", post(messages::count_tokens))
         .route("/tokenize", post(tokenize::tokenize))

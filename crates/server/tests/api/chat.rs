@@ -31,6 +31,11 @@ pub const MISTRAL_NAMED: &str = "\
 {{ tools | length if tools }}{% for m in messages %}{{ m.content }}\
 {% for call in m.tool_calls %}[TOOL_CALLS]{{ call.function.name }}[ARGS]{% endfor %}{% endfor %}";
 
+pub const QWEN_XML: &str = "\
+{% for tool in tools or [] %}T:{{ tool.function.name }};{% endfor %}\
+{% for m in messages %}{{ m.role }}:{{ m.content }}{% for call in m.tool_calls %}<tool_call><function={{ call.function.name }}>\
+{% for key, value in call.function.arguments | items %}<parameter={{ key }}>{{ value }}{% endfor %}{% endfor %};{% endfor %}";
+
 /// It knows no tools and no system messages, and insists on turns.
 pub const STRICT: &str = "\
 {% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('take turns') }}{% endif %}\
@@ -66,12 +71,14 @@ pub fn with(mut body: Value, more: Value) -> Value {
 fn summary<'a>(messages: impl Iterator<Item = &'a Value> + Clone, finish_reason: &Value) -> String {
     let joined = |key| messages.clone().filter_map(|message| message[key].as_str()).collect::<String>();
     assert_eq!(joined("reasoning"), joined("reasoning_content"));
-    let calls = messages.clone().filter_map(|message| message["tool_calls"].as_array()).flatten().enumerate();
-    let show = |(index, call): (usize, &Value)| {
-        assert!(call["index"].is_null() || call["index"] == index);
-        ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap()).concat()
+    let mut begun = 0;
+    let show = |call: &Value| {
+        begun += usize::from(call["id"].is_string());
+        assert!(call["index"].is_null() || call["index"] == begun - 1);
+        ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap_or_default()).concat()
     };
-    let calls: String = calls.map(show).collect();
+    let calls: String =
+        messages.clone().filter_map(|message| message["tool_calls"].as_array()).flatten().map(show).collect();
     [&joined("reasoning"), &joined("content"), &calls, finish_reason.as_str().unwrap()].join("|")
 }
 

@@ -29,6 +29,7 @@ pub struct Setup {
     pub template: Option<&'static str>,
     /// Control tokens beside the tokenizer's own.
     pub control_tokens: &'static [&'static str],
+    pub context_len: usize,
 }
 
 impl Default for Setup {
@@ -42,6 +43,7 @@ impl Default for Setup {
             grace: PATIENCE,
             template: None,
             control_tokens: &[],
+            context_len: 1 << 20,
         }
     }
 }
@@ -83,7 +85,7 @@ impl Server {
         let runtime = paceline_server::Server::runtime().unwrap();
         let engine = Engine::start(Box::new(runner), &options, runtime.handle()).unwrap();
         let text = model_text(setup);
-        let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: 1 << 20 };
+        let served = ServedModel { names: vec!["m".into()], vocab_size: 288, context_len: setup.context_len };
 
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -105,11 +107,15 @@ impl Server {
 
     /// Sends a request and leaves its answer unread. HTTP/1.0 keeps the body free of chunk headers.
     pub fn send(&self, method: &str, path: &str, body: &Value) -> Call {
+        self.send_as("", method, path, body)
+    }
+
+    /// With an API key, unless it is empty.
+    pub fn send_as(&self, key: &str, method: &str, path: &str, body: &Value) -> Call {
         let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        socket
-            .write_all(format!("{method} {path} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
-            .unwrap();
+        let headers = format!("x-api-key: {key}\r\nContent-Length: {}", body.len());
+        socket.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).unwrap();
         Call(BufReader::new(socket))
     }
 
@@ -212,6 +218,11 @@ pub struct Answer {
 }
 
 impl Call {
+    /// The first line of a stream's body.
+    pub fn first_line(&mut self) -> String {
+        self.0.by_ref().lines().map(Result::unwrap).skip_while(|line| !line.is_empty()).nth(1).unwrap()
+    }
+
     pub fn answer(mut self) -> Answer {
         let (mut headers, mut body) = (String::new(), String::new());
         while !headers.ends_with("\r\n\r\n") {
@@ -230,6 +241,7 @@ impl Answer {
     /// The chunks of a stream, which must be whole.
     pub fn chunks(&self) -> Vec<Value> {
         let events = self.body.strip_suffix("data: [DONE]\n\n").expect("a closing event").split_terminator("\n\n");
+        let events = events.filter(|event| !event.starts_with(':'));
         events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
     }
 

@@ -1,5 +1,6 @@
 //! The server over real sockets, with a mock model whose steps the tests control.
 
+mod agents;
 mod chat;
 mod dialects;
 mod drain;
@@ -9,5 +10,7 @@ mod load;
 mod mock;
 mod reasoning;
 mod stats;
+mod stored;
 mod streams;
+mod strict;
 mod tools;

@@ -1,5 +1,6 @@
 use serde_json::json;
 
+use crate::chat::{QWEN, server};
 use crate::harness::{Server, Setup};
 
 #[test]
@@ -52,4 +53,18 @@ fn a_client_that_stops_reading_holds_up_no_one_and_loses_nothing() {
     server.await_metrics(["ttft_seconds_count"], [1.0]);
     assert_eq!(server.complete("y", 2, false).answer().json()["choices"][0]["text"], "aa");
     assert_eq!(stalled.answer().deltas().concat(), "a".repeat(TOKENS));
+}
+
+#[test]
+fn a_stream_that_waits_for_its_first_token_shows_signs_of_life() {
+    let server = server(QWEN);
+    server.model.set(|model| model.paused = true);
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let body = json!({"messages": messages, "input": "Hi", "max_tokens": 1, "max_output_tokens": 1, "stream": true});
+    let [chat, mut response, mut message] =
+        ["/v1/chat/completions", "/v1/responses", "/v1/messages"].map(|route| server.send("POST", route, &body));
+    for mut call in [chat, server.complete("x", 1, true)] {
+        assert_eq!(call.first_line(), ": keep-alive");
+    }
+    assert_eq!([response.first_line(), message.first_line()], ["event: response.created", "event: ping"]);
 }

@@ -1,10 +1,11 @@
 use serde_json::{Value, json};
 
-use crate::chat::{LLAMA, MISTRAL, MISTRAL_NAMED, QWEN, STRICT, server, servers, tools, with};
+use crate::chat::{LLAMA, MISTRAL, MISTRAL_NAMED, QWEN, QWEN_XML, STRICT, server, servers, tools, with};
 
 const CHAT: &str = "/v1/chat/completions";
 /// Each template, with a call of `f` and then one of `g` in its format.
-const TWO_CALLS: [(&str, &str); 5] = [
+const TWO_CALLS: [(&str, &str); 6] = [
+    (QWEN_XML, XML_CALLS),
     (QWEN, HERMES_CALLS),
     (STRICT, JOINED_CALLS),
     (LLAMA, r#"{"name": "f", "parameters": {"a": 1}}; {"name": "g", "parameters": {}}"#),
@@ -13,6 +14,8 @@ const TWO_CALLS: [(&str, &str); 5] = [
 ];
 const HERMES_CALLS: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\n\
                             <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
+const XML_CALLS: &str = "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>\n\
+                         <tool_call>\n<function=g>\n</function>\n</tool_call>";
 const JOINED_CALLS: &str = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>\
                             <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
 
@@ -34,6 +37,10 @@ fn each_format_is_detected_parsed_and_forced() {
             server.check(calls, offer(json!({"parallel_tool_calls": false})), first);
             server.check(calls, offer(json!({"tool_choice": "required"})), both);
             server.check(calls, offer(json_object.clone()), both);
+            let mut strict = offer(json!({}));
+            strict["tools"][0]["function"]["strict"] = true.into();
+            server.check(calls, strict.clone(), both);
+            server.check("No <call> {here}.", strict, "|No <call> {here}.||stop");
             server.check(r#"{"b": 2}"#, offer(json_object.clone()), r#"|{"b": 2}||stop"#);
             let named =
                 json!({"tool_choice": {"type": "function", "function": {"name": "f"}}, "reasoning_effort": "none"});
@@ -46,8 +53,8 @@ fn each_format_is_detected_parsed_and_forced() {
 fn text_around_calls_is_kept_and_what_is_no_call_is_content() {
     for server in servers(QWEN) {
         server.check(&format!("Wait.\n{HERMES_CALLS}"), offer(json!({})), r#"|Wait.|f{"a": 1}g{}|tool_calls"#);
-        let broken = r#"<tool_call>{"name": "f", "arguments": {"a": }}</tool_call>"#;
-        server.check(broken, offer(json!({})), &format!("|{broken}||stop"));
+        let unknown = r#"<tool_call>{"name": "h", "arguments": {}}</tool_call>"#;
+        server.check(unknown, offer(json!({})), &format!("|{unknown}||stop"));
         let start = "<tool_call>\n{\"name\": \"f\"";
         for choice in ["auto", "required"] {
             let fields = offer(json!({"tool_choice": choice, "max_tokens": server.tokens(start).len()}));
@@ -58,6 +65,36 @@ fn text_around_calls_is_kept_and_what_is_no_call_is_content() {
     for server in servers(LLAMA) {
         server.check(r#"<|python_tag|>{"name": "g", "parameters": {}}"#, offer(json!({})), "||g{}|tool_calls");
     }
+}
+
+#[test]
+fn arguments_stream_in_each_api_and_a_broken_call_is_never_reported_as_done() {
+    let server = server(QWEN);
+    let (start, messages) = (r#"<tool_call>{"name": "f", "arguments": "#, json!([{"role": "user", "content": "Hi"}]));
+    let chat = offer(json!({"messages": messages}));
+    let response = json!({"input": "Hi", "tools": [{"type": "function", "name": "f"}], "stream": true});
+    let message =
+        json!({"messages": messages, "tools": [{"name": "f", "input_schema": {}}], "max_tokens": 99, "stream": true});
+    let pieces = |events: &[Value], pointer| {
+        let pieces = events.iter().filter_map(|event| event.pointer(pointer)?.as_str());
+        pieces.filter(|piece| !piece.is_empty()).collect::<Vec<_>>().join("|")
+    };
+    let streamed_chat = || server.post(CHAT, &with(chat.clone(), json!({"stream": true}))).chunks();
+
+    server.say(&format!(r#"{start}{{"a":"bc"}}}}</tool_call>"#));
+    let expected = r#"{|"|a|"|:|"|b|c|"|}"#;
+    assert_eq!(pieces(&streamed_chat(), "/choices/0/delta/tool_calls/0/function/arguments"), expected);
+    assert_eq!(pieces(&server.post("/v1/responses", &response).events(), "/delta"), expected);
+    assert_eq!(pieces(&server.post("/v1/messages", &message).events(), "/delta/partial_json"), expected);
+
+    let broken = format!(r#"{start}{{"a": }}}}</tool_call>"#);
+    server.say(&broken);
+    let whole = &server.post(CHAT, &chat).json()["choices"][0];
+    assert_eq!([&whole["message"]["content"], &whole["finish_reason"]], [&*broken, "stop"]);
+    assert_eq!(pieces(&streamed_chat(), "/choices/0/finish_reason"), "stop");
+    let events = server.post("/v1/responses", &response).events();
+    let output = &events.last().unwrap()["response"]["output"];
+    assert_eq!([&output[0]["status"], &output[1]["content"][0]["text"]], ["incomplete", "}}</tool_call>"]);
 }
 
 fn after_two_calls() -> Value {

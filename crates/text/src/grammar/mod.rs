@@ -1,9 +1,11 @@
 //! Replies that follow a grammar, by llguidance.
 
+mod calls;
 mod guide;
 mod schema;
 mod source;
 mod vocabulary;
+mod xml;
 
 use std::sync::{Arc, mpsc};
 use std::thread;

@@ -1,55 +1,187 @@
-//! The JSON of a call: where it ends, and what it says.
+//! Checks JSON a character at a time, so that what has been passed on is always the start of a valid value.
 
-use std::collections::HashMap;
+use serde::de::IgnoredAny;
 
-use serde_json::value::RawValue;
-
-/// Follows the brackets and strings of an object, so that it is parsed only once, when it is whole.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ObjectScanner {
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scanned {
     More,
     Whole,
-    /// The character has no place in JSON here.
+    /// The character has no place here, and was not taken.
     Foreign,
 }
 
-impl ObjectScanner {
-    /// The first character is `{`.
-    pub fn push(&mut self, letter: char) -> Scanned {
-        match (self.in_string, letter) {
-            (true, ..' ') => return Scanned::Foreign,
-            (true, _) if self.escaped => self.escaped = false,
-            (true, '\\') => self.escaped = true,
-            (_, '"') => self.in_string = !self.in_string,
-            (true, _) => {}
-            (false, '{' | '[') => self.depth += 1,
-            (false, '}' | ']') => self.depth -= 1,
-            (false, _) if " \t\r\n,:+-.0123456789Etruefalsn".contains(letter) => {}
-            (false, _) => return Scanned::Foreign,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Expected {
+    #[default]
+    Value,
+    /// A key or a value, or the bracket that leaves a container empty.
+    First,
+    Key,
+    Colon,
+    Comma,
+    Nothing,
+}
+
+/// Copies one object or array.
+#[derive(Debug, Default)]
+pub struct JsonCopier {
+    /// Python's quotes and its `True`, `False` and `None` are taken too, and written as JSON.
+    takes_python: bool,
+    expected: Expected,
+    /// The closing bracket of each open container.
+    closers: Vec<char>,
+    /// The quote that opened the string which is being read.
+    quote: Option<char>,
+    /// A number, word or escape that is not yet whole.
+    pending: String,
+}
+
+impl JsonCopier {
+    pub fn taking_python() -> Self {
+        Self { takes_python: true, ..Self::default() }
+    }
+
+    pub fn depth(&self) -> usize {
+        self.closers.len()
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.expected == Expected::Nothing
+    }
+
+    pub fn is_in_string(&self) -> bool {
+        self.quote.is_some()
+    }
+
+    pub fn pending(&self) -> &str {
+        &self.pending
+    }
+
+    /// Appends to `json` what `letter` settles. It appends nothing for a letter that is foreign.
+    pub fn push(&mut self, letter: char, json: &mut String) -> Scanned {
+        let settled = json.len();
+        let taken = match self.quote {
+            Some(quote) => self.read_string(letter, quote, json),
+            None => self.read_structure(letter, json),
+        };
+        match taken {
+            Some(()) if self.is_whole() => Scanned::Whole,
+            Some(()) => Scanned::More,
+            None => {
+                json.truncate(settled);
+                Scanned::Foreign
+            }
         }
-        if self.depth == 0 { Scanned::Whole } else { Scanned::More }
+    }
+
+    fn read_string(&mut self, letter: char, quote: char, json: &mut String) -> Option<()> {
+        match (self.pending.len(), letter) {
+            (_, ..' ') => return None,
+            (0, '\\') | (1, 'u') => self.pending.push(letter),
+            (0, _) if letter == quote => {
+                self.quote = None;
+                json.push('"');
+            }
+            (0, '"') => json.push_str("\\\""),
+            (0, _) => json.push(letter),
+            (1, '\'') if self.takes_python => {
+                self.pending.clear();
+                json.push(letter);
+            }
+            (1, '"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't') => json.extend(self.pending.drain(..).chain([letter])),
+            (2..5, _) if letter.is_ascii_hexdigit() => self.pending.push(letter),
+            (5, _) if letter.is_ascii_hexdigit() => json.extend(self.pending.drain(..).chain([letter])),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn read_structure(&mut self, letter: char, json: &mut String) -> Option<()> {
+        use Expected::{Colon, Comma, First, Key, Nothing, Value};
+
+        let in_object = self.closers.last() == Some(&'}');
+        let at_key = self.expected == Key || self.expected == First && in_object;
+        let at_value = self.expected == Value || self.expected == First && !in_object;
+        if at_value && (letter.is_ascii_alphanumeric() || matches!(letter, '+' | '-' | '.')) {
+            self.pending.push(letter);
+            return Some(());
+        }
+        if !self.pending.is_empty() {
+            json.push_str(scalar(&self.pending, self.takes_python)?);
+            self.pending.clear();
+            self.expected = Comma;
+            return self.read_structure(letter, json);
+        }
+        self.expected = match (self.expected, letter) {
+            (expected, ' ' | '\t' | '\r' | '\n') => expected,
+            (_, '"' | '\'') if (at_key || at_value) && (letter == '"' || self.takes_python) => {
+                self.quote = Some(letter);
+                if at_key { Colon } else { Comma }
+            }
+            (_, '{' | '[') if at_value => {
+                self.closers.push(if letter == '{' { '}' } else { ']' });
+                First
+            }
+            (First | Comma, _) if self.closers.last() == Some(&letter) => {
+                self.closers.pop();
+                if self.closers.is_empty() { Nothing } else { Comma }
+            }
+            (Colon, ':') => Value,
+            (Comma, ',') if in_object => Key,
+            (Comma, ',') => Value,
+            _ => return None,
+        };
+        json.push(if letter == '\'' { '"' } else { letter });
+        Some(())
     }
 }
 
-/// The name in `{"name": …, "arguments": {…}}`, and the arguments as the model wrote them, if it wrote any.
-pub fn name_and_arguments(json: &str) -> Option<(String, Option<String>)> {
-    let fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
-    let name = serde_json::from_str(fields.get("name")?.get()).ok()?;
-    let Some(given) = fields.get("arguments").or(fields.get("parameters")).map(|arguments| arguments.get()) else {
-        // Any other key might hold arguments, which would be lost.
-        return fields.keys().all(|key| ["name", "id", "type"].contains(&key.as_str())).then_some((name, None));
-    };
-    // Some models write the object as a string, as the API does.
-    let arguments = serde_json::from_str(given).unwrap_or_else(|_| given.to_owned());
-    is_object(&arguments).then_some((name, Some(arguments)))
+/// `word` as a number, `true`, `false` or `null`. It has no quotes or brackets.
+fn scalar(word: &str, takes_python: bool) -> Option<&str> {
+    match word {
+        "True" if takes_python => Some("true"),
+        "False" if takes_python => Some("false"),
+        "None" if takes_python => Some("null"),
+        _ => serde_json::from_str::<IgnoredAny>(word).ok().map(|_| word),
+    }
 }
 
 pub fn is_object(json: &str) -> bool {
-    serde_json::from_str::<&RawValue>(json).is_ok_and(|value| value.get().starts_with('{'))
+    json.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(json).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn copy(mut copier: JsonCopier, text: &str) -> Option<String> {
+        let mut json = String::new();
+        let is_taken = text.chars().all(|letter| copier.push(letter, &mut json) != Scanned::Foreign);
+        (is_taken && copier.is_whole()).then_some(json)
+    }
+
+    #[test]
+    fn pythons_literals_become_json() {
+        let copied = copy(JsonCopier::taking_python(), r#"{'a': [True, None, 'it\'s "so"'], "b": "'"}"#);
+        assert_eq!(copied.unwrap(), r#"{"a": [true, null, "it's \"so\""], "b": "'"}"#);
+    }
+
+    const WORDS: &[&str] = &[
+        "[", "]", "]", "]", "{", "}", "{\"a\":", ",", ",", ":", " ", "\n", "\"", "\"é\"", "\\", "\\u00e", "\\n", "'",
+        "1", "0", "-", ".5", "e", "null", "True",
+    ];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 20_000, ..Default::default() })]
+
+        #[test]
+        fn it_takes_just_what_a_json_parser_takes(words in prop::collection::vec(prop::sample::select(WORDS), 0..6)) {
+            let text = format!("[{}]", words.concat());
+            let is_valid = serde_json::from_str::<IgnoredAny>(&text).is_ok();
+            prop_assert_eq!(copy(JsonCopier::default(), &text), is_valid.then_some(text));
+        }
+    }
 }

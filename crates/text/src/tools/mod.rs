@@ -3,8 +3,11 @@
 mod json;
 mod parser;
 mod prompt;
+mod reader;
 #[cfg(test)]
 mod tests;
+mod write;
+pub(crate) mod xml;
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -28,6 +31,8 @@ pub enum ToolFormat {
     MistralList,
     /// `[TOOL_CALLS]name[ARGS]{…}`. Replies are read in both of Mistral's forms, whichever the template has.
     MistralNamed,
+    /// `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`, from Qwen3-Coder on.
+    QwenXml,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +40,8 @@ pub struct Tool {
     pub name: String,
     /// A JSON schema, or null.
     pub parameters: Value,
+    /// Whether a grammar holds its arguments to that schema.
+    pub strict: bool,
 }
 
 /// The calls that a reply may hold.
@@ -44,6 +51,14 @@ pub struct CallRules {
     pub tools: Arc<[Tool]>,
     /// If not, the reply ends with its first call.
     pub several: bool,
+    /// Whether a call is sent while it is written, and not only when it is whole.
+    pub streamed: bool,
+    /// Whether the reply may be free text around any number of calls.
+    pub amid_text: bool,
+}
+
+fn find_tool<'a>(rules: &'a CallRules, name: &str) -> Option<&'a Tool> {
+    rules.tools.iter().find(|tool| tool.name == name)
 }
 
 impl ToolFormat {
@@ -55,6 +70,9 @@ impl ToolFormat {
     }
 
     fn detect(template: &str) -> Option<Self> {
+        if [Self::QwenXml.opener(), xml::FUNCTION_OPEN, xml::PARAMETER_OPEN].iter().all(|tag| template.contains(tag)) {
+            return Some(Self::QwenXml);
+        }
         let llama = ["<|python_tag|>", "ipython", "\"parameters\": ", "\\\"parameters\\\": "];
         match [Self::MistralList, Self::Hermes].into_iter().find(|format| template.contains(format.opener())) {
             None => llama.iter().any(|sign| template.contains(sign)).then_some(Self::Llama),
@@ -64,10 +82,14 @@ impl ToolFormat {
 
     pub(crate) fn opener(self) -> &'static str {
         match self {
-            Self::Hermes => "<tool_call>",
+            Self::Hermes | Self::QwenXml => "<tool_call>",
             Self::Llama => "<|python_tag|>",
             Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
         }
+    }
+
+    fn has_closer(self) -> bool {
+        matches!(self, Self::Hermes | Self::QwenXml)
     }
 
     pub(crate) fn arguments_key(self) -> &'static str {
@@ -76,7 +98,7 @@ impl ToolFormat {
 
     pub(crate) fn has_marker(self, text: &[u8]) -> bool {
         let others: &[&str] = match self {
-            Self::Hermes => &[HERMES_CLOSE],
+            Self::Hermes | Self::QwenXml => &[HERMES_CLOSE],
             Self::Llama => &[],
             Self::MistralList | Self::MistralNamed => &[MISTRAL_ARGUMENTS, MISTRAL_ID],
         };
@@ -93,7 +115,8 @@ impl FromStr for ToolFormat {
             "hermes" => Ok(Self::Hermes),
             "llama3_json" | "llama4_json" => Ok(Self::Llama),
             "mistral" => Ok(Self::MistralList),
-            _ => Err("the tool-call parsers are hermes, llama3_json and mistral"),
+            "qwen3_coder" | "qwen3_xml" => Ok(Self::QwenXml),
+            _ => Err("the tool-call parsers are hermes, llama3_json, mistral and qwen3_coder"),
         }
     }
 }

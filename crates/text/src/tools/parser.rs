@@ -1,32 +1,34 @@
 //! Finds calls in a reply, a character at a time, so that it cannot matter how the text is cut.
 //!
-//! A call is held back until it is whole. One that is malformed, cut off or for an unknown tool comes out
-//! as the text that it was. Beside the markup of calls, only the white space next to them is dropped.
+//! Text is held back while it may be a call, and comes out as it was if it is none: malformed, cut off or for an
+//! unknown tool. A stream cannot wait that long. It gets a call as soon as the tool is known, then the arguments for
+//! as long as they are valid, and what breaks them as text. Beside the markup of calls, only the white space next to
+//! them is dropped.
 
 use std::mem::take;
 
 use paceline_core::{Delta, Part};
 
-use super::json::{ObjectScanner, Scanned, is_object, name_and_arguments};
-use super::{CallRules, HERMES_CLOSE, MISTRAL_ARGUMENTS, MISTRAL_ID, ToolFormat};
+use super::json::{JsonCopier, Scanned};
+use super::reader::{CallReader, ObjectReader, PartialCall};
+use super::xml::FUNCTION_OPEN;
+use super::{CallRules, HERMES_CLOSE, MISTRAL_ARGUMENTS, MISTRAL_ID, ToolFormat, find_tool};
 use crate::marker::MarkerScanner;
 
 /// For `name[CALL_ID]id[ARGS]`.
 const MAX_HEAD_BYTES: usize = 512;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Text,
     /// After an opening marker, or a list's bracket or comma.
     Opened,
     /// Mistral's name before the arguments, from this byte of `held`.
     Head(usize),
-    /// From this byte of `held`, after a head that began at that one.
-    Object {
-        start: usize,
-        head: Option<usize>,
-        scanner: ObjectScanner,
-    },
+    /// One of Qwen's XML tags, from this byte of `held`.
+    Tag(usize),
+    /// The reader has the call.
+    Call,
     /// After an element of a list.
     Listed,
     /// This many bytes into Hermes' closing marker.
@@ -39,10 +41,12 @@ pub struct CallParser {
     opener: MarkerScanner,
     /// Text that is settled, and not yet in a delta.
     text: String,
-    /// The text of the call that is being read.
+    /// The text of the call that is being read, as far as it has not been sent.
     held: String,
-    /// A call that lacks only its closing marker.
-    unclosed: Option<Part>,
+    reader: Option<CallReader>,
+    call: PartialCall,
+    /// Whether `call` has begun in a delta, and so cannot become text again.
+    is_sent: bool,
     in_list: bool,
     /// Whether a marker opened what is held.
     marked: bool,
@@ -59,7 +63,9 @@ impl CallParser {
             opener: MarkerScanner::default(),
             text: String::new(),
             held: String::new(),
-            unclosed: None,
+            reader: None,
+            call: PartialCall::default(),
+            is_sent: false,
             in_list: false,
             marked: false,
             in_prose: false,
@@ -72,6 +78,10 @@ impl CallParser {
         self.calls > 0 && !self.rules.several
     }
 
+    pub fn is_in_call(&self) -> bool {
+        !matches!(self.state, State::Text) && (self.marked || !matches!(self.state, State::Tag(_)))
+    }
+
     pub fn push(&mut self, text: &str, delta: &mut Delta) {
         for letter in text.chars() {
             if !self.is_full() && !self.read(letter, delta) {
@@ -82,52 +92,50 @@ impl CallParser {
         delta.push(Part::Text(take(&mut self.text)));
     }
 
-    /// Returns whether the reply has a call. A model may end its reply in place of closing a call.
+    /// Returns whether the reply has a whole call. A model may end its reply in place of closing a call.
     pub fn finish(&mut self, by_model: bool, delta: &mut Delta) -> bool {
-        if by_model && let Some(call) = self.unclosed.take() {
-            self.emit(call, delta);
+        if self.is_sent {
+            self.reader.take().into_iter().for_each(|reader| reader.flush(&mut self.call));
+        }
+        if self.is_sent || by_model && self.call.has_all_arguments && self.state != State::Call {
+            self.end_call(delta);
         }
         let rest = take(&mut self.held) + &self.opener.take();
         if self.in_prose || self.calls == 0 || !rest.trim().is_empty() {
             self.text += &rest;
         }
-        (self.state, self.unclosed) = (State::Text, None);
+        self.state = State::Text;
+        self.call = PartialCall::default();
         delta.push(Part::Text(take(&mut self.text)));
         self.calls > 0
     }
 
     /// Returns false, without taking `letter`, if that shows the held text to be no call.
     fn read(&mut self, letter: char, delta: &mut Delta) -> bool {
-        let (format, at) = (self.rules.format, self.held.len());
+        let format = self.rules.format;
+        let at = self.held.len();
         self.state = match (self.state, letter) {
             (State::Text, _) => return self.read_text(letter, delta),
+            (State::Call, _) => return self.read_call(letter, delta),
+            (State::Tag(start), _) => return self.read_tag(start, letter),
             (State::Opened | State::Listed | State::Closing(0), _) if letter.is_whitespace() => self.state,
-            (State::Opened, '{') => return self.begin_object(None, delta),
+            (State::Opened, '{') => return self.begin_object(delta),
+            (State::Opened, '<') if format == ToolFormat::QwenXml && !self.in_list => State::Tag(at),
             (State::Opened, '[') if self.marked && !self.in_list => {
                 self.in_list = true;
                 State::Opened
             }
             (State::Opened, _) if format.is_mistral() && !self.in_list => State::Head(at),
-            (State::Head(head), '{') => return self.begin_object(Some(head), delta),
+            (State::Head(head), '{') => return self.begin_arguments(head, delta),
             (State::Head(head), _) if at - head < MAX_HEAD_BYTES && letter != '\n' => self.state,
-            (State::Object { start, head, mut scanner }, _) => match scanner.push(letter) {
-                Scanned::More => State::Object { start, head, scanner },
-                Scanned::Whole => {
-                    self.held.push(letter);
-                    self.end_object(start, head, delta);
-                    return true;
-                }
-                Scanned::Foreign => return false,
-            },
             (State::Listed, ',') => State::Opened,
             (State::Listed, ']') => {
                 self.held.clear();
-                self.state = if format == ToolFormat::Hermes { State::Closing(0) } else { State::Text };
+                self.state = if format.has_closer() { State::Closing(0) } else { State::Text };
                 return true;
             }
             (State::Closing(matched), _) if HERMES_CLOSE[matched..] == *letter.encode_utf8(&mut [0; 4]) => {
-                self.held.clear();
-                self.unclosed.take().into_iter().for_each(|call| self.emit(call, delta));
+                self.end_call(delta);
                 self.state = State::Text;
                 return true;
             }
@@ -139,20 +147,55 @@ impl CallParser {
     }
 
     fn read_text(&mut self, letter: char, delta: &mut Delta) -> bool {
-        let may_be_bare = self.rules.format == ToolFormat::Llama && !self.in_prose && !self.opener.has_begun();
+        let format = self.rules.format;
+        let may_be_bare = format == ToolFormat::Llama && !self.in_prose && !self.opener.has_begun();
         if may_be_bare && (letter == '{' || self.calls > 0 && matches!(letter, ';' | ',')) {
             self.open(false);
             if letter == '{' {
-                return self.begin_object(None, delta);
+                return self.begin_object(delta);
             }
             self.held.push(letter);
             return true;
         }
         let settled = self.text.len();
-        if self.opener.push(letter, self.rules.format.opener(), &mut self.text) {
-            self.open(true);
+        // Qwen's models often leave the opening marker out, so any tag may begin a call.
+        let is_xml = format == ToolFormat::QwenXml;
+        if self.opener.push(letter, if is_xml { "<" } else { format.opener() }, &mut self.text) {
+            self.open(!is_xml);
+            if is_xml {
+                self.state = State::Tag(self.held.len() - 1);
+            }
         }
         self.in_prose |= self.text.len() > settled;
+        true
+    }
+
+    fn read_tag(&mut self, start: usize, letter: char) -> bool {
+        let opener = self.rules.format.opener();
+        let follows_call = self.calls > 0 && !self.in_prose && !self.marked;
+        let tags = [Some(FUNCTION_OPEN), (!self.marked).then_some(opener), follows_call.then_some(HERMES_CLOSE)];
+        let begun = &self.held[start..];
+        let goes_on = |tag: &&str| tag.strip_prefix(begun).is_some_and(|rest| rest.starts_with(letter));
+        let Some(tag) = tags.into_iter().flatten().find(goes_on) else {
+            if self.marked && opener.strip_prefix(begun).is_some_and(|rest| rest.starts_with(letter)) {
+                // The first marker opened nothing, but this one may.
+                self.text.extend(self.held.drain(..start));
+                (self.state, self.marked, self.in_prose) = (State::Tag(0), false, true);
+                self.held.push(letter);
+                return true;
+            }
+            return false;
+        };
+        self.held.push(letter);
+        match tag {
+            _ if self.held.len() - start < tag.len() => {}
+            FUNCTION_OPEN => (self.state, self.reader) = (State::Call, Some(CallReader::Function(Box::default()))),
+            HERMES_CLOSE => {
+                self.held.clear();
+                self.state = State::Text;
+            }
+            _ => (self.state, self.marked) = (State::Opened, true),
+        }
         true
     }
 
@@ -160,47 +203,70 @@ impl CallParser {
         (self.held, self.state, self.marked, self.in_list) = (self.opener.take(), State::Opened, marked, false);
     }
 
-    fn begin_object(&mut self, head: Option<usize>, delta: &mut Delta) -> bool {
-        self.state = State::Object { start: self.held.len(), head, scanner: ObjectScanner::default() };
-        self.read('{', delta)
+    fn begin_object(&mut self, delta: &mut Delta) -> bool {
+        (self.state, self.reader) = (State::Call, Some(CallReader::Object(ObjectReader::new(self.marked))));
+        self.read_call('{', delta)
     }
 
-    fn end_object(&mut self, start: usize, head: Option<usize>, delta: &mut Delta) {
-        let Some(call) = self.parse(start, head) else { return self.give_up() };
-        if self.rules.format == ToolFormat::Hermes && !self.in_list {
-            (self.state, self.unclosed) = (State::Closing(0), Some(call));
-        } else {
-            self.state = if self.in_list { State::Listed } else { State::Text };
-            self.emit(call, delta);
+    fn begin_arguments(&mut self, head: usize, delta: &mut Delta) -> bool {
+        let head = self.held[head..].trim_end();
+        let head = head.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(head);
+        let name = head.split_once(MISTRAL_ID).map_or(head, |(name, _)| name);
+        let Some(tool) = find_tool(&self.rules, name) else { return false };
+        self.call.name = Some(tool.name.clone());
+        (self.state, self.reader) = (State::Call, Some(CallReader::Arguments(JsonCopier::default())));
+        self.read_call('{', delta)
+    }
+
+    fn read_call(&mut self, letter: char, delta: &mut Delta) -> bool {
+        let Some(reader) = &mut self.reader else { return false };
+        let scanned = reader.push(letter, &self.rules, &mut self.call);
+        let needs_closer = self.rules.format.has_closer() && matches!(reader, CallReader::Object(_));
+        if scanned == Scanned::Foreign {
+            return false;
         }
+        self.held.push(letter);
+        if self.rules.streamed && self.call.name.is_some() && (!self.is_sent || !self.call.arguments.is_empty()) {
+            self.send(delta);
+        }
+        match scanned {
+            Scanned::Whole if needs_closer && !self.in_list => {
+                self.state = State::Closing(0);
+                if self.is_sent {
+                    self.held.clear();
+                }
+            }
+            Scanned::Whole => {
+                self.state = if self.in_list { State::Listed } else { State::Text };
+                self.end_call(delta);
+            }
+            _ => {}
+        }
+        true
     }
 
-    fn parse(&self, start: usize, head: Option<usize>) -> Option<Part> {
-        let json = &self.held[start..];
-        let (name, arguments) = match head.map(|head| self.held[head..start].trim_end()) {
-            Some(head) => {
-                let head = head.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(head);
-                let name = head.split_once(MISTRAL_ID).map_or(head, |(name, _)| name);
-                is_object(json).then(|| (name.to_owned(), json.to_owned()))?
-            }
-            None => {
-                let (name, arguments) = name_and_arguments(json)?;
-                // Without a marker, an object with only a name is more likely an answer.
-                (name, arguments.or(self.marked.then(|| "{}".into()))?)
-            }
-        };
-        self.rules.tools.iter().any(|tool| tool.name == name).then_some(Part::Call { name, arguments })
-    }
-
-    fn emit(&mut self, call: Part, delta: &mut Delta) {
-        delta.push(Part::Text(take(&mut self.text)));
-        delta.push(call);
+    /// Sends what is new of the call, in place of the text that is held.
+    fn send(&mut self, delta: &mut Delta) {
         self.held.clear();
-        (self.calls, self.in_prose) = (self.calls + 1, false);
+        let Some(name) = &self.call.name else { return };
+        let arguments = take(&mut self.call.arguments);
+        delta.push(Part::Text(take(&mut self.text)));
+        delta.push(match std::mem::replace(&mut self.is_sent, true) {
+            true => Part::Arguments(arguments),
+            false => Part::Call { name: name.clone(), arguments },
+        });
+    }
+
+    fn end_call(&mut self, delta: &mut Delta) {
+        self.send(delta);
+        self.calls += usize::from(take(&mut self.call).has_all_arguments);
+        (self.reader, self.is_sent, self.in_prose) = (None, false, false);
     }
 
     fn give_up(&mut self) {
+        let call = take(&mut self.call);
+        self.calls += usize::from(take(&mut self.is_sent) && call.has_all_arguments);
         self.text += &take(&mut self.held);
-        (self.state, self.unclosed, self.in_prose) = (State::Text, None, true);
+        (self.state, self.reader, self.in_prose) = (State::Text, None, true);
     }
 }

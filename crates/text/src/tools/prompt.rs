@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::{HERMES_CLOSE, MISTRAL_ARGUMENTS, ToolFormat};
+use super::{MISTRAL_ARGUMENTS, ToolFormat};
 use crate::Chat;
 use crate::template::Templates;
 use crate::tojson::dumps;
@@ -38,9 +38,9 @@ impl ToolSupport {
     /// What stands between two calls.
     pub fn separator(&self) -> &'static str {
         match self.format {
-            ToolFormat::Hermes if self.template_writes_calls => "\n",
+            ToolFormat::Hermes | ToolFormat::QwenXml if self.template_writes_calls => "\n",
             // A model that has not learnt the format would take the line break, and so never stop calling.
-            ToolFormat::Hermes | ToolFormat::MistralNamed => "",
+            ToolFormat::Hermes | ToolFormat::QwenXml | ToolFormat::MistralNamed => "",
             ToolFormat::Llama => "; ",
             ToolFormat::MistralList => ", ",
         }
@@ -123,20 +123,7 @@ impl ToolSupport {
     }
 
     fn write_calls(&self, calls: &[Value]) -> String {
-        let (format, opener) = (self.format, self.format.opener());
-        let write = |call: &Value| {
-            let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
-            let object = || dumps(&json!({"name": name, format.arguments_key(): arguments}));
-            match format {
-                ToolFormat::Hermes => format!("{opener}\n{}\n{HERMES_CLOSE}", object()),
-                ToolFormat::Llama | ToolFormat::MistralList => object(),
-                ToolFormat::MistralNamed => {
-                    format!("{opener}{}{MISTRAL_ARGUMENTS}{}", name.as_str().unwrap_or_default(), dumps(arguments))
-                }
-            }
-        };
-        let calls = calls.iter().map(write).collect::<Vec<_>>().join(self.separator());
-        if format == ToolFormat::MistralList { format!("{opener}[{calls}]") } else { calls }
+        self.format.write(calls, self.separator())
     }
 }
 

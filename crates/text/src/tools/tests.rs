@@ -1,28 +1,148 @@
 use paceline_core::{Delta, Part};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::ToolFormat::{Hermes, Llama, MistralList};
+use super::ToolFormat::{Hermes, Llama, MistralList, QwenXml};
+use super::json::is_object;
 use super::{CallParser, CallRules, Tool, ToolFormat};
 use crate::marker::cut;
 
-fn parse<'a>(format: ToolFormat, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
-    let tools = ["f", "g"].map(|name| Tool { name: name.into(), parameters: Value::Null }).into();
-    let (mut parser, mut delta) = (CallParser::new(&CallRules { format, tools, several: true }), Delta::default());
+fn parser(format: ToolFormat, streamed: bool) -> CallParser {
+    let properties = json!({
+        "text": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"}, "any": {},
+        "list": {"type": "array"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "place": {"$ref": "#/$defs/place"}, "size": {"enum": [1, 2]}, "either": {"type": ["string", "array"]},
+    });
+    let parameters = json!({"properties": properties, "$defs": {"place": {"type": "object"}}});
+    let tool = |(name, parameters): (&str, Value)| Tool { name: name.into(), parameters, strict: false };
+    let tools = [("f", parameters), ("g", Value::Null)].map(tool).into();
+    CallParser::new(&CallRules { format, tools, several: true, streamed, amid_text: true })
+}
+
+fn run<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
+    let mut delta = Delta::default();
     pieces.into_iter().for_each(|piece| parser.push(piece, &mut delta));
     parser.finish(by_model, &mut delta);
     delta.parts
 }
 
+fn parse<'a>(format: ToolFormat, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
+    run(parser(format, false), pieces, by_model)
+}
+
 /// Calls are shown as `name(arguments)`, and `|` stands between parts.
-#[track_caller]
-fn check(format: ToolFormat, text: &str, expected: &str) {
+fn show(parts: Vec<Part>) -> String {
     let show = |part: Part| match part {
         Part::Call { name, arguments } => format!("{name}({arguments})"),
-        Part::Text(text) | Part::Reasoning(text) => text,
+        Part::Text(text) | Part::Reasoning(text) | Part::Arguments(text) => text,
     };
-    assert_eq!(parse(format, [text], true).into_iter().map(show).collect::<Vec<_>>().join("|"), expected);
+    parts.into_iter().map(show).collect::<Vec<_>>().join("|")
+}
+
+#[track_caller]
+fn check(format: ToolFormat, text: &str, expected: &str) {
+    assert_eq!(show(parse(format, [text], true)), expected);
+    if text != expected {
+        assert_eq!(show(run(parser(format, true), [text], true)), expected, "streamed");
+    }
+}
+
+fn xml_call(key: &str, value: &str) -> String {
+    format!("<tool_call>\n<function=f>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>")
+}
+
+#[test]
+fn xml_values_are_typed_by_the_schema() {
+    let long = "x".repeat(100);
+    let tags = "a </parameter> b\n</function>\n<parameter=other>";
+    for (key, text, value) in [
+        ("text", "7", json!("7")),
+        ("text", "null", json!("null")),
+        ("text", "", json!("")),
+        ("text", "\n  \"é\"\\\n", json!("\n  \"é\"\\\n")),
+        ("text", tags, json!(tags)),
+        ("count", " -12 ", json!(-12)),
+        ("count", "twelve", json!("twelve")),
+        ("count", "007", json!("007")),
+        ("count", "null", json!(null)),
+        ("flag", "True", json!(true)),
+        ("size", "2", json!(2)),
+        ("note", "None", json!(null)),
+        ("note", "12", json!("12")),
+        ("note", &long, json!(long)),
+        ("any", "1.5", json!(1.5)),
+        ("any", "[1] or so", json!("[1] or so")),
+        ("list", "[1,\n 2]", json!([1, 2])),
+        ("list", "[1, 2", json!("[1, 2")),
+        ("list", &format!("['{long}', None]"), json!([long, null])),
+        ("list", r#"["</parameter></function>"]"#, json!(["</parameter></function>"])),
+        ("either", &format!("[\"{long}\""), json!(format!("[\"{long}\""))),
+        ("place", r#"{"a": {}}"#, json!({"a": {}})),
+        ("unlisted", "3", json!("3")),
+    ] {
+        for streamed in [false, true] {
+            let parts = run(parser(QwenXml, streamed), [&*xml_call(key, text)], true);
+            let [Part::Call { arguments, .. }] = &parts[..] else { panic!("{text} gave {parts:?}") };
+            assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
+        }
+    }
+}
+
+#[test]
+fn xml_calls_are_found_as_models_write_them() {
+    let call = xml_call("count", "1");
+    check(QwenXml, &format!("A <b>.\n\n{call}\n{call} Done."), r#"A <b>.|f({"count": 1})|f({"count": 1})| Done."#);
+    check(QwenXml, "Wait.\n<function=g>\n</function>\n</tool_call>", "Wait.|g({})");
+    check(QwenXml, "<tool_call><function=g></function><function=g></function></tool_call>", "g({})|g({})");
+    check(QwenXml, "<tool_call><tool_call><function=g></function>", "<tool_call>|g({})");
+    check(
+        QwenXml,
+        "<function=f><parameter=text>a</parameter><parameter=count>1</parameter></function>",
+        r#"f({"text": "a", "count": 1})"#,
+    );
+    let unclosed = "<tool_call>\n<function=f>\n<parameter=text>\na\n<parameter=count>\n1\n</function>\n</tool_call>";
+    check(QwenXml, unclosed, r#"f({"text": "a", "count": 1})"#);
+    check(QwenXml, "<tool_call>\n<function=f>\n{\"a\": 1}\n</function>\n</tool_call>", r#"f({"a": 1})"#);
+    check(QwenXml, r#"<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"#, r#"f({"a": 1})"#);
+    for text in
+        ["<tool_call>\n<function=h>\n</function>\n</tool_call>", "a </tool_call>", "<function=f>\n<parameter=text>\na"]
+    {
+        check(QwenXml, text, text);
+    }
+}
+
+#[test]
+fn a_stream_gets_arguments_as_they_are_written() {
+    let sent = |format, text: &str| {
+        let mut delta = Delta::default();
+        parser(format, true).push(text, &mut delta);
+        show(delta.parts)
+    };
+    assert_eq!(sent(Hermes, r#"Hm <tool_call>{"name": "f", "arguments": {"a": "lee"#), r#"Hm|f({"a": "lee)"#);
+    assert_eq!(sent(Llama, r#"{"name": "f", "parameters": {"a": [1, 2"#), r#"f({"a": [1, )"#);
+    assert_eq!(sent(MistralList, r#"[TOOL_CALLS]f[ARGS]{"a"#), r#"f({"a)"#);
+    assert_eq!(sent(QwenXml, "<tool_call>\n<function=f>\n<parameter=text>\nlee"), r#"f({"text": "lee)"#);
+    let items = "1, ".repeat(30);
+    assert_eq!(
+        sent(QwenXml, &format!("<function=f>\n<parameter=list>\n[{items}")),
+        format!(r#"f({{"list": [{items})"#)
+    );
+    assert_eq!(sent(Hermes, r#"<tool_call>{"name": "unknown", "arguments": {"a": 1"#), "");
+}
+
+#[test]
+fn a_streamed_call_that_breaks_keeps_its_valid_start_and_does_not_count() {
+    for (format, text, expected) in [
+        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": oh}}</tool_call>"#, r#"f({"a": )|oh}}</tool_call>"#),
+        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 12"#, r#"f({"a": 12)"#),
+        (QwenXml, "<function=f>\n<parameter=text>\na <", r#"f({"text": "a <)"#),
+    ] {
+        let (mut parser, mut delta) = (parser(format, true), Delta::default());
+        parser.push(text, &mut delta);
+        assert!(!parser.finish(true, &mut delta));
+        assert_eq!(show(delta.parts), expected);
+    }
 }
 
 #[test]
@@ -79,11 +199,15 @@ fn what_is_no_call_stays_text() {
 /// A parser that read what it holds again for each piece would take hours here.
 #[test]
 fn long_replies_take_linear_time() {
-    for format in [Hermes, Llama, MistralList] {
+    for format in [Hermes, Llama, MistralList, QwenXml] {
         for (start, repeated) in [("{\"a\": \"", "x"), ("", "{"), ("", " "), ("", format.opener())] {
             let text = format!("{}{start}{}", format.opener(), repeated.repeat(200_000 / repeated.len()));
             assert_eq!(parse(format, cut(&text, &[2]), true), [Part::Text(text.clone())]);
         }
+    }
+    for (key, repeated) in [("text", "</parameter>   "), ("text", "\n"), ("either", "["), ("list", " ")] {
+        let text = format!("<function=f><parameter={key}>{}", repeated.repeat(200_000 / repeated.len()));
+        assert_eq!(parse(QwenXml, cut(&text, &[2]), true), [Part::Text(text.clone())]);
     }
 }
 
@@ -113,15 +237,20 @@ const WORDS: &[&str] = &[
     r#"{"Z": 1}"#,
     r#"<tool_call>{"name": "f", "arguments": {"Z": []}}"#,
     r#"[TOOL_CALLS][{"name": "g"}"#,
+    "<function=f>",
+    "<function=f><parameter=text>",
+    "<parameter=list>",
+    "</parameter>",
+    "</parameter></function>",
 ];
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 3000, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 6000, ..Default::default() })]
 
     #[test]
     fn any_cut_gives_the_same_parts_and_nothing_is_lost(
         words in prop::collection::vec(prop::sample::select(WORDS), 0..10),
-        format in prop::sample::select(&[Hermes, Llama, MistralList][..]),
+        format in prop::sample::select(&[Hermes, Llama, MistralList, QwenXml][..]),
         cuts in prop::collection::vec(1..12usize, 1..6),
         by_model: bool,
     ) {
@@ -133,5 +262,14 @@ proptest! {
         }
         let kept = whole.text() + &whole.calls().map(|(_, arguments)| arguments).collect::<String>();
         prop_assert_eq!(kept.matches(['Z', 'é']).count(), text.matches(['Z', 'é']).count());
+        prop_assert!(whole.calls().all(|(_, arguments)| is_object(arguments)));
+
+        let streamed = Delta { parts: run(parser(format, true), [&*text], by_model), ..Delta::default() };
+        prop_assert_eq!(&run(parser(format, true), cut(&text, &cuts), by_model), &streamed.parts);
+        let mut streamed_calls = streamed.calls();
+        prop_assert!(whole.calls().all(|call| streamed_calls.any(|other| other == call)));
+        if streamed.calls().count() == whole.calls().count() {
+            prop_assert_eq!(&streamed.parts, &whole.parts);
+        }
     }
 }

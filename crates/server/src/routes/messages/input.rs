@@ -3,19 +3,26 @@
 use paceline_text::Ending;
 use serde_json::{Value, json};
 
+use super::tools::ToolList;
 use crate::error::ApiError;
 use crate::request::{
-    Conversation, Fields, MAX_COUNT, Mode, PART_SEPARATOR, Thinking, Tools, function, normalize, required_string,
-    text_of,
+    Conversation, Fields, MAX_COUNT, PART_SEPARATOR, Thinking, normalize, required_string, text_of,
+    without_billing_header,
 };
 
 pub fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {
     let given: Vec<Value> = fields.get("messages", "a list of messages")?.unwrap_or_default();
-    let system = Some(text_of(fields.value("system")?, "system")?).filter(|text| !text.is_empty() && !given.is_empty());
+    let mut tools = ToolList::read(fields)?;
+    let system = Some(system_text(fields.value("system")?)?).filter(|text| !text.is_empty() && !given.is_empty());
     let mut messages = Vec::from_iter(system.map(|text| json!({"role": "system", "content": text})));
+    let last_of_user = given.iter().rposition(|message| message["role"] == "user");
     for (index, message) in given.into_iter().enumerate() {
+        let has_expired = message["clear_at"] == "next_user_message" && Some(index) < last_of_user;
+        if message["role"] == "system" && (has_expired || message["content"].is_null()) {
+            continue;
+        }
         let path = format!("messages[{index}]");
-        for part in split(message, &path)? {
+        for part in split(message, &path, &mut tools)? {
             let part = normalize(part, &path)?;
             let is_user = |message: &Value| message["role"] == "user";
             // The API lets the user speak twice in a row, which many templates refuse.
@@ -29,11 +36,29 @@ pub fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {
     }
     let is_prefill = messages.last().is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
     let ending = if is_prefill { Ending::InsideLastMessage } else { Ending::NewTurn };
-    Ok(Conversation { param: "messages", messages, tools: tools(fields)?, ending, thinking: thinking(fields)? })
+    Ok(Conversation {
+        param: "messages",
+        messages,
+        tools: tools.with_choice(fields)?,
+        ending,
+        thinking: thinking(fields)?,
+    })
+}
+
+fn system_text(system: Value) -> Result<String, ApiError> {
+    let Value::Array(mut blocks) = system else { return Ok(without_billing_header(text_of(system, "system")?)) };
+    blocks.retain_mut(|block| match block.get_mut("text") {
+        Some(Value::String(text)) if !text.is_empty() => {
+            *text = without_billing_header(std::mem::take(text));
+            !text.is_empty()
+        }
+        _ => true,
+    });
+    text_of(blocks.into(), "system")
 }
 
 /// A message for each tool result in it, then one for the rest.
-fn split(mut message: Value, path: &str) -> Result<Vec<Value>, ApiError> {
+fn split(mut message: Value, path: &str, tools: &mut ToolList) -> Result<Vec<Value>, ApiError> {
     let Some(role) = ["user", "assistant", "system"].into_iter().find(|role| message["role"] == *role) else {
         return Err(ApiError::wrong(&format!("{path}.role"), "\"user\" or \"assistant\"", &message["role"]));
     };
@@ -47,7 +72,11 @@ fn split(mut message: Value, path: &str) -> Result<Vec<Value>, ApiError> {
         let path = format!("{path}.content[{index}]");
         let string = |key| required_string(block, key, &path);
         match (string("type")?, role) {
-            ("text", _) => texts.push(string("text")?),
+            ("text", _) => texts.push(string("text")?.to_owned()),
+            ("tool_addition", "system") => texts.push(tools.add_later(&block["tool"], &format!("{path}.tool"))?),
+            ("tool_removal", "system") => {
+                texts.push(tools.withdraw(required_string(&block["tool"], "name", &format!("{path}.tool"))?));
+            }
             ("thinking", "assistant") => thoughts.push(string("thinking")?),
             ("redacted_thinking", "assistant") => {}
             ("tool_use", "assistant") => {
@@ -55,9 +84,7 @@ fn split(mut message: Value, path: &str) -> Result<Vec<Value>, ApiError> {
                 calls.push(json!({"id": string("id")?, "type": "function", "function": function}));
             }
             ("tool_result", "user") => {
-                // Templates have no other place for `is_error`.
-                let label = if block["is_error"] == true { "Error: " } else { "" };
-                let content = label.to_owned() + &text_of(block["content"].clone(), &format!("{path}.content"))?;
+                let content = result_text(block, &path, tools)?;
                 messages.push(json!({"role": "tool", "tool_call_id": string("tool_use_id")?, "content": content}));
             }
             _ => {
@@ -75,25 +102,17 @@ fn split(mut message: Value, path: &str) -> Result<Vec<Value>, ApiError> {
     Ok(messages)
 }
 
-fn tools(fields: &Fields) -> Result<Tools, ApiError> {
-    let given: Vec<Value> = fields.get("tools", "a list of objects")?.unwrap_or_default();
-    let define = |(index, tool): (usize, &Value)| match (&tool["type"], &tool["input_schema"]) {
-        (kind, _) if !kind.is_null() && kind != "custom" => {
-            Err(ApiError::wrong(&format!("tools[{index}].type"), "\"custom\", since this server runs no tools", kind))
+fn result_text(result: &Value, path: &str, tools: &mut ToolList) -> Result<String, ApiError> {
+    let path = format!("{path}.content");
+    let mut content = result["content"].clone();
+    for (index, block) in content.as_array_mut().into_iter().flatten().enumerate() {
+        if block["type"] == "tool_reference" {
+            *block = tools.load(required_string(block, "tool_name", &format!("{path}[{index}]"))?).into();
         }
-        (_, Value::Object(_)) => Ok(function(tool, "input_schema")),
-        (_, other) => Err(ApiError::wrong(&format!("tools[{index}].input_schema"), "a JSON schema", other)),
-    };
-    let choice = fields.object("tool_choice")?;
-    let definitions = given.iter().enumerate().map(define).collect::<Result<_, _>>()?;
-    let tools = Tools::new(definitions, !choice.flag("disable_parallel_tool_use")?)?;
-    match choice.string("type")?.as_deref() {
-        None | Some("auto") => Ok(tools),
-        Some("none") => tools.with_mode(Mode::None),
-        Some("any") => tools.with_mode(Mode::Required),
-        Some("tool") => tools.named(&choice.string("name")?.ok_or_else(|| choice.wrong("name", "a string"))?),
-        Some(_) => Err(choice.wrong("type", "\"auto\", \"any\", \"tool\" or \"none\"")),
     }
+    // Templates have no other place for a failure.
+    let label = if result["is_error"] == true || result["status"] == "failed" { "Error: " } else { "" };
+    Ok(label.to_owned() + &text_of(content, &path)?)
 }
 
 fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
@@ -102,13 +121,13 @@ fn thinking(fields: &Fields) -> Result<Thinking, ApiError> {
     match given.string("type")?.as_deref() {
         None if fields.raw("thinking").is_none() => {}
         Some("disabled") => (thinking.enabled, thinking.budget) = (Some(false), Some(0)),
-        Some("adaptive") => thinking.enabled = Some(true),
+        Some("adaptive" | "between_tools") => thinking.enabled = Some(true),
         Some("enabled") => {
             let budget = given.count("budget_tokens", 0..=MAX_COUNT)?;
             thinking.budget = Some(budget.ok_or_else(|| given.wrong("budget_tokens", "a whole number"))?);
             thinking.enabled = Some(true);
         }
-        _ => return Err(given.wrong("type", "\"enabled\", \"adaptive\" or \"disabled\"")),
+        _ => return Err(given.wrong("type", "\"enabled\", \"adaptive\", \"between_tools\" or \"disabled\"")),
     }
     thinking.hidden |= given.string("display")?.is_some_and(|display| display == "omitted");
     Ok(thinking)

@@ -2,6 +2,7 @@
 
 mod input;
 mod output;
+mod tools;
 
 use axum::body::Body;
 use axum::extract::State;
@@ -16,10 +17,13 @@ use crate::Service;
 use crate::error::ApiError;
 use crate::request::{Ask, Dialect, Fields, Limit, constraint, refuse_any, with_fields};
 
-const DIALECT: Dialect = Dialect { max_tokens: &["max_tokens"], stop: "stop_sequences", max_choices: 1 };
+const DIALECT: Dialect =
+    Dialect { max_tokens: &["max_tokens"], stop: "stop_sequences", max_choices: 1, takes_zero_tokens: true };
 
 pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<MessageWriter>(service, arrival, body, read).await.map_err(ApiError::for_anthropic)
+    generate::<MessageWriter>(service, arrival, body, |fields, service, _| Ok((read(fields, service)?, ())))
+        .await
+        .map_err(ApiError::for_anthropic)
 }
 
 pub async fn count_tokens(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {

@@ -2,14 +2,14 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use paceline_core::{EndReason, Part};
+use paceline_core::EndReason;
 use paceline_engine::{Timeline, Update};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
-use crate::reply::{Blocks, Change, Context, Events, Usage, Writer};
+use crate::reply::{Block, Blocks, Change, Context, Events, Usage, Writer};
 use crate::request::Fields;
 
 /// Clients send a thinking block back only if it is signed. Nothing here checks it.
@@ -25,12 +25,12 @@ pub struct MessageWriter {
 struct Message<'a> {
     #[serde(flatten)]
     rest: Value,
-    content: Vec<Block<'a>>,
+    content: Vec<ContentBlock<'a>>,
 }
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Block<'a> {
+enum ContentBlock<'a> {
     Thinking {
         thinking: &'a str,
         signature: &'a str,
@@ -48,17 +48,19 @@ enum Block<'a> {
 
 impl Writer for MessageWriter {
     const ID_PREFIX: &str = "msg_";
+    type Settings = ();
 
-    fn new(context: Context, _fields: &Fields) -> Self {
+    fn new(context: Context, _fields: &Fields, (): ()) -> Self {
         Self { blocks: Blocks::new(Usage::new(&context.generation)), context, begun: false }
     }
 
     fn whole(mut self, choices: Vec<Update>, timeline: &Timeline) -> Response {
         choices.into_iter().for_each(|update| _ = self.blocks.take(update));
         let mut rest = self.message();
-        (rest["stop_reason"], rest["stop_sequence"]) = (self.stop_reason().into(), self.blocks.stop_string().into());
+        (rest["stop_reason"], rest["stop_sequence"]) =
+            (self.stop_reason().into(), self.blocks.stop_string.clone().into());
         rest["timings"] = json!(self.context.timings(timeline));
-        let content = (0..self.blocks.parts().len()).map(|index| self.block(index, true)).collect();
+        let content = (0..self.blocks.all().len()).map(|index| self.block(index, true)).collect();
         Json(Message { rest, content }).into_response()
     }
 
@@ -74,11 +76,15 @@ impl Writer for MessageWriter {
         }
         changes.into_iter().for_each(|change| self.send_change(change, events));
         if let Some(timeline) = timeline {
-            let delta = json!({"stop_reason": self.stop_reason(), "stop_sequence": self.blocks.stop_string()});
+            let delta = json!({"stop_reason": self.stop_reason(), "stop_sequence": self.blocks.stop_string});
             let (usage, timings) = (self.usage(), self.context.timings(&timeline));
             send(json!({"type": "message_delta", "delta": delta, "usage": usage, "timings": timings}), events);
             send(json!({"type": "message_stop", "timings": timings}), events);
         }
+    }
+
+    fn keep_alive(&mut self, events: &mut Events) {
+        send(json!({"type": "ping"}), events);
     }
 
     fn fail(&mut self, error: ApiError, events: &mut Events) {
@@ -93,13 +99,13 @@ impl MessageWriter {
             Change::Open(index) => {
                 json!({"type": "content_block_start", "index": index, "content_block": self.block(index, false)})
             }
-            Change::Add(index, text) => match self.blocks.parts()[index] {
-                Part::Reasoning(_) => add(index, json!({"type": "thinking_delta", "thinking": text})),
-                Part::Text(_) => add(index, json!({"type": "text_delta", "text": text})),
-                Part::Call { .. } => add(index, json!({"type": "input_json_delta", "partial_json": text})),
+            Change::Add(index, text) => match self.blocks.all()[index] {
+                Block::Reasoning(_) => add(index, json!({"type": "thinking_delta", "thinking": text})),
+                Block::Text(_) => add(index, json!({"type": "text_delta", "text": text})),
+                Block::Call { .. } => add(index, json!({"type": "input_json_delta", "partial_json": text})),
             },
             Change::Close(index) => {
-                if let Part::Reasoning(_) = self.blocks.parts()[index] {
+                if let Block::Reasoning(_) = self.blocks.all()[index] {
                     send(add(index, json!({"type": "signature_delta", "signature": SIGNATURE})), events);
                 }
                 json!({"type": "content_block_stop", "index": index})
@@ -109,16 +115,16 @@ impl MessageWriter {
     }
 
     /// Unless it is `whole`, as it is when it opens.
-    fn block(&self, index: usize, whole: bool) -> Block<'_> {
+    fn block(&self, index: usize, whole: bool) -> ContentBlock<'_> {
         let pick = |full, empty| if whole { full } else { empty };
-        match &self.blocks.parts()[index] {
-            Part::Reasoning(text) => {
-                Block::Thinking { thinking: pick(text.as_str(), ""), signature: pick(SIGNATURE, "") }
+        match &self.blocks.all()[index] {
+            Block::Reasoning(text) => {
+                ContentBlock::Thinking { thinking: pick(text.as_str(), ""), signature: pick(SIGNATURE, "") }
             }
-            Part::Text(text) => Block::Text { text: pick(text, "") },
-            Part::Call { name, arguments } => {
+            Block::Text(text) => ContentBlock::Text { text: pick(text, "") },
+            Block::Call { name, arguments } => {
                 let input = serde_json::from_str(pick(arguments, "{}")).ok();
-                Block::ToolUse { id: self.context.call_id("toolu_", &[index]), name, input }
+                ContentBlock::ToolUse { id: self.context.call_id("toolu_", &[index]), name, input }
             }
         }
     }
@@ -144,7 +150,7 @@ impl MessageWriter {
         match self.blocks.end {
             Some(EndReason::Length) => "max_tokens",
             Some(EndReason::ToolCalls) => "tool_use",
-            _ if self.blocks.stop_string().is_some() => "stop_sequence",
+            _ if self.blocks.stop_string.is_some() => "stop_sequence",
             _ => "end_turn",
         }
     }

@@ -3,50 +3,52 @@
 use paceline_text::Ending;
 use serde_json::{Value, json};
 
+use super::history::Item;
+use super::tools::{self, CUSTOM_INPUT, ToolNames};
 use crate::error::ApiError;
-use crate::request::{Conversation, Fields, Thinking, Tools, normalize, refuse_any, required_string, text_of};
+use crate::request::{Conversation, Fields, Thinking, normalize, refuse_any, required_string, text_of};
 
-const STATELESS: &str = ": this server stores nothing, so send the whole conversation in `input`";
+pub fn conversation(fields: &Fields, items: Vec<Item>) -> Result<(Conversation, ToolNames), ApiError> {
+    refuse_any(fields, &["conversation"], "; use `previous_response_id`")?;
+    refuse_any(fields, &["prompt", "background"], "")?;
+    let (additions, items): (Vec<_>, Vec<_>) =
+        items.into_iter().partition(|item| item.value["type"] == "additional_tools");
+    let own_tools = fields.value("tools")?;
+    let added_tools = additions.iter().map(|item| (format!("{}.tools", item.path), &item.value["tools"]));
+    let lists: Vec<_> = [("tools".to_owned(), &own_tools)].into_iter().chain(added_tools).collect();
+    let (tools, names) = tools::read(fields, &lists)?;
 
-pub fn conversation(fields: &Fields) -> Result<Conversation, ApiError> {
-    refuse_any(fields, &["previous_response_id", "conversation", "prompt", "background"], STATELESS)?;
-    let items = match fields.value("input")? {
-        Value::String(text) => vec![json!({"role": "user", "content": text})],
-        Value::Array(items) if !items.is_empty() => items,
-        _ => return Err(fields.wrong("input", "a string or a list of at least one item")),
-    };
     let instructions = fields.string("instructions")?.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(instructions.map(|text| json!({"role": "system", "content": text})));
-    for (index, item) in items.into_iter().enumerate() {
-        let path = format!("input[{index}]");
-        let message = normalize(as_message(item, &path)?, &path)?;
+    for Item { path, value, .. } in items {
+        let message = normalize(as_message(value, &path, &names)?, &path)?;
         match messages.last_mut().filter(|last| continues_turn(last, &message)) {
             Some(last) => join(last, message),
             None => messages.push(message),
         }
     }
-    Ok(Conversation {
-        param: "input",
-        messages,
-        tools: Tools::from_openai(fields)?,
-        ending: Ending::NewTurn,
-        thinking: Thinking::new(fields, &fields.object("reasoning")?, "effort")?,
-    })
+    let thinking = Thinking::new(fields, &fields.object("reasoning")?, "effort")?;
+    Ok((Conversation { param: "input", messages, tools, ending: Ending::NewTurn, thinking }, names))
 }
 
-fn as_message(mut item: Value, path: &str) -> Result<Value, ApiError> {
+fn as_message(mut item: Value, path: &str, names: &ToolNames) -> Result<Value, ApiError> {
     if !item.is_object() {
         return Err(ApiError::wrong(path, "an object", &item));
     }
     let string = |key| required_string(&item, key, path);
     match item["type"].as_str() {
         None | Some("message") => Ok(json!({"role": item["role"].take(), "content": item["content"].take()})),
-        Some("function_call") => {
-            let function = json!({"name": string("name")?, "arguments": item["arguments"]});
+        Some(kind @ ("function_call" | "custom_tool_call")) => {
+            let arguments = if kind == "function_call" {
+                item["arguments"].clone()
+            } else {
+                json!({CUSTOM_INPUT: string("input")?})
+            };
+            let function = json!({"name": names.for_model(&item, path)?, "arguments": arguments});
             let call = json!({"id": string("call_id")?, "type": "function", "function": function});
             Ok(json!({"role": "assistant", "tool_calls": [call]}))
         }
-        Some("function_call_output") => {
+        Some("function_call_output" | "custom_tool_call_output") => {
             let id = string("call_id")?.to_owned();
             let output = text_of(item["output"].take(), &format!("{path}.output"))?;
             Ok(json!({"role": "tool", "tool_call_id": id, "content": output}))
@@ -56,9 +58,8 @@ fn as_message(mut item: Value, path: &str) -> Result<Value, ApiError> {
             let key = if has_content { "content" } else { "summary" };
             Ok(json!({"role": "assistant", "reasoning": text_of(item[key].take(), &format!("{path}.{key}"))?}))
         }
-        Some("item_reference") => Err(ApiError::unsupported(path, &format!(" as a reference{STATELESS}"))),
         Some(_) => {
-            let expected = "message, function_call, function_call_output or reasoning";
+            let expected = "message, reasoning, item_reference, or a function_call or custom_tool_call or its output";
             Err(ApiError::wrong(&format!("{path}.type"), expected, &item["type"]))
         }
     }

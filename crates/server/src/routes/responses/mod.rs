@@ -1,37 +1,78 @@
-//! `/v1/responses`, without stored state.
+//! `/v1/responses`
 
+mod custom_input;
+mod history;
 mod input;
 mod output;
+mod store;
+mod tools;
 
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::response::Response;
 use axum::{Extension, Json};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use self::output::ResponseWriter;
+use self::output::{ResponseWriter, Settings};
+pub use self::store::{ResponseStore, StoreLimits};
 use super::generate::generate;
 use super::{Arrived, Shared};
 use crate::Service;
-use crate::error::ApiError;
-use crate::request::{Ask, Dialect, Fields, Limit, constraint, refuse_any, with_fields};
+use crate::error::{ApiError, excerpt};
+use crate::http::Arrival;
+use crate::request::{Ask, Dialect, Fields, Limit, blocking, constraint, refuse_any, with_fields};
 
-const DIALECT: Dialect = Dialect { max_tokens: &["max_output_tokens"], stop: "stop", max_choices: 1 };
+const DIALECT: Dialect = Dialect { max_tokens: &["max_output_tokens"], max_choices: 1, ..Dialect::COMPLETIONS };
 
 pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
     generate::<ResponseWriter>(service, arrival, body, read).await
 }
 
-pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
+pub async fn render(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Json<Value>, ApiError> {
     with_fields(body, service.overload, move |fields| {
         service.model.name_for(fields.string("model")?.as_deref())?;
+        let items = history::items(fields, &service.responses, owner(&arrival))?;
+        let (conversation, _) = input::conversation(fields, items)?;
         let limit = Limit::Context(service.model.context_len);
-        Ok(Json(json!({"token_ids": input::conversation(fields)?.tokens(fields, &service, limit)?})))
+        Ok(Json(json!({"token_ids": conversation.tokens(fields, &service, limit)?})))
     })
     .await
 }
 
-fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
+pub async fn retrieve(
+    State(service): Shared,
+    Extension(arrival): Arrived,
+    Path(id): Path<String>,
+) -> Result<Json<Map<String, Value>>, ApiError> {
+    let stored = service.responses.response(owner(&arrival), &id).ok_or_else(|| unknown(&id, &service))?;
+    let parse = move || {
+        let parts = stored.fields.iter().map(|part| serde_json::from_str::<Map<_, _>>(&part.json).unwrap_or_default());
+        Json(parts.flatten().collect())
+    };
+    blocking(parse).await
+}
+
+pub async fn delete(
+    State(service): Shared,
+    Extension(arrival): Arrived,
+    Path(id): Path<String>,
+) -> Result<Json<Value>, ApiError> {
+    match service.responses.remove(owner(&arrival), &id) {
+        true => Ok(Json(json!({"id": id, "object": "response", "deleted": true}))),
+        false => Err(unknown(&id, &service)),
+    }
+}
+
+fn unknown(id: &str, service: &Service) -> ApiError {
+    ApiError::not_found(format!("the response {:?} was not found: {}", excerpt(id), service.responses.retention()))
+}
+
+/// Requests without a key share one part of the store.
+fn owner(arrival: &Arrival) -> &str {
+    arrival.key_name.as_deref().unwrap_or_default()
+}
+
+fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(Ask, Settings), ApiError> {
     refuse_any(fields, &["response_format"], " here; use `text.format`")?;
     if fields.string("truncation")?.is_some_and(|truncation| truncation != "disabled") {
         return Err(ApiError::unsupported("truncation", " other than as \"disabled\""));
@@ -45,5 +86,11 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
         return Err(ApiError::unsupported("include", for_scores));
     }
     let answer = constraint(fields, fields.object("text")?.object("format")?)?;
-    input::conversation(fields)?.ask(fields, service, DIALECT, answer)
+
+    let items = history::items(fields, &service.responses, owner(arrival))?;
+    let is_stored = fields.boolean("store")?.unwrap_or(true) && service.responses.is_on();
+    let to_store = is_stored.then(|| items.iter().map(|item| item.piece.clone()).collect());
+    let (conversation, tool_names) = input::conversation(fields, items)?;
+    let settings = Settings { tool_names, owner: owner(arrival).to_owned(), to_store };
+    Ok((conversation.ask(fields, service, DIALECT, answer)?, settings))
 }

@@ -1,0 +1,110 @@
+//! Reads one call's name and arguments, from inside the markers that the parser has found.
+
+use std::collections::HashMap;
+
+use serde_json::value::RawValue;
+
+use super::json::{JsonCopier, Scanned, is_object};
+use super::xml::FunctionReader;
+use super::{CallRules, find_tool};
+
+const ARGUMENTS_KEYS: [&str; 2] = ["arguments", "parameters"];
+
+/// A call as far as it has been read.
+#[derive(Debug, Default)]
+pub struct PartialCall {
+    /// Set once the call is known to be of a tool that was offered.
+    pub name: Option<String>,
+    /// JSON that has not been sent yet.
+    pub arguments: String,
+    pub has_all_arguments: bool,
+}
+
+pub enum CallReader {
+    /// `{…}` after a name.
+    Arguments(JsonCopier),
+    /// `{"name": …, "arguments": {…}}`
+    Object(ObjectReader),
+    /// `NAME><parameter=KEY>…</function>`
+    Function(Box<FunctionReader>),
+}
+
+impl CallReader {
+    pub fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
+        let scanned = match self {
+            Self::Arguments(copier) => copier.push(letter, &mut call.arguments),
+            Self::Object(object) => object.push(letter, rules, call),
+            Self::Function(function) => function.push(letter, rules, call),
+        };
+        call.has_all_arguments |= scanned == Scanned::Whole;
+        scanned
+    }
+
+    /// For a reply that ends inside the arguments: appends those that were held back.
+    pub fn flush(self, call: &mut PartialCall) {
+        match self {
+            _ if call.has_all_arguments => {}
+            Self::Arguments(copier) | Self::Object(ObjectReader { copier, .. }) => call.arguments += copier.pending(),
+            Self::Function(function) => function.flush(&mut call.arguments),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct ObjectReader {
+    copier: JsonCopier,
+    json: String,
+    /// Whether a marker came before the object. Without one, an object with only a name is more likely an answer.
+    is_marked: bool,
+    has_nested: bool,
+}
+
+impl ObjectReader {
+    pub fn new(is_marked: bool) -> Self {
+        Self { is_marked, ..Self::default() }
+    }
+
+    fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
+        let offered = |name: &String| find_tool(rules, name).is_some();
+        let before = self.json.len();
+        let scanned = self.copier.push(letter, &mut self.json);
+        if scanned == Scanned::Foreign {
+            return scanned;
+        }
+        if self.copier.depth() == 2 && !std::mem::replace(&mut self.has_nested, true) {
+            call.name = name_before_arguments(&self.json).filter(offered);
+        }
+        if call.name.is_some() && !call.has_all_arguments {
+            call.arguments += &self.json[before..];
+            call.has_all_arguments = self.copier.depth() == 1;
+        } else if call.name.is_none() && scanned == Scanned::Whole {
+            let Some((name, arguments)) = name_and_arguments(&self.json).filter(|(name, _)| offered(name)) else {
+                return Scanned::Foreign;
+            };
+            let Some(arguments) = arguments.or(self.is_marked.then(|| "{}".into())) else { return Scanned::Foreign };
+            call.name = Some(name);
+            call.arguments = arguments;
+        }
+        scanned
+    }
+}
+
+/// The name in `{"name": …, "arguments": {`.
+fn name_before_arguments(start: &str) -> Option<String> {
+    let last_key = start.strip_suffix('{')?.rsplit('"').nth(1)?;
+    let (name, _) = name_and_arguments(&format!("{start}}}}}"))?;
+    ARGUMENTS_KEYS.contains(&last_key).then_some(name)
+}
+
+/// The name in `{"name": …, "arguments": {…}}`, and the arguments as the model wrote them, if it wrote any.
+fn name_and_arguments(json: &str) -> Option<(String, Option<String>)> {
+    let fields: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+    let name = serde_json::from_str(fields.get("name")?.get()).ok()?;
+    let Some(given) = ARGUMENTS_KEYS.iter().find_map(|&key| fields.get(key)).map(|arguments| arguments.get()) else {
+        // Any other key might hold arguments, which would be lost.
+        return fields.keys().all(|key| ["name", "id", "type"].contains(&key.as_str())).then_some((name, None));
+    };
+    // Some models write the object as a string, as the API does.
+    let arguments = serde_json::from_str(given).unwrap_or_else(|_| given.to_owned());
+    is_object(&arguments).then_some((name, Some(arguments)))
+}

@@ -1,0 +1,188 @@
+//! Qwen's XML calls, read as JSON arguments:
+//!
+//! ```text
+//! <function=water>
+//! <parameter=bed>
+//! 7
+//! </parameter>
+//! </function>
+//! ```
+//!
+//! Values are not escaped, so a tag ends one only together with the tag that must follow it.
+
+mod types;
+mod value;
+
+use serde_json::json;
+
+use self::types::is_declared;
+pub(crate) use self::types::{PlainString, lists_its_arguments};
+use self::value::ValueWriter;
+use super::json::{JsonCopier, Scanned};
+use super::reader::PartialCall;
+use super::{CallRules, HERMES_CLOSE, Tool};
+
+pub(crate) const FUNCTION_OPEN: &str = "<function=";
+pub(crate) const FUNCTION_CLOSE: &str = "</function>";
+pub(crate) const PARAMETER_OPEN: &str = "<parameter=";
+pub(crate) const PARAMETER_CLOSE: &str = "</parameter>";
+/// For a name, a key, or the tags at the end of a value with the white space between them.
+const MAX_MARKUP_BYTES: usize = 512;
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Name,
+    /// Before the first parameter.
+    Opened,
+    Key,
+    Value {
+        writer: ValueWriter,
+        /// Whether the line break after the tag may still come.
+        is_at_start: bool,
+    },
+    /// Arguments as one JSON object, in place of parameters.
+    Object(JsonCopier),
+}
+
+/// Reads from after `<function=`.
+#[derive(Default)]
+pub struct FunctionReader {
+    state: State,
+    /// A name, a key, or what may be a tag.
+    markup: String,
+    /// The index of the tool, once its name has been read.
+    tool: usize,
+    parameters: usize,
+}
+
+/// What some text inside a value turns out to be.
+enum Boundary {
+    /// Part of the value.
+    None,
+    Undecided,
+    /// The next key begins at this byte.
+    Parameter(usize),
+    Function,
+}
+
+impl FunctionReader {
+    pub fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
+        match &mut self.state {
+            State::Name | State::Key if letter == '\n' || self.markup.len() > MAX_MARKUP_BYTES => {
+                return Scanned::Foreign;
+            }
+            State::Name if letter == '>' => {
+                let name = std::mem::take(&mut self.markup);
+                let Some(index) = rules.tools.iter().position(|tool| tool.name == name) else {
+                    return Scanned::Foreign;
+                };
+                call.name = Some(name);
+                (self.tool, self.state) = (index, State::Opened);
+            }
+            State::Key if letter == '>' => self.begin_value(&rules.tools[self.tool], &mut call.arguments),
+            State::Name | State::Key => self.markup.push(letter),
+            State::Opened if self.markup.is_empty() && letter.is_whitespace() => {}
+            State::Opened if self.markup.is_empty() && letter == '{' && !call.has_all_arguments => {
+                self.state = State::Object(JsonCopier::default());
+                return self.push(letter, rules, call);
+            }
+            State::Opened => return self.read_tag(letter, call),
+            State::Object(copier) => match copier.push(letter, &mut call.arguments) {
+                Scanned::Whole => (self.state, call.has_all_arguments) = (State::Opened, true),
+                scanned => return scanned,
+            },
+            State::Value { .. } => return self.read_value(letter, &rules.tools[self.tool], &mut call.arguments),
+        }
+        Scanned::More
+    }
+
+    /// For a reply that ends inside the call.
+    pub fn flush(self, arguments: &mut String) {
+        match self.state {
+            State::Value { writer, .. } => writer.flush(&self.markup, arguments),
+            State::Object(copier) => *arguments += copier.pending(),
+            _ => {}
+        }
+    }
+
+    fn read_tag(&mut self, letter: char, call: &mut PartialCall) -> Scanned {
+        self.markup.push(letter);
+        match &*self.markup {
+            FUNCTION_CLOSE => {
+                call.arguments += if call.has_all_arguments { "" } else { "{}" };
+                return Scanned::Whole;
+            }
+            tag if FUNCTION_CLOSE.starts_with(tag) => {}
+            tag if call.has_all_arguments || !PARAMETER_OPEN.starts_with(tag) => return Scanned::Foreign,
+            PARAMETER_OPEN => (self.state, self.markup) = (State::Key, String::new()),
+            _ => {}
+        }
+        Scanned::More
+    }
+
+    fn begin_value(&mut self, tool: &Tool, arguments: &mut String) {
+        let key = std::mem::take(&mut self.markup);
+        *arguments += &format!("{}{}: ", if self.parameters == 0 { "{" } else { ", " }, json!(key));
+        self.parameters += 1;
+        self.state = State::Value { writer: ValueWriter::new(tool, &key, arguments), is_at_start: true };
+    }
+
+    fn read_value(&mut self, letter: char, tool: &Tool, arguments: &mut String) -> Scanned {
+        let State::Value { writer, is_at_start } = &mut self.state else { return Scanned::Foreign };
+        if std::mem::take(is_at_start) && letter == '\n' {
+            return Scanned::More;
+        }
+        self.markup.push(letter);
+        while let Some(first) = self.markup.chars().next() {
+            let is_quoted = first != '\n' && writer.is_in_json_string();
+            match if is_quoted { Boundary::None } else { boundary(&self.markup, tool) } {
+                Boundary::Undecided => break,
+                Boundary::None if writer.push(self.markup.remove(0), arguments) => {}
+                Boundary::None => return Scanned::Foreign,
+                _ if !writer.finish(arguments) => return Scanned::Foreign,
+                Boundary::Function => {
+                    arguments.push('}');
+                    return Scanned::Whole;
+                }
+                Boundary::Parameter(key) => {
+                    self.markup.drain(..key);
+                    self.state = State::Key;
+                    if self.markup.ends_with('>') {
+                        self.markup.pop();
+                        self.begin_value(tool, arguments);
+                    }
+                    break;
+                }
+            }
+        }
+        Scanned::More
+    }
+}
+
+/// Models sometimes leave out `</parameter>`, so the next parameter or the end of the call ends a value too.
+fn boundary(text: &str, tool: &Tool) -> Boundary {
+    let tags = text.strip_prefix('\n').unwrap_or(text);
+    let followed_by = |first: &str, second: &str| match tags.strip_prefix(first).map(str::trim_start) {
+        Some(rest) => second.starts_with(rest).then_some(rest == second),
+        None => first.starts_with(tags).then_some(false),
+    };
+    if text.len() > MAX_MARKUP_BYTES {
+        return Boundary::None;
+    }
+    if let Some(key) = text.strip_prefix('\n').and_then(|tags| tags.strip_prefix(PARAMETER_OPEN)) {
+        return match key.strip_suffix('>') {
+            Some(name) if is_declared(&tool.parameters, name) => Boundary::Parameter(text.len() - key.len()),
+            _ if key.contains(['>', '\n']) => Boundary::None,
+            _ => Boundary::Undecided,
+        };
+    }
+    let next = followed_by(PARAMETER_CLOSE, PARAMETER_OPEN);
+    let ends = [followed_by(PARAMETER_CLOSE, FUNCTION_CLOSE), followed_by(FUNCTION_CLOSE, HERMES_CLOSE)];
+    match (next, ends) {
+        (Some(true), _) => Boundary::Parameter(text.len()),
+        (_, [Some(true), _] | [_, Some(true)]) => Boundary::Function,
+        (None, [None, None]) if !(text.starts_with('\n') && PARAMETER_OPEN.starts_with(tags)) => Boundary::None,
+        _ => Boundary::Undecided,
+    }
+}
