@@ -11,6 +11,7 @@ use crate::device::DeviceFlags;
 use crate::http_flags::HttpFlags;
 use crate::pace::PaceFlags;
 use crate::precision::PrecisionFlags;
+use crate::store_flags::StoreFlags;
 use crate::text_flags::TextFlags;
 use crate::vllm_flags::VllmFlags;
 
@@ -111,6 +112,8 @@ pub struct Serve {
     pub vllm: VllmFlags,
     #[command(flatten)]
     pub http: HttpFlags,
+    #[command(flatten)]
+    pub store: StoreFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -152,7 +155,7 @@ fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("expected a share above 0, up to 1")
 }
 
-fn gibibytes(text: &str) -> Result<u64, String> {
+pub fn gibibytes(text: &str) -> Result<u64, String> {
     let amount = text.parse::<f64>().ok().filter(|amount| (0.0..=MAX_OFFLOAD_GIB).contains(amount));
     let bytes = amount.map(|amount| (amount * f64::from(1 << 30)).ceil() as u64);
     bytes.ok_or_else(|| format!("expected GiB from 0 to {MAX_OFFLOAD_GIB}, such as 8 or 0.5"))

@@ -10,6 +10,7 @@ mod pace;
 mod precision;
 mod serve;
 mod speculation;
+mod store_flags;
 mod text_flags;
 mod vllm_flags;
 

@@ -111,7 +111,7 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
     };
     let engine = Engine::start(Box::new(runner), &engine_options, runtime)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
-    Ok(Service::new(engine, text, model, flags.overload_status, flags.seed))
+    Ok(Service::new(engine, text, model, flags.overload_status, flags.seed).with_response_store(flags.store.limits()))
 }
 
 fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> Result<LoadOptions> {

@@ -11,7 +11,7 @@ pub struct TextFlags {
     /// Let text such as <|im_end|> in user and tool messages become control tokens
     #[arg(long)]
     allow_control_tokens: bool,
-    /// How the model writes tool calls: hermes, llama3_json or mistral [default: as its chat template shows]
+    /// How the model writes tool calls: hermes, llama3_json, mistral or qwen3_coder [default: as its chat template shows]
     #[arg(long, value_name = "NAME")]
     tool_call_parser: Option<ToolFormat>,
     /// How the model marks its thinking: qwen3, deepseek_r1 or mistral [default: as its chat template shows]
