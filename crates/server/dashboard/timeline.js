@@ -88,18 +88,24 @@ function show(content, request) {
   const gaps = request.choices.flatMap(({ ms }) => ms.map((at, index) => [at, at - (ms[index - 1] ?? at)]));
   const batches = request.choices.flatMap(({ ms, batch }) => ms.map((at, index) => [at, batch[index]]));
   const total = request.total_ms;
-  const x = { from: 0, to: total, ticks: [[0, "arrival"], [total / 2, time(total / 2)], [total, time(total)]] };
+  // After a long wait, the tokens would be squeezed into the right edge.
+  const start = gaps.length > 1 && request.ttft_ms > 0.75 * total ? request.ttft_ms : 0;
+  const middle = (start + total) / 2;
+  const tick = (at) => (start ? `+${time(at - start)}` : time(at));
+  const ticks = [[start, start ? "first token" : "arrival"], [middle, tick(middle)], [total, tick(total)]];
+  const x = { from: start, to: total, ticks };
+  const shown = spans.filter(({ from }) => from >= start);
   const valuesOf = (points) => points.map(([, value]) => value);
   const peak = (stall) => [stall.to_ms, length(stall)];
   draw(
     gapChart,
     x,
     { values: valuesOf(gaps), format: time },
-    bands([...spans, ...longest.map((stall) => ({ tone: "bad", from: stall.from_ms, to: stall.to_ms }))]),
+    bands([...shown, ...longest.map((stall) => ({ tone: "bad", from: stall.from_ms, to: stall.to_ms }))]),
     dots("first", gaps, 4),
     dots("bad", request.stalls.map(peak), 6),
     labels("bad", longest.map((stall) => ({ at: peak(stall), text: `stall, ${time(length(stall))}` }))),
   );
   const sizes = { values: valuesOf(batches), format: number, least: 2 };
-  draw(batchChart, x, sizes, bands(spans), dots("second", batches, 4));
+  draw(batchChart, x, sizes, bands(shown), dots("second", batches, 4));
 }

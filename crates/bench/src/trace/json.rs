@@ -87,12 +87,20 @@ pub fn parse(text: &str) -> Result<Parsed> {
 
 /// What the entries are called, and the number and text of each. Parsing them one by one keeps memory low.
 fn entries(text: &str) -> Result<(&'static str, Vec<(usize, &str)>)> {
-    if text.trim_start().starts_with('[') {
-        let items: Vec<&RawValue> = serde_json::from_str(text).context("it is not JSON")?;
+    let is_filler = |line: &&str| line.trim().is_empty() || is_comment(line);
+    let start: usize = text.split_inclusive('\n').take_while(is_filler).map(str::len).sum();
+    if text[start..].trim_start().starts_with('[') {
+        let end = text.len() - text.split_inclusive('\n').rev().take_while(is_filler).map(str::len).sum::<usize>();
+        let items: Vec<&RawValue> = serde_json::from_str(&text[start..end]).context("its list is not JSON")?;
         return Ok(("item", (1..).zip(items.into_iter().map(RawValue::get)).collect()));
     }
     let lines = (1..).zip(text.lines()).map(|(number, line)| (number, line.trim_start_matches('\u{feff}').trim()));
-    Ok(("line", lines.filter(|(_, line)| !line.is_empty()).collect()))
+    Ok(("line", lines.filter(|(_, line)| !is_filler(line)).collect()))
+}
+
+/// Or the fence of a Markdown code block. No line of JSON starts like these.
+pub fn is_comment(line: &str) -> bool {
+    ["#", "//", "```"].iter().any(|mark| line.trim_start().starts_with(mark))
 }
 
 fn field(entry: &Map<String, Value>, wanted: impl Fn(Column) -> bool) -> Option<(Column, &str, &Value)> {

@@ -193,6 +193,7 @@ fn chat_requests(turns: &Arc<[Turn]>, output_len: Option<usize>) -> Conversation
 
 /// A title row may start with a bracket too.
 fn is_json(text: &str) -> bool {
-    let text = text.trim_start();
-    text.strip_prefix('[').unwrap_or(text).trim_start().starts_with(['{', ']'])
+    let content = text.lines().filter(|line| !json::is_comment(line)).flat_map(str::chars);
+    let start: Vec<char> = content.filter(|c| !c.is_whitespace()).take(2).collect();
+    matches!(start[..], ['{', ..] | ['[', '{' | ']'])
 }

@@ -138,6 +138,8 @@ fn comments_are_skipped_and_named_where_they_could_be_rows() {
         read("0,1,2\ntime,input,output\n1,1,2"),
         (1, vec!["left out line 1: it stands above the header".into()])
     );
+    assert_eq!(read("// mine\n{\"prompt\":\"a\"}\n# more\n{\"prompt\":\"b\"}"), (2, vec![]));
+    assert_eq!(read("```json\n[\n {\"prompt\":\"a\"}\n]\n```\n"), (1, vec![]));
     let log = "{\"arrived_unix_ms\":1,\"prompt_tokens\":5}\n{\"arrived_un";
     assert_eq!(read(log), (1, vec!["left out line 2: it is a broken line of the request log".into()]));
 }

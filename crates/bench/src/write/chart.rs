@@ -94,7 +94,7 @@ impl Chart {
         }
         for &tick in &up.ticks {
             let y = up.place(tick, BOTTOM, TOP);
-            parts.extend([grid_line((LEFT, y), (RIGHT, y)), text(LEFT - 7.0, y + 4.0, "end", &short(tick))]);
+            parts.extend([grid_line((LEFT, y), (RIGHT, y)), text(LEFT - 7.0, y + 4.0, "end", &compact(tick))]);
         }
         parts.push(text((LEFT + RIGHT) / 2.0, BOTTOM + 38.0, "middle", self.x.label));
         parts.push(format!(
@@ -151,6 +151,15 @@ impl Chart {
 pub fn color(number: usize) -> String {
     let hue = (137.508 * number as f64) % 360.0;
     COLORS.get(number).map_or_else(|| format!("hsl({hue:.0}, 55%, 45%)"), |&color| color.into())
+}
+
+/// Five digits would run into the label of the axis.
+fn compact(tick: f64) -> String {
+    match tick {
+        1e6.. => format!("{}M", short(tick / 1e6)),
+        1e4.. => format!("{}k", short(tick / 1e3)),
+        _ => short(tick),
+    }
 }
 
 /// Names tend to differ at their ends, so the middle goes.
