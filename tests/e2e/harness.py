@@ -71,6 +71,7 @@ class Server:
         status, text = self.request(path, {"temperature": 0, "stream": True, **fields})
         assert status == 200, text
         *chunks, done = [event.removeprefix("data: ") for event in text.removesuffix("\n\n").split("\n\n")]
+        chunks = [chunk for chunk in chunks if not chunk.startswith(":")]
         assert done == "[DONE]"
         return [json.loads(chunk) for chunk in chunks]
 

@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
+from harness import PLAIN_TEMPLATE, TINY, serving
 
 QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 12}}, "required": ["city"]}
@@ -111,9 +112,30 @@ def test_each_client_understands_its_errors(server, claude):
     with pytest.raises(anthropic.NotFoundError) as refused:
         claude.messages.create(model="other", messages=[QUESTION], max_tokens=1)
     assert (refused.value.body["type"], refused.value.body["error"]["type"]) == ("error", "not_found_error")
-    with pytest.raises(openai.BadRequestError, match="stores nothing") as refused:
+    with pytest.raises(openai.BadRequestError, match="was not found") as refused:
         server.client.responses.create(model="m", input="Hi", previous_response_id="resp_1")
     assert refused.value.param == "previous_response_id"
+
+
+def test_the_client_goes_on_from_a_stored_response(server):
+    responses, fields = server.client.responses, {"model": "m", "max_output_tokens": 8, "temperature": 0}
+    first = responses.create(input=[QUESTION], **fields)
+    more = {"role": "user", "content": "And in Rome?"}
+    chained = responses.create(previous_response_id=first.id, input=[more], **fields)
+    resent = responses.create(input=[QUESTION, *first.output, more], store=False, **fields)
+    assert (chained.output_text, chained.usage.input_tokens) == (resent.output_text, resent.usage.input_tokens)
+    assert responses.retrieve(chained.id) == chained
+    responses.delete(chained.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(chained.id)
+
+
+@pytest.mark.parametrize("flags", [["--no-response-store"], ["--response-store-time", "0.001ms"]])
+def test_the_operator_limits_what_is_stored(flags):
+    with serving(TINY, "--chat-template", PLAIN_TEMPLATE, *flags) as server:
+        first = server.json("/v1/responses", {"input": "Hi", "max_output_tokens": 1})
+        assert first["store"] == (flags != ["--no-response-store"])
+        assert server.request("/v1/responses", {"input": "Hi", "previous_response_id": first["id"]})[0] == 400
 
 
 def test_tools_and_their_results_cannot_forge_a_turn(server):
