@@ -1,0 +1,53 @@
+# Built from Dockerfile.cuda, or from Dockerfile with `gpu: false`, and pushed to your registry.
+image: paceline:0.1.0
+imagePullSecrets: []
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+# Further flags of `paceline serve`, such as [--profile, chat].
+args: []
+# Without autoscaling.
+replicas: 1
+
+gpu: true
+resources:
+  requests: {cpu: "2", memory: 4Gi}
+nodeSelector: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+# A Secret whose entries become variables: HF_TOKEN, PACELINE_API_KEY.
+secret: ""
+# A ReadWriteMany claim for the models, so that a new replica need not fetch them.
+cacheClaim: ""
+# For fetching and loading the model.
+startupSeconds: 1800
+# For running requests, when a pod stops.
+drainSeconds: 120
+
+# These need the Prometheus operator, and Grafana's sidecar for the dashboard.
+monitoring:
+  enabled: true
+  # What your Prometheus selects ServiceMonitors and rules by, such as {release: kube-prometheus-stack}.
+  labels: {}
+
+# This needs KEDA and `monitoring`.
+autoscaling:
+  enabled: true
+  prometheus: http://prometheus-operated.monitoring.svc:9090
+  minReplicas: 1
+  maxReplicas: 4
+  # A queue adds replicas.
+  waitingPerReplica: 4
+  # Running requests keep them, once the queue is gone. `paceline plan` shows how many meet your targets.
+  runningPerReplica: 32
+
+# vllm-router sends each conversation back to the replica that has its prefix.
+router:
+  enabled: false
+  # Built from deploy/Dockerfile.router.
+  image: paceline-router:0.1.17
+  args:
+    - --policy=cache_aware
+    - --health-check-interval-secs=5
+    - --cb-failure-threshold=2
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
