@@ -34,6 +34,8 @@ pub struct LoadOptions {
     pub block_size: usize,
     /// `None` sizes the pool from the memory that is available.
     pub kv_cache_tokens: Option<usize>,
+    /// The same in bytes, where no tokens are given.
+    pub kv_cache_bytes: Option<u64>,
     /// Host memory for blocks that the pool evicts.
     pub offload_bytes: u64,
     /// On a CPU, let the pool take half of the free memory, however much that is.

@@ -39,6 +39,10 @@ impl<'a> Memory<'a> {
         let contexts = if self.options.precision.fp8_cache { 2 } else { 1 };
         let (blocks, advice) = match (kv_cache_tokens, self.gpu_at_start) {
             (Some(tokens), _) => (tokens.div_ceil(*block_size), "--kv-cache-tokens"),
+            (None, _) if let Some(bytes) = self.options.kv_cache_bytes => {
+                ensure!(bytes >= block_bytes, "--kv-cache-memory-bytes is {bytes}, and one block takes {block_bytes}");
+                ((bytes / block_bytes) as usize, "--kv-cache-memory-bytes")
+            }
             (None, Some(_)) => ((left / block_bytes) as usize, "--max-num-batched-tokens"),
             (None, None) if self.options.large_pool => ((left / 2 / block_bytes) as usize, "model"),
             (None, None) => (

@@ -14,6 +14,8 @@ pub struct Precision {
     pub dtype: Option<DType>,
     pub weights: WeightChoice,
     pub fp8_cache: bool,
+    /// What the operator expects a cache that is not FP8 to be in.
+    pub cache_dtype: Option<DType>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -102,7 +104,15 @@ impl Precision {
             config.family.name()
         );
         let can_keep = !(overflows(stored) || on_gpu && stored == DType::F32);
-        Ok(self.dtype.unwrap_or(if can_keep { stored } else { DType::BF16 }))
+        let dtype = self.dtype.unwrap_or(if can_keep { stored } else { DType::BF16 });
+        if let Some(expected) = self.cache_dtype.filter(|&expected| expected != dtype) {
+            let [expected, dtype] = [expected, dtype].map(|dtype| dtype.as_str().replace('f', "float"));
+            bail!(
+                "--kv-cache-dtype is {expected}, but the cache has the model's type, which is {dtype}; set --dtype \
+                 {expected} too, or use auto"
+            );
+        }
+        Ok(dtype)
     }
 }
 

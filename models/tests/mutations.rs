@@ -28,6 +28,7 @@ fn load(folder: &Path) -> anyhow::Result<ModelRunner> {
         precision: Precision::default(),
         random_weights: false,
         block_size: 16,
+        kv_cache_bytes: None,
         kv_cache_tokens: Some(64),
         offload_bytes: 0,
         large_pool: false,

@@ -4,31 +4,14 @@ import pytest
 from harness import BINARY, ROOT, TINY, answer, refusal, serving
 
 
-def test_a_vllm_command_line_works():
-    flags = (
-        "--trust_remote_code --enable-chunked-prefill --enable-auto-tool-choice --tensor-parallel-size 1 --enforce-eager "
-        "--gpu-memory-utilization 0.9 --max_model_len=0.5K --dtype half --kv-cache-dtype auto --no-vllm-metrics "
-        f"-pp 1 --swap-space 4 --uvicorn-log-level warning --disable-log-requests --tokenizer {TINY}"
-    )
-    with serving(TINY, *flags.split()) as server:
-        assert server.json("/v1/models")["data"][0]["max_model_len"] == 512
-        assert all(sample.name.startswith("paceline_") for sample in server.samples())
-
-
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
         ("--device cuda:0", "CUDA"),
-        ("--tensor-parallel-size 2", "--tensor-parallel-size"),
         ("--quantization int3", "--quantization"),
-        ("-tp 2", "--tensor-parallel-size"),
-        ("--hf-token secret", "HF_TOKEN"),
-        ("--tokenizer other/model", "--tokenizer"),
-        ("--config serve.yaml", "--config"),
         ("--allowed-origins example.com", "--allowed-origins"),
         ("--read-timeout 0", "--read-timeout"),
         ("--max-connections 16000000", "ulimit"),
-        ("--enable-lora", "--enable-lora"),
         ("--max-model-len 2000", "1024"),
         ("--max-model-len 1000 --kv-cache-tokens 512", "--kv-cache-tokens"),
         ("--kv-cache-tokens 4000M", "--kv-cache-tokens"),
@@ -54,8 +37,7 @@ def test_a_vllm_command_line_works():
     ],
 )
 def test_a_flag_that_cannot_be_honoured_stops_the_start(flags, named):
-    message = refusal(TINY, *flags.split())
-    assert named in message and "secret" not in message
+    assert named in refusal(TINY, *flags.split())
 
 
 def test_cargo_run_means_the_server():

@@ -148,3 +148,11 @@ def test_an_adapter_is_never_passed_over_in_silence(hub, tmp_path):
     (folder / "config.json").unlink()
     for model in [folder, "owner/adapter"]:
         assert "adapter_config.json" in refusal(model, **hub.variables)
+
+
+def test_vllms_flags_give_the_token_and_another_revisions_tokenizer(hub, tmp_path):
+    hub.commits = {FIRST: variant(TINY, tmp_path / "weights"), SECOND: TINY}
+    (tmp_path / "weights" / "tokenizer.json").unlink()
+    hub.token = "hf_secret"
+    with serving(MODEL, "--hf-token", hub.token, "--tokenizer-revision", SECOND, **hub.variables) as server:
+        assert hub.token not in server.log() and downloads(hub).count(WEIGHTS) == 1

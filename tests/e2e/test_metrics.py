@@ -2,8 +2,9 @@ import time
 from itertools import pairwise
 
 import pytest
-from harness import DATA, RIVERS, TINY, serving
+from harness import RIVERS, TINY, serving
 from prometheus_client.utils import floatToGoString
+from vllm_facts import vllm_rows
 
 HISTOGRAMS = {
     "paceline_ttft_seconds": "vllm:time_to_first_token_seconds",
@@ -62,10 +63,6 @@ def test_no_token_reaches_the_client_before_the_time_that_the_server_gives_it(se
     assert times[0] == timings["ttft_ms"] and {token["batch"] for token in timings["tokens"]} == {1}
     assert timings["itl_max_ms"] == pytest.approx(max(later - earlier for earlier, later in pairwise(times)))
     assert all(reported <= observed for reported, (observed, _) in zip(times, seen, strict=True))
-
-
-def vllm_rows(name):
-    return [line.split() for line in (DATA / "vllm" / name).read_text().splitlines() if not line.startswith("#")]
 
 
 def test_every_series_that_vllms_dashboards_query_has_data(tiny):

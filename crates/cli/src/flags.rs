@@ -1,19 +1,20 @@
 //! The flags of `paceline serve`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
-use paceline_engine::Speculation;
-use paceline_server::Overload;
+use paceline_engine::{Config, Speculation};
+use paceline_server::{ApiOptions, Overload};
+use serde_json::{Map, Value};
 
 use crate::device::DeviceFlags;
 use crate::http_flags::HttpFlags;
+use crate::model_flags::ModelFlags;
 use crate::pace::PaceFlags;
 use crate::precision::PrecisionFlags;
 use crate::store_flags::StoreFlags;
 use crate::text_flags::TextFlags;
-use crate::vllm_flags::VllmFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const MAX_TOKENS: u64 = 1 << 32;
@@ -27,15 +28,8 @@ pub struct Serve {
     /// The same as MODEL
     #[arg(long, conflicts_with = "positional_model")]
     model: Option<String>,
-    /// The branch, tag or commit of a Hugging Face model
-    #[arg(long)]
-    pub revision: Option<String>,
-    /// Where such a model is kept [default: the Hugging Face cache]
-    #[arg(long, value_name = "FOLDER")]
-    pub download_dir: Option<PathBuf>,
-    /// vLLM's name for the folder of the tokenizer, which must be the model's
-    #[arg(long, hide = true)]
-    tokenizer: Option<String>,
+    #[command(flatten)]
+    pub files: ModelFlags,
     /// What clients call the model [default: MODEL]
     #[arg(long, num_args = 1.., action = ArgAction::Set, value_name = "NAME")]
     served_model_name: Vec<String>,
@@ -52,13 +46,11 @@ pub struct Serve {
     #[command(flatten)]
     pub device: DeviceFlags,
     /// The share of a GPU's memory that the model and its KV pool take
-    #[arg(long, default_value_t = 0.9, value_parser = share)]
+    #[arg(long, alias = "device-memory-utilization", default_value_t = 0.9, value_parser = share)]
     pub gpu_memory_utilization: f64,
     /// Launch a GPU's kernels one by one, without CUDA graphs
-    #[arg(long, overrides_with = "no_enforce_eager")]
+    #[arg(long)]
     pub enforce_eager: bool,
-    #[arg(long, hide = true)]
-    no_enforce_eager: bool,
     /// dummy serves random weights, and needs only config.json
     #[arg(long, default_value = "auto", ignore_case = true)]
     pub load_format: LoadFormat,
@@ -74,30 +66,48 @@ pub struct Serve {
     /// The token budget of a step [default: 128 or 256 on a CPU, 2048 or 8192 on a GPU]
     #[arg(long, value_parser = tokens)]
     pub max_num_batched_tokens: Option<usize>,
+    /// vLLM's further limit on --max-num-seqs
+    #[arg(long, hide = true, value_parser = from_one_to(1 << 20))]
+    pub max_num_active_seqs: Option<usize>,
+    /// vLLM's further limit on --max-num-batched-tokens
+    #[arg(long, hide = true, value_parser = tokens)]
+    pub max_num_scheduled_tokens: Option<usize>,
     /// Tokens in a KV block
     #[arg(long, default_value_t = 16, value_parser = from_one_to(4096))]
     pub block_size: usize,
     /// The size of the KV pool [default: 4 GiB or one context on a CPU, all that is left on a GPU]
     #[arg(long, value_parser = tokens)]
     pub kv_cache_tokens: Option<usize>,
+    /// The same in bytes, such as 20G, whatever --gpu-memory-utilization says
+    #[arg(long, value_parser = bytes, conflicts_with = "kv_cache_tokens", value_name = "BYTES")]
+    pub kv_cache_memory_bytes: Option<u64>,
+    /// The same in blocks, as vLLM has it
+    #[arg(long, hide = true, value_parser = from_one_to(MAX_TOKENS), conflicts_with = "kv_cache_tokens")]
+    pub num_gpu_blocks_override: Option<usize>,
     /// GiB of host memory for evicted KV blocks, such as 8 or 0.5
-    #[arg(long = "kv-offload-gb", default_value = "0", value_parser = gibibytes, allow_negative_numbers = true, value_name = "N")]
+    #[arg(long = "kv-offload-gb", visible_alias = "kv-offloading-size", default_value = "0", value_parser = gibibytes, allow_negative_numbers = true, value_name = "N")]
     pub kv_offload_bytes: u64,
     /// Reuse the KV blocks of prefixes seen before (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
     /// Compute every prompt in full
-    #[arg(long)]
+    #[arg(long, alias = "disable-prefix-caching")]
     pub no_enable_prefix_caching: bool,
     /// Guess tokens from the context: '{"method":"ngram","num_speculative_tokens":4}'
     #[arg(long, value_parser = crate::speculation::parse, value_name = "JSON")]
     pub speculative_config: Option<Speculation>,
-    /// Refuse a request when this many are waiting
-    #[arg(long, default_value_t = 16384)]
-    pub max_queue: usize,
-    /// The status of such a refusal: 429 or 503
-    #[arg(long, default_value = "429", value_parser = overload)]
-    pub overload_status: Overload,
+    /// fcfs serves in the order of arrival, whatever a request's priority, tier, tenant or length
+    #[arg(long, default_value = "priority", ignore_case = true)]
+    pub scheduling_policy: SchedulingPolicy,
+    /// Refuse a request when this many are waiting [default: 16384]
+    #[arg(long)]
+    max_queue: Option<usize>,
+    /// Refuse a request if more than this many would then be waiting or running
+    #[arg(long, value_name = "N")]
+    pub max_num_queued_reqs: Option<usize>,
+    /// The status of such a refusal: 429 or 503 [default: 429; 503 with --max-num-queued-reqs]
+    #[arg(long, value_parser = overload)]
+    overload_status: Option<Overload>,
 
     #[command(flatten)]
     pub text: TextFlags,
@@ -107,9 +117,13 @@ pub struct Serve {
     /// Leave the vllm: names out of /metrics
     #[arg(long)]
     pub no_vllm_metrics: bool,
+    /// Put the usage on every chunk of a stream, whether or not its request asks
+    #[arg(long)]
+    enable_force_include_usage: bool,
+    /// Do not serve /openapi.json
+    #[arg(long, hide = true)]
+    disable_fastapi_docs: bool,
 
-    #[command(flatten)]
-    pub vllm: VllmFlags,
     #[command(flatten)]
     pub http: HttpFlags,
     #[command(flatten)]
@@ -118,9 +132,16 @@ pub struct Serve {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum LoadFormat {
-    #[value(alias = "safetensors")]
+    // vLLM's other ways to read the same files.
+    #[value(aliases = ["safetensors", "hf", "fastsafetensors", "instanttensor", "runai_streamer"])]
     Auto,
     Dummy,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum SchedulingPolicy {
+    Priority,
+    Fcfs,
 }
 
 impl Serve {
@@ -136,10 +157,20 @@ impl Serve {
             given.is_some() || !self.http.api_key.iter().skip(1).any(is_like_model),
             "--api-key took what looks like a model as a key; put the model first",
         );
-        let model = given.unwrap_or(DEFAULT_MODEL);
-        let is_own = self.tokenizer.as_ref().is_none_or(|tokenizer| Path::new(tokenizer) == Path::new(model));
-        anyhow::ensure!(is_own, "--tokenizer is supported only as the model itself");
-        Ok(model)
+        Ok(given.unwrap_or(DEFAULT_MODEL))
+    }
+
+    pub fn max_queue(&self) -> usize {
+        self.max_queue.unwrap_or(Config::default().max_queue.max(self.max_num_queued_reqs.unwrap_or(0)))
+    }
+
+    /// vLLM refuses with 503, and what stands in front of it expects that.
+    pub fn overload_status(&self) -> Overload {
+        self.overload_status.or(self.max_num_queued_reqs.map(|_| Overload::Unavailable)).unwrap_or_default()
+    }
+
+    pub fn api_options(&self) -> ApiOptions {
+        ApiOptions { force_usage: self.enable_force_include_usage, hide_openapi: self.disable_fastapi_docs }
     }
 
     pub fn names(&self, model: &str) -> Vec<String> {
@@ -169,17 +200,35 @@ fn overload(text: &str) -> Result<Overload, &'static str> {
     }
 }
 
-fn tokens(text: &str) -> Result<usize, String> {
-    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1048576.0)];
-    let scaled = units
+/// A whole number, or one with a suffix: `k`, `m`, `g` and `t` are powers of 1000, and their capitals of 1024.
+pub fn scaled_number(text: &str) -> Option<u64> {
+    let text = text.trim();
+    let units = [("kmgt", 1000_f64), ("KMGT", 1024.0)];
+    let mut suffixes = units
         .iter()
-        .find_map(|&(suffix, unit)| Some((text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit).round() as u64));
-    let count = scaled.or_else(|| text.parse().ok()).filter(|count| (1..=MAX_TOKENS).contains(count));
+        .flat_map(|(letters, base)| letters.chars().zip(1..).map(|(letter, power)| (letter, base.powi(power))));
+    let scaled = suffixes.find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));
+    scaled
+        .filter(|number| (0.0..1e19).contains(number))
+        .map(|number| number.round() as u64)
+        .or_else(|| text.parse().ok())
+}
+
+pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!(r#"expected a JSON object, such as {{"key": 1}}: {error}"#))
+}
+
+fn bytes(text: &str) -> Result<u64, &'static str> {
+    scaled_number(text).filter(|&bytes| bytes > 0).ok_or("expected a number of bytes above 0, such as 500m or 20G")
+}
+
+fn tokens(text: &str) -> Result<usize, String> {
+    let count = scaled_number(text).filter(|count| (1..=MAX_TOKENS).contains(count));
     count
         .map(|count| count as usize)
         .ok_or_else(|| format!("expected a number of tokens from 1 to {MAX_TOKENS}, such as 4096 or 4K"))
 }
 
 fn optional_tokens(text: &str) -> Result<Option<usize>, String> {
-    if matches!(text, "auto" | "-1") { Ok(None) } else { tokens(text).map(Some) }
+    if text == "-1" || text.eq_ignore_ascii_case("auto") { Ok(None) } else { tokens(text).map(Some) }
 }

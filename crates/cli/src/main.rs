@@ -6,6 +6,7 @@ mod flags;
 mod http_flags;
 mod logging;
 mod measure;
+mod model_flags;
 mod pace;
 mod precision;
 mod serve;
@@ -17,7 +18,8 @@ mod vllm_flags;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::logging::{LogFormat, LogLevel};
@@ -54,10 +56,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse_from(std::env::args_os().map(vllm_flags::respell));
+    let mut command = Cli::command().mut_subcommand("serve", vllm_flags::add_to);
+    let arguments = vllm_flags::respell(std::env::args_os().collect(), Command::has_subcommand)
+        .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, error).exit());
+    let matches = command.get_matches_from(arguments);
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let log = logging::start(cli.log_format, cli.log_level);
     let result = match cli.command {
-        Command::Serve(flags) => serve::run(&flags),
+        Command::Serve(flags) => {
+            matches.subcommand_matches("serve").map_or(Ok(()), vllm_flags::check).and_then(|()| serve::run(&flags))
+        }
         Command::Check(flags) => check::run(&flags).map(|()| ExitCode::SUCCESS),
         Command::Bench(flags) => measure::bench(&flags),
         Command::Plan(flags) => measure::plan(&flags),

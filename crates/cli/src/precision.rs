@@ -11,7 +11,7 @@ pub struct PrecisionFlags {
     /// fp8 and int4 convert a 16-bit checkpoint at load; the others must describe the checkpoint [default: detected]
     #[arg(long, short, ignore_case = true)]
     quantization: Option<Quantization>,
-    /// fp8 doubles the tokens that the KV pool holds
+    /// fp8 doubles the tokens that the KV pool holds; a 16-bit type must be the model's
     #[arg(long, default_value = "auto", ignore_case = true)]
     kv_cache_dtype: CacheType,
 }
@@ -34,6 +34,10 @@ enum CacheType {
     Auto,
     #[value(aliases = ["fp8_e4m3", "fp8-e4m3"])]
     Fp8,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(aliases = ["f16", "fp16", "half"])]
+    Float16,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -63,6 +67,11 @@ impl PrecisionFlags {
             Quantization::CompressedTensors => WeightChoice::StoredBy(Some(Method::CompressedTensors)),
             Quantization::None => WeightChoice::StoredBy(None),
         });
-        Precision { dtype, weights, fp8_cache: self.kv_cache_dtype == CacheType::Fp8 }
+        let cache_dtype = match self.kv_cache_dtype {
+            CacheType::Auto | CacheType::Fp8 => None,
+            CacheType::Bfloat16 => Some(DType::BF16),
+            CacheType::Float16 => Some(DType::F16),
+        };
+        Precision { dtype, weights, fp8_cache: self.kv_cache_dtype == CacheType::Fp8, cache_dtype }
     }
 }

@@ -8,13 +8,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use paceline_core::{CacheShape, Runner};
 use paceline_engine::{Config, Engine, Identity, Options, warm_up};
-use paceline_models::{Files, HubOptions, LoadOptions, ModelConfig, ModelRunner, Processor, find_model};
+use paceline_models::{Files, LoadOptions, ModelConfig, ModelRunner, Processor};
 use paceline_server::{ServedModel, Server, Service};
-use paceline_text::ModelText;
+use paceline_text::{ModelText, TextOptions};
 use tokio::net::TcpSocket;
 use tokio::runtime::Handle;
 
-use crate::flags::{LoadFormat, Serve};
+use crate::flags::{LoadFormat, SchedulingPolicy, Serve};
 use crate::pace::warn_if_out_of_reach;
 
 const LARGE_GPU_BYTES: u64 = 70 << 30;
@@ -22,10 +22,9 @@ const LARGE_GPU_BYTES: u64 = 70 << 30;
 const MAX_USUAL_STEP_TOKENS: usize = 16384;
 
 pub fn run(flags: &Serve) -> Result<ExitCode> {
-    flags.vllm.check()?;
     ensure!(
         flags.kv_offload_bytes == 0 || !flags.no_enable_prefix_caching,
-        "--kv-offload-gb keeps cached prefixes, so it cannot go with --no-enable-prefix-caching",
+        "--kv-offload-gb (--kv-offloading-size) keeps cached prefixes, so it cannot go with --no-enable-prefix-caching",
     );
     let (started, options) = (Instant::now(), flags.http.options()?);
     // A port that is taken shows before a long download, but nothing listens until the model can answer.
@@ -57,12 +56,13 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
     let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
-    let hub =
-        HubOptions { revision: flags.revision.clone(), cache: flags.download_dir.clone(), ..HubOptions::default() };
-    let folder = find_model(model, &hub, files)?;
-    let config = ModelConfig::read(&folder)?;
+    let (folder, config) = flags.files.find(model, files)?;
     let options = load_options(flags, &config, &processor)?;
-    let text_options = flags.text.options(random_weights);
+    let text_options = TextOptions {
+        tokenizer_folder: flags.files.find_tokenizer(model)?,
+        config: Some(config.file.clone()),
+        ..flags.text.options(random_weights)
+    };
     let (runner, text) = thread::scope(|scope| {
         let text = scope.spawn(|| ModelText::load(&folder, &text_options));
         (ModelRunner::load(&folder, &config, &options), text.join())
@@ -86,11 +86,11 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let scheduler = Config {
-        max_running: options.max_sequences,
-        step_tokens: options.max_step_tokens,
-        max_queue: flags.max_queue,
-        max_in_flight: None,
-        first_come_first_served: false,
+        max_running: options.max_sequences.min(flags.max_num_active_seqs.unwrap_or(usize::MAX)),
+        step_tokens: options.max_step_tokens.min(flags.max_num_scheduled_tokens.unwrap_or(usize::MAX)),
+        max_queue: flags.max_queue(),
+        max_in_flight: flags.max_num_queued_reqs,
+        first_come_first_served: flags.scheduling_policy == SchedulingPolicy::Fcfs,
         prefix_caching: !flags.no_enable_prefix_caching,
         pace,
         keep_context: flags.pace.keep_context(),
@@ -111,14 +111,17 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
     };
     let engine = Engine::start(Box::new(runner), &engine_options, runtime)?;
     let model = ServedModel { names, vocab_size: config.vocab_size, context_len };
-    Ok(Service::new(engine, text, model, flags.overload_status, flags.seed).with_response_store(flags.store.limits()))
+    let mut service = Service::new(engine, text, model, flags.overload_status(), flags.seed);
+    service.api = flags.api_options();
+    Ok(service.with_response_store(flags.store.limits()))
 }
 
 fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> Result<LoadOptions> {
     let context_len = flags.max_model_len.unwrap_or(config.context_len);
     ensure!(
         context_len <= config.context_len,
-        "--max-model-len is {context_len}, but the model was made for {} tokens (max_position_embeddings)",
+        "--max-model-len is {context_len}, but the model was made for {} tokens (max_position_embeddings); \
+         --hf-overrides can stretch that",
         config.context_len,
     );
     // Enough tokens for matmuls to run at full speed, and few enough to keep the gaps of streams short.
@@ -136,9 +139,12 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
         offload_bytes: flags.kv_offload_bytes,
         random_weights: flags.load_format == LoadFormat::Dummy,
         block_size: flags.block_size,
-        kv_cache_tokens: flags.kv_cache_tokens,
+        kv_cache_tokens: flags
+            .kv_cache_tokens
+            .or(flags.num_gpu_blocks_override.map(|blocks| blocks * flags.block_size)),
+        kv_cache_bytes: flags.kv_cache_memory_bytes,
         large_pool: profile.large_pool,
-        gpu_memory_share: flags.gpu_memory_utilization,
+        gpu_memory_share: if flags.kv_cache_memory_bytes.is_some() { 1.0 } else { flags.gpu_memory_utilization },
         graphs: !flags.enforce_eager,
         context_len,
         max_step_tokens: flags.max_num_batched_tokens.unwrap_or(max_sequences.max(usual_step_tokens)),
@@ -148,7 +154,10 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
 
 fn report_offload(cache: CacheShape, flags: &Serve) -> Result<()> {
     if flags.kv_offload_bytes > 0 {
-        ensure!(cache.offload_tokens() > 0, "--kv-offload-gb is too small for one KV block of this model");
+        ensure!(
+            cache.offload_tokens() > 0,
+            "--kv-offload-gb (--kv-offloading-size) is too small for one KV block of this model"
+        );
         tracing::info!("host memory holds {} tokens of evicted KV blocks", cache.offload_tokens());
     }
     Ok(())
@@ -161,7 +170,7 @@ fn fit_context(context_len: usize, cache: CacheShape, flags: &Serve) -> Result<u
         ensure!(
             flags.max_model_len.is_none(),
             "--max-model-len is {context_len}, but the KV pool holds {pool_tokens} tokens; lower it, or raise \
-             --kv-cache-tokens or a GPU's --gpu-memory-utilization",
+             --kv-cache-tokens, --kv-cache-memory-bytes or a GPU's --gpu-memory-utilization",
         );
         tracing::warn!(
             "the KV pool holds {pool_tokens} tokens, so requests are limited to that, not to the model's {context_len}"

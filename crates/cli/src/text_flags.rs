@@ -1,13 +1,27 @@
 //! The flags that say how messages become a prompt, and tokens a reply.
 
+use std::path::Path;
+
 use clap::Args;
-use paceline_text::{ReasoningFormat, TextOptions, ToolFormat};
+use paceline_text::{GenerationOptions, GenerationSource, ReasoningFormat, TextOptions, ToolFormat};
+use serde_json::{Map, Value};
+
+use crate::flags::json_object;
 
 #[derive(Args)]
 pub struct TextFlags {
     /// A Jinja template or its file, in place of the model's own
     #[arg(long)]
     chat_template: Option<String>,
+    /// Variables for the template, where a request does not set them: '{"enable_thinking": false}'
+    #[arg(long, value_parser = json_object, value_name = "JSON")]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// Where defaults for sampling come from: auto (the model), vllm (nowhere) or a folder with generation_config.json
+    #[arg(long, default_value = "auto", value_parser = generation_source, value_name = "SOURCE")]
+    generation_config: GenerationSource,
+    /// Changes to those defaults, such as '{"temperature": 0.6}'; max_new_tokens limits every reply
+    #[arg(long, value_parser = json_object, value_name = "JSON")]
+    override_generation_config: Option<Map<String, Value>>,
     /// Let text such as <|im_end|> in user and tool messages become control tokens
     #[arg(long)]
     allow_control_tokens: bool,
@@ -27,7 +41,21 @@ impl TextFlags {
             tokenizer_optional,
             tool_format: self.tool_call_parser,
             reasoning_format: self.reasoning_parser,
+            template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
+            generation: GenerationOptions {
+                source: self.generation_config.clone(),
+                overrides: self.override_generation_config.clone().unwrap_or_default(),
+            },
             ..TextOptions::default()
         }
+    }
+}
+
+fn generation_source(text: &str) -> Result<GenerationSource, &'static str> {
+    match text.to_lowercase().as_str() {
+        "auto" => Ok(GenerationSource::Model),
+        "vllm" => Ok(GenerationSource::Neutral),
+        _ if Path::new(text).is_dir() => Ok(GenerationSource::Folder(text.into())),
+        _ => Err("expected auto, vllm, or a folder that holds generation_config.json"),
     }
 }

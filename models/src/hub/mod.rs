@@ -34,7 +34,14 @@ const USUAL_FILES: usize = 2;
 pub enum Files {
     All,
     WithoutWeights,
+    WithoutTokenizer,
     Tokenizer,
+}
+
+impl Files {
+    fn include_weights(self) -> bool {
+        matches!(self, Self::All | Self::WithoutTokenizer)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -57,7 +64,7 @@ pub fn find_model(model: &str, options: &HubOptions, files: Files) -> Result<Pat
         "{model} is a file; give the folder that holds {CONFIG_FILE} and the safetensors weights",
     );
     let folder = if path.is_dir() { path.to_owned() } else { find_on_hub(model, options, files)? };
-    if files == Files::All && folder.join(ADAPTER_FILE).exists() {
+    if files.include_weights() && folder.join(ADAPTER_FILE).exists() {
         ensure!(folder.join(CONFIG_FILE).exists() && has_weights(&folder), "{model} {}", only_an_adapter());
         tracing::warn!(
             "{model} has an adapter ({ADAPTER_FILE}), which is not applied: the weights beside it are served as they \
@@ -128,9 +135,9 @@ fn split_id(model: &str) -> Option<(&str, &str)> {
 /// The tokenizer and the weights are fetched last, so a fetch that broke off leaves one of them missing.
 fn is_whole(folder: &Path, files: Files) -> bool {
     let has = |file: &str| folder.join(file).exists();
-    has(TOKENIZER_FILE)
+    (files == Files::WithoutTokenizer || has(TOKENIZER_FILE))
         && (files == Files::Tokenizer || has(CONFIG_FILE))
-        && (files != Files::All || has_weights(folder))
+        && (!files.include_weights() || has_weights(folder))
 }
 
 fn has_weights(folder: &Path) -> bool {
@@ -158,8 +165,11 @@ fn fetch_all(download: &mut Download, options: &HubOptions, files: Files) -> Res
         download.fetch(file)?;
     }
     let has_tokenizer = download.fetch(TOKENIZER_FILE)?.is_some();
-    ensure!(has_tokenizer || files == Files::WithoutWeights, not_found(download, TOKENIZER_FILE));
-    if files == Files::All && download.fetch(SINGLE_FILE)?.is_none() {
+    ensure!(
+        has_tokenizer || matches!(files, Files::WithoutWeights | Files::WithoutTokenizer),
+        not_found(download, TOKENIZER_FILE)
+    );
+    if files.include_weights() && download.fetch(SINGLE_FILE)?.is_none() {
         let index = download.fetch(INDEX_FILE)?.context("it has no safetensors weights")?;
         for shard in shard_names(&index)? {
             download.fetch(&shard)?.with_context(|| not_found(download, &shard))?;

@@ -25,6 +25,7 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
         precision: Precision { dtype, ..Precision::default() },
         offload_bytes: 0,
         block_size: 16,
+        kv_cache_bytes: None,
         kv_cache_tokens: Some(pool_tokens),
         context_len: config.context_len,
         max_step_tokens: 512,
