@@ -32,6 +32,19 @@ pub struct Attention<'a> {
     /// From a query times a key to their score.
     pub scale: f32,
     pub head_norms: Option<&'a HeadNorms>,
+    pub cache_scales: CacheScales,
+}
+
+/// Rotated keys and values are divided by these on their way into an FP8 cache, so that they fit its range.
+/// Any other cache takes [`CacheScales::ONE`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CacheScales {
+    pub key: f32,
+    pub value: f32,
+}
+
+impl CacheScales {
+    pub const ONE: Self = Self { key: 1.0, value: 1.0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

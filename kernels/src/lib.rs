@@ -23,7 +23,7 @@ pub use batch::{Batch, Token};
 pub use choice::{Choice, Chosen};
 pub use cpu::Isa;
 pub use kernels::Kernels;
-pub use layer::{Activation, Attention, Experts, HeadNorms, HostCache, KvCache, Mixture, Norm};
+pub use layer::{Activation, Attention, CacheScales, Experts, HeadNorms, HostCache, KvCache, Mixture, Norm};
 pub use matrix::{Linear, Matrix};
 pub use processor::{Gpu, GpuMemory, Processor, open_gpu};
 pub use quantiser::Quantiser;

@@ -6,7 +6,7 @@ use paceline_core::LayerGroups;
 pub struct Setup {
     /// Of the weights and the KV cache, where they are not quantised.
     pub dtype: DType,
-    /// Keys and values are stored as E4M3, unscaled and held to its range.
+    /// Keys and values are stored as E4M3, over their [`crate::CacheScales`] and held to its range.
     pub fp8_cache: bool,
     /// A CPU multiplies INT4 weights by 8-bit inputs, not by 16-bit ones, which is up to twice as fast.
     pub byte_inputs: bool,

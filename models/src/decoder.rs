@@ -179,6 +179,7 @@ impl Decoder {
                 group: view.place.group,
                 scale: view.score_scale,
                 head_norms: layer.norms.heads.as_ref(),
+                cache_scales: layer.cache_scales,
             };
             kernels.attention(&attended, &qkv, &rotations[view.rotary], attention, batch)?;
             if index + 1 < layers.len() {

@@ -88,7 +88,7 @@ impl ModelRunner {
             }
             let kernels = processor.kernels(setup)?;
             let in_16_bits = 2.0 * plan.parameters();
-            let weights = Weights::load(&*kernels, &*source, config, plan)?;
+            let weights = Weights::load(&*kernels, &*source, config, plan, precision.fp8_cache)?;
             let (bytes, share) = (weights.bytes, weights.bytes as f64 / in_16_bits);
             tracing::info!("the weights take {} ({bytes} bytes), {share:.3} of their 16-bit size", size(bytes as f64));
             let capacity = capacity(on_gpu, max_rows, config.vocab_size);

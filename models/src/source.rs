@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::DType;
-use paceline_kernels::{MatrixSource, QuantisedSource, Source};
+use paceline_kernels::{CacheScales, MatrixSource, QuantisedSource, Source};
 
 use crate::module::Module;
 
@@ -20,6 +20,11 @@ pub trait TensorSource {
     fn vector(&self, name: &str, len: usize) -> Result<Box<dyn MatrixSource>>;
 
     fn matrix(&self, module: &Module) -> Result<Weight>;
+
+    /// What a layer's keys and values were calibrated to, for an FP8 cache.
+    fn cache_scales(&self, _layer: usize) -> Result<CacheScales> {
+        Ok(CacheScales::ONE)
+    }
 
     /// Fails if a tensor that could change the results has not been asked for.
     fn check_nothing_is_left(&self) -> Result<()>;

@@ -2,7 +2,9 @@
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use paceline_kernels::{Experts, HeadNorms, Kernels, Linear, Matrix, MatrixSource, Mixture, Norm, Quantiser};
+use paceline_kernels::{
+    CacheScales, Experts, HeadNorms, Kernels, Linear, Matrix, MatrixSource, Mixture, Norm, Quantiser,
+};
 
 use crate::ModelConfig;
 use crate::config::ExpertShape;
@@ -23,6 +25,7 @@ pub struct Weights {
 pub struct Layer {
     pub norms: Norms,
     pub qkv: Linear,
+    pub cache_scales: CacheScales,
     pub attention_out: Linear,
     pub mlp: Mlp,
 }
@@ -41,10 +44,17 @@ pub enum Mlp {
 }
 
 impl Weights {
-    pub fn load(kernels: &dyn Kernels, source: &dyn TensorSource, config: &ModelConfig, plan: Plan) -> Result<Self> {
+    pub fn load(
+        kernels: &dyn Kernels,
+        source: &dyn TensorSource,
+        config: &ModelConfig,
+        plan: Plan,
+        fp8_cache: bool,
+    ) -> Result<Self> {
         let loader = Loader { kernels, source, config };
         let norms = (0..config.layers.len()).map(|layer| loader.norms(layer)).collect::<Result<Vec<_>>>()?;
         let final_norm = loader.norm("model.norm", config.hidden_size)?;
+        let cache_scales = loader.cache_scales(fp8_cache)?;
         source.check_nothing_is_left()?;
 
         let linears = loader.linears(plan)?;
@@ -52,13 +62,13 @@ impl Weights {
         let mut linears = linears.into_iter();
         let mut next = || linears.next().context("a linear layer for each that was planned");
         let mut layers = Vec::new();
-        for (kind, norms) in config.layers.iter().zip(norms) {
+        for ((kind, norms), cache_scales) in config.layers.iter().zip(norms).zip(cache_scales) {
             let (qkv, attention_out) = (next()?, next()?);
             let mlp = match kind.sparse {
                 true => Mlp::Sparse(kernels.mixture(experts(config.experts, &mut next)?)?),
                 false => Mlp::Dense { gate_up: next()?, down: next()? },
             };
-            layers.push(Layer { norms, qkv, attention_out, mlp });
+            layers.push(Layer { norms, qkv, cache_scales, attention_out, mlp });
         }
         let head = next()?;
         let embedding = linears.next().as_ref().unwrap_or(&head).parts[0].clone();
@@ -103,6 +113,20 @@ impl Loader<'_> {
         let stored = read_vector(&*self.source.vector(&format!("{name}.weight"), len)?)?;
         let weight = (stored + self.config.family.norm_offset)?.to_device(self.kernels.device())?;
         Ok(Norm { weight, epsilon: self.config.norm_epsilon })
+    }
+
+    /// For each layer.
+    fn cache_scales(&self, fp8_cache: bool) -> Result<Vec<CacheScales>> {
+        let layers = self.config.layers.len();
+        if !fp8_cache {
+            return Ok(vec![CacheScales::ONE; layers]);
+        }
+        let all = (0..layers).map(|layer| self.source.cache_scales(layer)).collect::<Result<Vec<_>>>()?;
+        match all.iter().filter(|&&scales| scales != CacheScales::ONE).count() {
+            0 => tracing::info!("the FP8 cache is unscaled: the checkpoint has no k_scale or v_scale other than 1"),
+            scaled => tracing::info!("the FP8 cache uses the checkpoint's scales in {scaled} of {layers} layers"),
+        }
+        Ok(all)
     }
 
     fn linears(&self, plan: Plan) -> Result<Vec<Linear>> {

@@ -9,7 +9,7 @@ use std::time::Instant;
 use candle_core::{DType, Device, Error, Result, Tensor};
 use paceline_core::{BlockCopy, BlockId, BlockTable, TokenId};
 use paceline_kernels::{
-    Attention, Batch, Heads, Isa, Kernels, Linear, Matrix, Processor, Quantiser, Setup, Source, Token,
+    Attention, Batch, CacheScales, Heads, Isa, Kernels, Linear, Matrix, Processor, Quantiser, Setup, Source, Token,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -108,7 +108,13 @@ impl Bench {
         let products = sequences * tokens * (2 * context - tokens) * HEADS.query_width();
         let bytes = sequences * blocks * kernels.kv_block_bytes();
         self.report(&name, bytes, products as f64 / self.limits.float_products, |layer| {
-            let layer = Attention { cache: &caches[layer], group: 0, scale: 0.125, head_norms: None };
+            let layer = Attention {
+                cache: &caches[layer],
+                group: 0,
+                scale: 0.125,
+                head_norms: None,
+                cache_scales: CacheScales::ONE,
+            };
             kernels.attention(&out, &qkv, &rotations, layer, &batch)
         })
     }

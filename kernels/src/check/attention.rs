@@ -5,7 +5,7 @@ use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::cases::{frequencies, norm};
 use super::{Pair, Rows, download, poisoned, random, upload};
-use crate::{Attention, Batch, HeadNorms, Heads, Kernels, Setup, Token};
+use crate::{Attention, Batch, CacheScales, HeadNorms, Heads, Kernels, Setup, Token};
 
 /// Each sequence's tokens in a first batch, and in a second.
 type Traffic = &'static [(usize, usize)];
@@ -92,7 +92,13 @@ fn attend(
                 kernels.rotations(&rotations, &frequencies, batch)?;
             }
             layers.iter().enumerate().try_for_each(|(group, (qkv, out))| {
-                kernels.attention(out, qkv, &rotations, Attention { cache: &cache, group, scale, head_norms }, batch)
+                kernels.attention(
+                    out,
+                    qkv,
+                    &rotations,
+                    Attention { cache: &cache, group, scale, head_norms, cache_scales: CacheScales::ONE },
+                    batch,
+                )
             })
         };
         if replayed {

@@ -12,8 +12,8 @@ use super::matrices::Storage;
 use super::quantised::INT4_ZEROS;
 use super::{Side, random};
 use crate::{
-    Activation, Attention, Batch, Choice, Format, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm, Processor,
-    Setup, Source, Token,
+    Activation, Attention, Batch, CacheScales, Choice, Format, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm,
+    Processor, Setup, Source, Token,
 };
 
 const BLOCK_SIZE: usize = 16;
@@ -260,7 +260,13 @@ impl Bench<'_> {
                 &out,
                 &qkv,
                 &rotations,
-                Attention { cache: &caches[index], group: 0, scale: 0.1, head_norms: None },
+                Attention {
+                    cache: &caches[index],
+                    group: 0,
+                    scale: 0.1,
+                    head_norms: None,
+                    cache_scales: CacheScales::ONE,
+                },
                 &batch,
             )
         };

@@ -5,9 +5,17 @@ use super::paging::Paging;
 use super::pool::Disjoint;
 use super::rotary::Projections;
 use super::tile::{Element, LANES, TILE};
-use crate::Batch;
+use crate::{Batch, CacheScales};
 
-pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projections, batch: &Batch, group: usize) {
+pub fn run<W: Element>(
+    cpu: &Cpu,
+    cache: &mut [W],
+    paging: Paging,
+    input: Projections,
+    batch: &Batch,
+    group: usize,
+    scales: CacheScales,
+) {
     let (isa, cache) = (cpu.isa, Disjoint::new(cache));
     // One task for each head, since two segments may fill one shared page in turn.
     cpu.pool.run(paging.heads.kv, |head| {
@@ -27,8 +35,8 @@ pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projec
                             values.fill(W::zeroed());
                         }
                         input.rotated_key(&mut key, row, head);
-                        scatter(keys, &key, |dimension| W::place(dimension, slot));
-                        scatter(values, input.value(row, head), |dimension| W::place(slot, dimension));
+                        scatter(keys, &key, scales.key, |dimension| W::place(dimension, slot));
+                        scatter(values, input.value(row, head), scales.value, |dimension| W::place(slot, dimension));
                     },
                 );
             }
@@ -36,12 +44,12 @@ pub fn run<W: Element>(cpu: &Cpu, cache: &mut [W], paging: Paging, input: Projec
     });
 }
 
-/// Stores each 16 of `values` in one of `tiles`.
+/// Stores each 16 of `values`, over `scale`, in one of `tiles`.
 #[inline(always)]
-fn scatter<W: Element>(tiles: &mut [W], values: &[f32], place: impl Fn(usize) -> usize) {
+fn scatter<W: Element>(tiles: &mut [W], values: &[f32], scale: f32, place: impl Fn(usize) -> usize) {
     for (tile, values) in tiles.as_chunks_mut::<TILE>().0.iter_mut().zip(values.chunks(LANES)) {
         for (dimension, &value) in values.iter().enumerate() {
-            tile[place(dimension)] = W::narrow(value);
+            tile[place(dimension)] = W::narrow(value / scale);
         }
     }
 }

@@ -184,7 +184,7 @@ impl Kernels for CpuKernels {
     }
 
     fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()> {
-        let Attention { cache: KvCache(cache), group, scale, head_norms } = layer;
+        let Attention { cache: KvCache(cache), group, scale, head_norms, cache_scales } = layer;
         let (rows, paging, heads) = (batch.rows(), self.paging, self.paging.heads);
         if let Some(HeadNorms { query, key }) = head_norms {
             let (query, key) = (ReadNorm::new(query, heads.size)?, ReadNorm::new(key, heads.size)?);
@@ -196,8 +196,10 @@ impl Kernels for CpuKernels {
         let (input, layer_groups) = (Projections { qkv: &qkv, rotations: &rotations, heads }, self.setup.groups);
         with_cache_element!(self.cache_dtype(), W => write(cache, cache.dims(), |cache: &mut [u8]| {
             let cache: &mut [W] = cast_slice_mut(cache);
-            cache_write::run(&self.cpu, cache, paging, input, batch, group);
-            let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group: group, scale };
+            cache_write::run(&self.cpu, cache, paging, input, batch, group, cache_scales);
+            let scale = scale * cache_scales.key;
+            let value_scale = cache_scales.value;
+            let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group: group, scale, value_scale };
             write(out, &[rows, heads.query_width()], |out| job.run(&self.cpu, out))
         })?)
     }

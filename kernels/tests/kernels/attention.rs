@@ -1,7 +1,7 @@
 use candle_core::{DType, Device, Tensor};
 use paceline_core::{BlockCopy, BlockId, BlockTable, LayerGroups, TokenId};
 use paceline_kernels::{
-    Attention, Batch, HeadNorms, Heads, Isa, Kernels, KvCache, Norm, Processor, Setup, Token, e4m3,
+    Attention, Batch, CacheScales, HeadNorms, Heads, Isa, Kernels, KvCache, Norm, Processor, Setup, Token, e4m3,
 };
 
 use crate::{assert_close, random, rows_of, variants};
@@ -51,8 +51,13 @@ impl Layer {
         let [rotations, out] =
             [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
         kernels.rotations(&rotations, &Tensor::new(frequencies(heads), &Device::Cpu).unwrap(), &batch).unwrap();
-        let layer =
-            Attention { cache: &self.cache, group, scale: score_scale(heads), head_norms: self.head_norms.as_ref() };
+        let layer = Attention {
+            cache: &self.cache,
+            group,
+            scale: score_scale(heads),
+            head_norms: self.head_norms.as_ref(),
+            cache_scales: CacheScales::ONE,
+        };
         kernels.attention(&out, &qkv.force_contiguous().unwrap(), &rotations, layer, &batch).unwrap();
         rows_of(&out)
     }

@@ -1,5 +1,6 @@
 //! A folder's safetensors files, as the tensors of a text model.
 
+mod cache_scales;
 mod stored;
 
 use std::cell::Cell;
@@ -9,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
 use paceline_core::read_text_file;
-use paceline_kernels::MatrixSource;
+use paceline_kernels::{CacheScales, MatrixSource};
 use serde::Deserialize;
 
 pub use self::stored::{FLOATS, Stored};
@@ -19,7 +20,7 @@ use crate::source::{TensorSource, Weight};
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
-/// What is computed anew here, and the scales of activations, keys and values, which are never rounded with them.
+/// What is computed anew here, the scales of activations, and those of keys and values, which only an FP8 cache reads.
 const NOT_NEEDED: [&str; 14] = [
     "inv_freq",
     "cos_cached",
@@ -157,6 +158,10 @@ impl TensorSource for Checkpoint<'_> {
             }
             Some((Some(scheme), _)) => scheme.open(self, module),
         }
+    }
+
+    fn cache_scales(&self, layer: usize) -> Result<CacheScales> {
+        cache_scales::read(self, layer)
     }
 
     fn check_nothing_is_left(&self) -> Result<()> {

@@ -33,7 +33,10 @@ pub struct Job<'a, W> {
     pub batch: &'a Batch,
     pub layer_groups: LayerGroups,
     pub layer_group: usize,
+    /// From a query times a cached key to their score.
     pub scale: f32,
+    /// From a cached value to the real one.
+    pub value_scale: f32,
 }
 
 struct Group<'a> {
@@ -110,7 +113,7 @@ impl<W: Element> Job<'_, W> {
                 let later = later.chunks_exact_mut(partial_len).skip(query).step_by(group.queries.len());
                 isa.vectorize(
                     #[inline(always)]
-                    || Partial::of(first).finish(later.map(Partial::of), out, W::UNIT),
+                    || Partial::of(first).finish(later.map(Partial::of), out, W::UNIT * self.value_scale),
                 );
             }
         });
