@@ -17,7 +17,9 @@ mod number;
 pub mod oracle;
 mod ptx;
 
-pub use device::{CaptureMode, Config, Device, Gemm, Handle, LEGACY_STREAM, Matrix};
+pub use device::{
+    CaptureMode, Config, Defect, Device, Gemm, GemmOptions, Handle, LEGACY_STREAM, Matrix, ScaleMode, Scales, lt,
+};
 pub use error::{Error, Result, Status};
 pub use exec::{Counters, Shape};
 pub use number::{Float, Rounding};

@@ -111,6 +111,12 @@ fn split(address: u64) -> (usize, usize) {
     (((address >> SLOT_BITS) as usize).wrapping_sub(1), (address % (1 << SLOT_BITS)).wrapping_sub(START) as usize)
 }
 
+/// A number that the addresses of one allocation share.
+#[inline(always)]
+pub fn allocation_of(address: u64) -> usize {
+    split(address).0
+}
+
 impl GlobalMemory {
     pub fn allocate(&mut self, len: usize) -> Result<u64> {
         ensure!(len < 1 << (SLOT_BITS - 1), OutOfMemory, "{len} bytes are too many for one allocation");

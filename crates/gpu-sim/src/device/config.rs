@@ -2,18 +2,27 @@
 
 use std::path::PathBuf;
 
+use super::Defect;
 use crate::Result;
 
 #[derive(Clone)]
 pub struct Config {
-    /// The compute capability: 80 or 89.
+    /// The compute capability: 80, 89 or 90.
     pub arch: u32,
     pub memory_bytes: usize,
     pub multiprocessors: u32,
+    /// The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    pub driver_version: u32,
+    /// 10000 * major + 100 * minor + patch.
+    pub cublas_version: u32,
+    /// Whether the device is one instance of a card that MIG divides.
+    pub mig: bool,
     pub report: Option<PathBuf>,
     pub calls: Option<PathBuf>,
     /// Kernels fault once this file exists.
     pub fault_file: Option<PathBuf>,
+    /// Each applies to the kernels and library calls whose names contain the text.
+    pub defects: Vec<(Defect, String)>,
 }
 
 pub const MAX_THREADS: usize = 1024;
@@ -21,10 +30,33 @@ pub const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 /// The shared memory that a block gets without opting in.
 pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+/// What the driver takes of a multiprocessor's shared memory for each block.
+pub const RESERVED_SHARED_BYTES: usize = 1024;
+/// Of a block, and of a multiprocessor.
+pub const REGISTERS: usize = 65536;
+
+/// The figures that differ between an A100, an L4 and an H100.
+pub struct Limits {
+    pub block_shared_bytes: usize,
+    pub resident_threads: usize,
+    pub resident_blocks: usize,
+    l2_bytes: usize,
+}
 
 impl Default for Config {
     fn default() -> Self {
-        Self { arch: 89, memory_bytes: 2048 << 20, multiprocessors: 8, report: None, calls: None, fault_file: None }
+        Self {
+            arch: 89,
+            memory_bytes: 2048 << 20,
+            multiprocessors: 8,
+            driver_version: 13000,
+            cublas_version: 130000,
+            mig: false,
+            report: None,
+            calls: None,
+            fault_file: None,
+            defects: Vec::new(),
+        }
     }
 }
 
@@ -36,43 +68,76 @@ impl Config {
                 |value: String| value.parse().map_err(|_| error!(InvalidValue, "{name}={value} is not a number"));
             variable(name).map(parse).transpose()
         };
+        let mut defects = Vec::new();
+        for defect in Defect::ALL {
+            let texts = variable(defect.variable()).unwrap_or_default();
+            let texts = texts.split(',').map(str::trim).filter(|text| !text.is_empty());
+            defects.extend(texts.map(|text| (defect, text.to_owned())));
+        }
         let default = Self::default();
         Ok(Self {
             arch: number("GPU_SIM_ARCH")?.unwrap_or(default.arch),
             memory_bytes: number("GPU_SIM_MEMORY_MB")?.map_or(default.memory_bytes, |mb: u32| (mb as usize) << 20),
             multiprocessors: number("GPU_SIM_MULTIPROCESSORS")?.unwrap_or(default.multiprocessors).max(1),
+            driver_version: number("GPU_SIM_DRIVER")?.unwrap_or(default.driver_version),
+            cublas_version: number("GPU_SIM_CUBLAS")?.unwrap_or(default.cublas_version),
+            mig: number("GPU_SIM_MIG")?.is_some_and(|on| on != 0),
             report: variable("GPU_SIM_REPORT").map(PathBuf::from),
             calls: variable("GPU_SIM_CALLS").map(PathBuf::from),
             fault_file: variable("GPU_SIM_FAULT_FILE").map(PathBuf::from),
+            defects,
         })
     }
 
-    pub(crate) fn max_shared_bytes(&self) -> usize {
-        if self.arch == 80 { 163 << 10 } else { 99 << 10 }
+    /// It lists the defects, so that what a program has cached about a sound device does not apply to this one.
+    pub(crate) fn device_name(&self) -> String {
+        let defects = self.defects.iter().map(|(defect, text)| format!(" ({defect:?}: {text})"));
+        format!("gpu-sim sm_{}{}", self.arch, defects.collect::<String>())
+    }
+
+    pub(crate) fn has(&self, defect: Defect, name: &str) -> bool {
+        self.defects.iter().any(|(planted, text)| *planted == defect && name.contains(text))
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let (shared_kb, resident_threads, resident_blocks, l2_mb) = match self.arch {
+            80 => (163, 2048, 32, 40),
+            89 => (99, 1536, 24, 48),
+            _ => (227, 2048, 32, 50),
+        };
+        Limits { block_shared_bytes: shared_kb << 10, resident_threads, resident_blocks, l2_bytes: l2_mb << 20 }
+    }
+
+    /// The newest PTX that the driver translates, as major and minor version.
+    pub(crate) fn newest_ptx(&self) -> (u32, u32) {
+        match (self.driver_version / 1000, self.driver_version % 1000 / 10) {
+            // CUDA 12.6 brought no new PTX.
+            (12, minor @ 6..) => (8, minor - 1),
+            (major, minor) => (major.saturating_sub(4), minor),
+        }
     }
 
     /// By the numbers of `CUdevice_attribute`.
     pub(crate) fn attribute(&self, attribute: u32) -> Result<u32> {
-        const RESERVED_SHARED_BYTES: u32 = 1024;
-        let by_arch = |sm_80, sm_89| if self.arch == 80 { sm_80 } else { sm_89 };
+        let limits = self.limits();
         Ok(match attribute {
             1 => MAX_THREADS as u32,
             2..=4 => MAX_BLOCK[attribute as usize - 2],
             5..=7 => MAX_GRID[attribute as usize - 5],
             8 => DEFAULT_SHARED_BYTES as u32,
-            10 => 32,         // warp size
-            12 | 82 => 65536, // registers of a block, and of a multiprocessor
+            10 => 32, // warp size
+            12 | 82 => REGISTERS as u32,
             16 => self.multiprocessors,
-            18 => 0,                           // integrated
-            38 => by_arch(40 << 20, 48 << 20), // L2 bytes, as in an A100 and an L4
-            39 => by_arch(2048, 1536),         // threads of a multiprocessor
-            41 | 115 => 1,                     // unified addressing, memory pools
+            18 => 0, // integrated
+            38 => limits.l2_bytes as u32,
+            39 => limits.resident_threads as u32,
+            41 | 115 => 1, // unified addressing, memory pools
             75 => self.arch / 10,
             76 => self.arch % 10,
-            81 => self.max_shared_bytes() as u32 + RESERVED_SHARED_BYTES,
-            97 => self.max_shared_bytes() as u32,
-            106 => by_arch(32, 24), // blocks of a multiprocessor
-            111 => RESERVED_SHARED_BYTES,
+            81 => (limits.block_shared_bytes + RESERVED_SHARED_BYTES) as u32,
+            97 => limits.block_shared_bytes as u32,
+            106 => limits.resident_blocks as u32,
+            111 => RESERVED_SHARED_BYTES as u32,
             _ => bail!(NotSupported, "device attribute {attribute} is not implemented"),
         })
     }

@@ -1,23 +1,18 @@
-//! cuBLAS's matmul, computed natively: `C = alpha * op(A) * op(B) + beta * C`, in column-major order.
+//! A library's matmul, computed natively: `C = alpha * op(A) * op(B) + beta * C`, in column-major order.
 
+use std::ops::Range;
+
+use super::matrix::read_floats;
 use super::work::Work;
-use super::{Device, Handle};
+use super::{Defect, Device, Handle, Matrix, Scales};
+use crate::exec::Footprint;
 use crate::memory::GlobalMemory;
-use crate::number::little_endian;
 use crate::{Counters, Float, Result, Rounding};
 
-#[derive(Clone, Copy)]
-pub struct Matrix {
-    pub address: u64,
-    pub float: Float,
-    pub transposed: bool,
-    /// Elements from one stored column to the next.
-    pub leading: usize,
-    /// Elements from one matrix of the batch to the next.
-    pub stride: i64,
-}
+/// The length of the parts of a sum that is split.
+const SPLIT_DEPTH: usize = 256;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Gemm {
     /// The call, for the report.
     pub name: &'static str,
@@ -30,83 +25,141 @@ pub struct Gemm {
     pub a: Matrix,
     pub b: Matrix,
     pub c: Matrix,
+    pub options: GemmOptions,
 }
 
-impl Matrix {
-    /// The length and the number of the stored columns, if `op` of the matrix has this shape.
-    fn stored(self, rows: usize, columns: usize) -> (usize, usize) {
-        if self.transposed { (columns, rows) } else { (rows, columns) }
-    }
+#[derive(Clone, Default)]
+pub struct GemmOptions {
+    /// Adds up the parts of a split sum in the output's type.
+    pub reduced_precision: bool,
+    /// What `beta` multiplies, if not the output itself.
+    pub addend: Option<Matrix>,
+    pub scales: [Scales; 2],
+    /// The address and type of `m` values that are added to each column.
+    pub bias: Option<(u64, Float)>,
+    /// The place of its algorithm among those that the heuristics offered, from 0.
+    pub rank: u32,
+    /// Memory that the call leaves full of rubbish.
+    pub workspace: Range<u64>,
+}
 
-    fn column(self, item: usize, column: usize) -> u64 {
-        let elements = self.stride.wrapping_mul(item as i64).wrapping_add((column * self.leading) as i64);
-        self.address.wrapping_add_signed(elements.wrapping_mul(self.float.bytes() as i64))
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let (left, left_rest) = left.as_chunks::<16>();
+    let (right, right_rest) = right.as_chunks::<16>();
+    let mut sums = [0f32; 16];
+    for (left, right) in left.iter().zip(right) {
+        (0..16).for_each(|lane| sums[lane] += left[lane] * right[lane]);
     }
-
-    /// `op` of one matrix of the batch, in column-major order.
-    fn load(self, global: &GlobalMemory, item: usize, rows: usize, columns: usize) -> Result<Vec<f32>> {
-        let ((len, count), mut values) = (self.stored(rows, columns), Vec::with_capacity(rows * columns));
-        for column in (0..count).filter(|_| len > 0) {
-            let bytes = global.read(self.column(item, column), len * self.float.bytes())?;
-            let halves = bytes.as_chunks::<2>().0.iter().map(|half| little_endian(half) as u32);
-            match self.float {
-                Float::BF16 => values.extend(halves.map(|raw| Float::BF16.decode_f32(raw))),
-                Float::F16 => values.extend(halves.map(|raw| Float::F16.decode_f32(raw))),
-                _ => values.extend(bytes.as_chunks().0.iter().map(|word| f32::from_le_bytes(*word))),
-            }
-        }
-        if self.transposed {
-            let stored = &values;
-            return Ok((0..columns).flat_map(|j| (0..rows).map(move |i| stored[i * columns + j])).collect());
-        }
-        Ok(values)
-    }
+    sums.iter().sum::<f32>() + left_rest.iter().zip(right_rest).map(|(left, right)| left * right).sum::<f32>()
 }
 
 impl Gemm {
-    fn operands(&self) -> [(char, Matrix, (usize, usize)); 3] {
+    /// Each matrix that the call touches, with the length and number of its stored columns. The output is last.
+    fn operands(&self) -> impl Iterator<Item = (&'static str, Matrix, (usize, usize))> {
         let &Self { m, n, k, a, b, c, .. } = self;
-        [('A', a, a.stored(m, k)), ('B', b, b.stored(k, n)), ('C', c, (m, n))]
+        let addend = (self.beta != 0.0).then(|| ("C", self.options.addend.unwrap_or(c), (m, n)));
+        let output = if self.options.addend.is_some() { "D" } else { "C" };
+        [Some(("A", a, a.stored(m, k))), Some(("B", b, b.stored(k, n))), addend, Some((output, c, (m, n)))]
+            .into_iter()
+            .flatten()
     }
 
-    pub(super) fn run(&self, global: &mut GlobalMemory, counters: Option<&mut Counters>) -> Result {
+    /// The name that planted defects are matched with: `cublasLtMatmul_2` for the second algorithm, and so on.
+    pub(super) fn name_with_rank(&self) -> String {
+        if self.options.rank == 0 { self.name.to_owned() } else { format!("{}_{}", self.name, self.options.rank + 1) }
+    }
+
+    /// The scales and the bias.
+    fn vectors(&self) -> [Range<u64>; 3] {
+        let [a, b] = self.options.scales;
+        let bias = self.options.bias.map(|(address, float)| address..address + (self.m * float.bytes()) as u64);
+        [a.span(self.m, self.k), b.span(self.n, self.k), bias.unwrap_or_default()]
+    }
+
+    pub(super) fn count(&self, counters: &mut Counters) {
+        let bytes = self.operands().map(|(_, matrix, (len, count))| self.batch * len * count * matrix.float.bytes());
+        let vector_bytes: u64 = self.vectors().iter().map(|span| span.end - span.start).sum();
+        counters.global_bytes_written = (self.batch * self.m * self.n * self.c.float.bytes()) as u64;
+        counters.global_bytes_read = bytes.sum::<usize>() as u64 + vector_bytes - counters.global_bytes_written;
+        counters.global_sector_bytes_read = counters.global_bytes_read;
+    }
+
+    pub(super) fn trace(&self, footprint: &mut Footprint) {
+        let mut operands = self.operands().peekable();
+        while let Some((_, matrix, (len, count))) = operands.next() {
+            let bytes = if operands.peek().is_none() { &mut footprint.writes } else { &mut footprint.reads };
+            for start in (0..self.batch).flat_map(|item| (0..count).map(move |column| matrix.column(item, column))) {
+                bytes.insert_range(start..start + (len * matrix.float.bytes()) as u64);
+            }
+        }
+        self.vectors().into_iter().for_each(|span| footprint.reads.insert_range(span));
+        footprint.writes.insert_range(self.options.workspace.clone());
+    }
+
+    pub(super) fn run(&self, global: &mut GlobalMemory) -> Result {
+        let Range { start, end } = self.options.workspace;
+        if start < end {
+            global.fill(start, (end - start) as usize, 0xff)?;
+        }
         (0..self.batch)
             .try_for_each(|item| self.run_item(global, item))
-            .map_err(|error| error.at(format_args!("{}", self.name)))?;
-        if let Some(counters) = counters {
-            let [a, b, c] =
-                self.operands().map(|(_, x, (len, count))| (self.batch * len * count * x.float.bytes()) as u64);
-            counters.global_bytes_read = a + b + if self.beta == 0.0 { 0 } else { c };
-            counters.global_sector_bytes_read = counters.global_bytes_read;
-            counters.global_bytes_written = c;
+            .map_err(|error| error.at(format_args!("{}", self.name)))
+    }
+
+    fn sum(&self, left: &[f32], right: &[f32]) -> f32 {
+        if !self.options.reduced_precision || self.k <= SPLIT_DEPTH {
+            return dot(left, right);
         }
-        Ok(())
+        let round = |sum: f32| self.c.float.decode(self.c.float.encode(sum.into(), Rounding::Nearest)) as f32;
+        let parts = left.chunks(SPLIT_DEPTH).zip(right.chunks(SPLIT_DEPTH));
+        parts.fold(0.0, |sum, (left, right)| round(sum + round(dot(left, right))))
     }
 
     fn run_item(&self, global: &mut GlobalMemory, item: usize) -> Result {
-        let &Self { m, n, k, alpha, beta, a, b, c, .. } = self;
-        let (left, right) = (a.load(global, item, m, k)?, b.load(global, item, k, n)?);
-        let old = if beta == 0.0 { vec![0.0; m * n] } else { c.load(global, item, m, n)? };
-        for (j, old) in old.chunks(m).enumerate() {
-            let mut sums = vec![0f32; m];
-            for (column, factor) in left.chunks(m).zip(&right[j * k..]) {
-                sums.iter_mut().zip(column).for_each(|(sum, value)| *sum += value * factor);
+        let &Self { m, n, k, alpha, beta, a, b, c, ref options, .. } = self;
+        let mut left = a.transpose().load(global, item, k, m)?;
+        let mut right = b.load(global, item, k, n)?;
+        options.scales[0].apply(global, &mut left, k)?;
+        options.scales[1].apply(global, &mut right, k)?;
+        let mut bias = Vec::new();
+        if let Some((address, float)) = options.bias {
+            read_floats(global, address, float, m, &mut bias)?;
+        }
+        let addend = options.addend.unwrap_or(c);
+        let mut results = if beta == 0.0 { vec![0.0; m * n] } else { addend.load(global, item, m, n)? };
+        for i in 0..m {
+            for j in 0..n {
+                let product = self.sum(&left[i * k..][..k], &right[j * k..][..k]);
+                results[j * m + i] = alpha * product + beta * results[j * m + i] + bias.get(i).unwrap_or(&0.0);
             }
-            let size = c.float.bytes();
-            for ((bytes, sum), old) in global.write(c.column(item, j), m * size)?.chunks_mut(size).zip(sums).zip(old) {
-                let raw = c.float.encode((alpha * sum + beta * old).into(), Rounding::Nearest);
-                bytes.copy_from_slice(&raw.to_le_bytes()[..size]);
+        }
+        let size = c.float.bytes();
+        for (j, column) in results.chunks(m).enumerate() {
+            for (bytes, &value) in global.write(c.column(item, j), m * size)?.chunks_mut(size).zip(column) {
+                bytes.copy_from_slice(&c.float.encode(value.into(), Rounding::Nearest).to_le_bytes()[..size]);
             }
         }
         Ok(())
     }
 }
 
+/// Whether cuBLAS multiplies these types, FP8 aside.
+pub(super) fn check_types([a, b, c]: [Float; 3]) -> Result {
+    let supported = a == b && matches!(a, Float::BF16 | Float::F16 | Float::F32) && (c == a || c == Float::F32);
+    ensure!(supported, NotSupported, "no matmul takes {a:?} and {b:?} to {c:?}");
+    Ok(())
+}
+
 impl Device {
+    /// cuBLAS's own matmul.
     pub fn gemm(&mut self, gemm: Gemm, stream: Handle) -> Result {
-        let [a, b, c] = [gemm.a, gemm.b, gemm.c].map(|matrix| matrix.float);
-        let supported = a == b && matches!(a, Float::BF16 | Float::F16 | Float::F32) && (c == a || c == Float::F32);
-        ensure!(supported, NotSupported, "no matmul takes {a:?} and {b:?} to {c:?}");
+        check_types([gemm.a, gemm.b, gemm.c].map(|matrix| matrix.float))?;
+        self.enqueue_gemm(gemm, stream)
+    }
+
+    pub(super) fn enqueue_gemm(&mut self, gemm: Gemm, stream: Handle) -> Result {
+        let name = gemm.name_with_rank();
+        ensure!(!self.config.has(Defect::Refuse, &name), NotSupported, "planted refusal of {name}");
         let empty = gemm.m == 0 || gemm.n == 0 || gemm.batch == 0;
         for (name, matrix, (len, count)) in gemm.operands() {
             let Matrix { address, leading, float, .. } = matrix;
@@ -122,8 +175,13 @@ impl Device {
         if empty {
             return Ok(());
         }
+        for (name, span) in ["the scales of A", "the scales of B", "the bias"].into_iter().zip(gemm.vectors()) {
+            if !span.is_empty() {
+                self.check_range(span.start, span.count()).map_err(|error| error.at(format_args!("{name}")))?;
+            }
+        }
         let apart = gemm.batch == 1 || gemm.c.stride.unsigned_abs() >= gemm.m as u64;
         ensure!(apart, InvalidValue, "the results of the batch overlap, at a stride of {}", gemm.c.stride);
-        self.enqueue(stream, Work::Gemm(gemm))
+        self.enqueue(stream, Work::Gemm(Box::new(gemm)))
     }
 }

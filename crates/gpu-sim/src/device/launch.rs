@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::config::{DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_THREADS};
+use super::config::{DEFAULT_SHARED_BYTES, MAX_BLOCK, MAX_GRID, MAX_THREADS, REGISTERS, RESERVED_SHARED_BYTES};
 use super::work::Work;
-use super::{Device, Handle};
+use super::{Defect, Device, Handle};
 use crate::exec::Launch;
 use crate::isa::Kernel;
 use crate::ptx::{Module, Space};
 use crate::{Result, Shape};
 
 const MAX_PARAM_BYTES: usize = 32764;
+/// A guess at the registers of a thread, since only `ptxas` knows.
+const THREAD_REGISTERS: usize = 128;
 
 pub struct LoadedModule {
     ptx: Module,
@@ -31,6 +33,13 @@ impl Device {
     pub fn load_module(&mut self, text: &str) -> Result<Handle> {
         let (ptx, arch) = (Module::scan(text)?, self.config.arch);
         ensure!(ptx.target <= arch, InvalidPtx, "the PTX is for sm_{}, and the device is sm_{arch}", ptx.target);
+        let newest = self.config.newest_ptx();
+        ensure!(
+            ptx.version <= newest,
+            UnsupportedPtxVersion,
+            "PTX {:?} is newer than the driver's {newest:?}",
+            ptx.version
+        );
         let mut globals = HashMap::new();
         for variable in ptx.variables.iter().filter(|variable| variable.space == Space::Global && variable.size > 0) {
             let address = self.reserve(variable.size)?;
@@ -71,14 +80,54 @@ impl Device {
     }
 
     pub fn allow_dynamic_shared(&mut self, function: Handle, bytes: usize) -> Result {
-        let most = self.config.max_shared_bytes() - self.kernel(function)?.static_shared_bytes;
+        let most = self.config.limits().block_shared_bytes - self.kernel(function)?.static_shared_bytes;
         ensure!(bytes <= most, InvalidValue, "launch limit: {bytes} bytes of dynamic shared memory, of at most {most}");
         self.functions.get(function)?.max_dynamic_shared = Some(bytes);
         Ok(())
     }
 
-    pub fn launch(&mut self, function: Handle, shape: Shape, arguments: &[impl AsRef<[u8]>], stream: Handle) -> Result {
+    /// How many blocks of this size a multiprocessor holds at once.
+    pub fn resident_blocks(&mut self, function: Handle, threads: usize, dynamic_shared_bytes: usize) -> Result<usize> {
+        ensure!(threads > 0, InvalidValue, "a block of no threads");
         let kernel = self.kernel(function)?;
+        let shape = Shape { grid: [1; 3], block: [threads as u32, 1, 1], dynamic_shared_bytes };
+        if check_resources(&kernel, shape, self.functions.get(function)?.max_dynamic_shared).is_err() {
+            return Ok(0);
+        }
+        let limits = self.config.limits();
+        let threads = threads.next_multiple_of(32);
+        // Launch bounds make the compiler use no more registers than let the promised blocks fit.
+        let promised_threads = kernel.max_threads.map_or(threads, |most| (most * kernel.min_blocks) as usize);
+        let registers = THREAD_REGISTERS.min(REGISTERS / promised_threads).max(1);
+        let shared_bytes = kernel.static_shared_bytes + dynamic_shared_bytes + RESERVED_SHARED_BYTES;
+        let by_shared = (limits.block_shared_bytes + RESERVED_SHARED_BYTES) / shared_bytes.next_multiple_of(128);
+        let by_threads = limits.resident_threads.min(REGISTERS / registers) / threads;
+        Ok(limits.resident_blocks.min(by_shared).min(by_threads))
+    }
+
+    pub fn launch(&mut self, function: Handle, shape: Shape, arguments: &[impl AsRef<[u8]>], stream: Handle) -> Result {
+        let launch = self.prepare_launch(function, shape, arguments)?;
+        self.enqueue(stream, Work::Kernel(launch))
+    }
+
+    /// A launch that may start before the kernel ahead of it in the stream has ended.
+    pub fn launch_dependent(
+        &mut self,
+        function: Handle,
+        shape: Shape,
+        arguments: &[impl AsRef<[u8]>],
+        stream: Handle,
+    ) -> Result {
+        let arch = self.config.arch;
+        ensure!(arch >= 90, NotSupported, "a dependent launch needs sm_90, and the device is sm_{arch}");
+        let launch = self.prepare_launch(function, shape, arguments)?;
+        self.enqueue(stream, Work::Kernel(Launch { dependent: true, ..launch }))
+    }
+
+    fn prepare_launch(&mut self, function: Handle, shape: Shape, arguments: &[impl AsRef<[u8]>]) -> Result<Launch> {
+        let kernel = self.kernel(function)?;
+        let refused = self.config.has(Defect::Refuse, &kernel.name);
+        ensure!(!refused, LaunchOutOfResources, "planted refusal of kernel {}", kernel.name);
         let max_dynamic_shared = self.functions.get(function)?.max_dynamic_shared;
         check_limits(&kernel, shape, max_dynamic_shared)
             .map_err(|error| error.at(format_args!("kernel {}", kernel.name)))?;
@@ -89,19 +138,24 @@ impl Device {
             params.resize(span.start, 0);
             params.extend(bytes.as_ref());
         }
-        self.enqueue(stream, Work::Kernel(Launch { kernel, shape, params }))
+        Ok(Launch { kernel, shape, params, dependent: false })
     }
 }
 
 fn check_limits(kernel: &Kernel, shape: Shape, max_dynamic_shared: Option<usize>) -> Result {
-    let Shape { grid, block, dynamic_shared_bytes: bytes } = shape;
+    let Shape { grid, block, .. } = shape;
     let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
     ensure!(within(grid, MAX_GRID), InvalidValue, "launch limit: a grid of {grid:?}");
     ensure!(within(block, MAX_BLOCK), InvalidValue, "launch limit: a block of {block:?}");
-    let most = kernel.max_threads.map_or(MAX_THREADS, |most| MAX_THREADS.min(most as usize));
-    ensure!(shape.threads() <= most, InvalidValue, "launch limit: a block of {block:?}, over {most} threads");
     let required = kernel.required_block.unwrap_or(block);
     ensure!(block == required, InvalidValue, "launch limit: a block of {block:?}, not the required {required:?}");
+    check_resources(kernel, shape, max_dynamic_shared)
+}
+
+fn check_resources(kernel: &Kernel, shape: Shape, max_dynamic_shared: Option<usize>) -> Result {
+    let Shape { block, dynamic_shared_bytes: bytes, .. } = shape;
+    let most = kernel.max_threads.map_or(MAX_THREADS, |most| MAX_THREADS.min(most as usize));
+    ensure!(shape.threads() <= most, InvalidValue, "launch limit: a block of {block:?}, over {most} threads");
     let most = max_dynamic_shared.unwrap_or(DEFAULT_SHARED_BYTES - kernel.static_shared_bytes);
     ensure!(bytes <= most, InvalidValue, "launch limit: {bytes} bytes of dynamic shared memory, with {most} allowed");
     Ok(())

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{Counters, Result, Shape};
+use crate::exec::Launch;
+use crate::{Counters, Result};
 
 pub struct Log(Option<File>);
 
@@ -33,19 +34,22 @@ impl Log {
         self.append(|| if waits { json!({"call": name, "waits": true}) } else { json!({"call": name}) })
     }
 
-    pub fn kernel(&mut self, name: &str, in_graph: bool, shape: Option<Shape>, counters: &Counters) -> Result {
+    /// `launch` is `None` for a library call.
+    pub fn kernel(&mut self, name: &str, in_graph: bool, launch: Option<&Launch>, counters: &Counters) -> Result {
         self.append(|| {
             json!({
                 "kernel": name,
+                "device": 0,
                 "in_graph": in_graph,
+                "dependent": launch.is_some_and(|launch| launch.dependent),
                 "mma": counters.mma,
                 "global_bytes_read": counters.global_bytes_read,
                 "global_sector_bytes_read": counters.global_sector_bytes_read,
                 "global_bytes_written": counters.global_bytes_written,
                 "shared_accesses": counters.shared_accesses,
                 "bank_conflicts": counters.bank_conflicts,
-                "grid": shape.map(|shape| shape.grid),
-                "block": shape.map(|shape| shape.block),
+                "grid": launch.map(|launch| launch.shape.grid),
+                "block": launch.map(|launch| launch.shape.block),
             })
         })
     }

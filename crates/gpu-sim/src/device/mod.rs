@@ -5,6 +5,9 @@ mod config;
 mod gemm;
 mod launch;
 mod log;
+pub mod lt;
+mod matrix;
+mod planted;
 mod stream;
 mod transfer;
 mod work;
@@ -15,7 +18,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 pub use capture::CaptureMode;
 pub use config::Config;
-pub use gemm::{Gemm, Matrix};
+pub use gemm::{Gemm, GemmOptions};
+pub use matrix::{Matrix, ScaleMode, Scales};
+pub use planted::Defect;
 pub use stream::LEGACY_STREAM;
 
 use crate::exec::Interpreter;
@@ -81,7 +86,7 @@ pub struct Device {
 
 impl Device {
     pub fn new(config: Config) -> Result<Self> {
-        ensure!([80, 89].contains(&config.arch), InvalidValue, "GPU_SIM_ARCH is {}; use 80 or 89", config.arch);
+        ensure!([80, 89, 90].contains(&config.arch), InvalidValue, "GPU_SIM_ARCH is {}; use 80, 89 or 90", config.arch);
         Ok(Self {
             gauges: Arc::default(),
             fault: None,

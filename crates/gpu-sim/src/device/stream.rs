@@ -5,9 +5,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::capture::Capture;
-use super::work::{Position, Work};
+use super::work::{Neighbours, Position, Work, starts_with_dependent};
 use super::{Device, Handle, Table};
-use crate::Result;
+use crate::exec::Running;
+use crate::{Result, Status};
 
 /// The default stream, which takes turns with every stream that was not created as non-blocking.
 pub const LEGACY_STREAM: Handle = 1;
@@ -17,6 +18,9 @@ const PER_THREAD_STREAM: Handle = 2;
 pub struct Stream {
     queue: VecDeque<Work>,
     done: u64,
+    running: Running,
+    /// Whether a query has said "not ready" since the last one that ran the queue.
+    queried: bool,
     pub blocking: bool,
     /// A destroyed stream still finishes its work.
     destroyed: bool,
@@ -89,6 +93,7 @@ impl Device {
         Ok(())
     }
 
+    /// Fails with `NotReady` if a planted hang is in the way.
     pub(super) fn run_until(&mut self, position: Position) -> Result {
         loop {
             self.check_alive()?;
@@ -98,7 +103,19 @@ impl Device {
             }
             let work = stream.queue.pop_front().expect("a position within the queue");
             stream.done += 1;
-            self.fault = self.execute(&work, false).err();
+            let has_dependent = starts_with_dependent(&stream.queue);
+            let mut running = std::mem::take(&mut stream.running);
+            let outcome = self.execute(&work, Neighbours { in_graph: false, has_dependent, running: &mut running });
+            let stream = self.streams.get(position.stream)?;
+            stream.running = running;
+            match outcome {
+                Err(hang) if hang.status == Status::NotReady => {
+                    stream.queue.push_front(Work::Hung(hang.clone()));
+                    stream.done -= 1;
+                    return Err(hang);
+                }
+                outcome => self.fault = outcome.err(),
+            }
         }
     }
 
@@ -108,6 +125,15 @@ impl Device {
         let mut positions = self.implicit_waits(handle)?;
         positions.push(self.stream(handle)?.end(handle));
         positions.into_iter().try_for_each(|position| self.run_until(position))
+    }
+
+    /// Like an event, a stream with work says "not ready" once.
+    pub fn query_stream(&mut self, handle: Handle) -> Result {
+        self.forbid_on_capturing_stream(handle, "a query")?;
+        let stream = self.stream(handle)?;
+        stream.queried = !stream.queried && !stream.queue.is_empty();
+        ensure!(!stream.queried, NotReady, "the stream has work left");
+        self.synchronize_stream(handle)
     }
 
     pub fn synchronize(&mut self) -> Result {

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::{Device, Gemm, Handle};
-use crate::exec::Launch;
-use crate::{Counters, Result};
+use super::planted::spoil;
+use super::{Defect, Device, Gemm, Handle};
+use crate::exec::{Footprint, Launch, Running, Tracker, Waited};
+use crate::{Counters, Error, Result};
 
 pub type Graph = Arc<Vec<Work>>;
 
@@ -19,7 +20,7 @@ pub struct Position {
 
 pub enum Work {
     Kernel(Launch),
-    Gemm(Gemm),
+    Gemm(Box<Gemm>),
     Fill {
         to: u64,
         len: usize,
@@ -49,18 +50,44 @@ pub enum Work {
     Record(Arc<OnceLock<Instant>>),
     Wait(Position),
     Graph(Graph),
+    /// Stands in for an item that never ends.
+    Hung(Box<Error>),
+}
+
+/// Whether the next kernel of `works` may start while the one before them runs.
+pub fn starts_with_dependent<'a>(works: impl IntoIterator<Item = &'a Work>) -> bool {
+    // Nothing promises that a free or an event keeps two kernels apart.
+    let next = works.into_iter().find(|work| !matches!(work, Work::Free(_) | Work::Record(_)));
+    matches!(next, Some(Work::Kernel(launch)) if launch.dependent)
+}
+
+/// What is around an item in its stream or graph.
+pub struct Neighbours<'a> {
+    pub in_graph: bool,
+    pub has_dependent: bool,
+    /// Empty unless the next kernel to run is a dependent launch.
+    pub running: &'a mut Running,
 }
 
 impl Device {
-    pub(super) fn execute(&mut self, work: &Work, in_graph: bool) -> Result {
+    pub(super) fn execute(&mut self, work: &Work, neighbours: Neighbours) -> Result {
         match *work {
             Work::Kernel(ref launch) => {
-                self.run_kernel(&launch.kernel.name, in_graph, Some(launch.shape), |device, counters| {
-                    device.interpreter.run(launch, &mut device.global, counters)
+                let name = &launch.kernel.name;
+                self.run_kernel([name, name], Some(launch), neighbours, |device, counters, tracker| {
+                    device.interpreter.run(launch, &mut device.global, counters, tracker)
                 })?
             }
             Work::Gemm(ref gemm) => {
-                self.run_kernel(gemm.name, in_graph, None, |device, counters| gemm.run(&mut device.global, counters))?;
+                self.run_kernel([gemm.name, &gemm.name_with_rank()], None, neighbours, |device, counters, tracker| {
+                    if let Some(counters) = counters {
+                        gemm.count(counters);
+                    }
+                    if let Some(footprint) = tracker.and_then(|tracker| tracker.footprint.as_deref_mut()) {
+                        gemm.trace(footprint);
+                    }
+                    gemm.run(&mut device.global)
+                })?
             }
             Work::Fill { to, len, value } => self.global.fill(to, len, value)?,
             Work::Staged { to, ref bytes } => self.global.write(to, bytes.len())?.copy_from_slice(bytes),
@@ -75,24 +102,53 @@ impl Device {
             Work::Free(address) => self.global.free(address),
             Work::Record(ref time) => drop(time.set(Instant::now())),
             Work::Wait(position) => self.run_until(position)?,
-            Work::Graph(ref graph) => graph.iter().try_for_each(|work| self.execute(work, true))?,
+            Work::Graph(ref graph) => self.run_graph(graph)?,
+            Work::Hung(ref error) => return Err(error.clone()),
         }
         Ok(())
     }
 
+    fn run_graph(&mut self, graph: &[Work]) -> Result {
+        let mut running = Running::default();
+        graph.iter().enumerate().try_for_each(|(index, work)| {
+            let has_dependent = starts_with_dependent(&graph[index + 1..]);
+            self.execute(work, Neighbours { in_graph: true, has_dependent, running: &mut running })
+        })
+    }
+
     fn run_kernel(
         &mut self,
-        name: &str,
-        in_graph: bool,
-        shape: Option<crate::Shape>,
-        run: impl FnOnce(&mut Self, Option<&mut Counters>) -> Result,
+        [reported_name, name]: [&str; 2],
+        launch: Option<&Launch>,
+        Neighbours { in_graph, has_dependent, running }: Neighbours,
+        run: impl FnOnce(&mut Self, Option<&mut Counters>, Option<&mut Tracker>) -> Result,
     ) -> Result {
         let planted = self.config.fault_file.as_ref().is_some_and(|file| file.exists());
         ensure!(!planted, IllegalAddress, "planted fault: GPU_SIM_FAULT_FILE exists; kernel {name}");
-        // Counting takes time, so it is done only for a report.
-        let (start, counting, mut counters) = (Instant::now(), self.report.is_on(), Counters::default());
-        run(self, counting.then_some(&mut counters))?;
+        ensure!(!self.config.has(Defect::Fault, name), IllegalAddress, "planted fault: GPU_SIM_FAULT; kernel {name}");
+        ensure!(!self.config.has(Defect::Hang, name), NotReady, "planted hang: GPU_SIM_HANG; kernel {name}");
+        let broken = self.config.has(Defect::Break, name);
+
+        // Counting and tracking take time, so they are done only where something needs them.
+        let mut counters = Counters::default();
+        let mut footprint = Footprint { kernel: name.to_owned(), ..Footprint::default() };
+        let wanted = (has_dependent || broken).then_some(&mut footprint);
+        let mut tracker = Tracker { running, footprint: wanted, waited: Waited::Never };
+        let tracking = tracker.footprint.is_some() || !running.is_empty();
+        let counting = self.report.is_on();
+        let start = Instant::now();
+        run(self, counting.then_some(&mut counters), tracking.then_some(&mut tracker))?;
         self.gauges.busy_nanos.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
-        self.report.kernel(name, in_graph, shape, &counters)
+        let waited = tracker.waited;
+
+        if broken {
+            spoil(&mut self.global, &footprint.writes)?;
+        }
+        if has_dependent {
+            running.push(footprint, waited);
+        } else {
+            *running = Running::default();
+        }
+        self.report.kernel(reported_name, in_graph, launch, &counters)
     }
 }

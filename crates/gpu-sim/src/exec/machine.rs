@@ -1,6 +1,6 @@
 //! What an instruction can reach: one warp's registers, and memory.
 
-use super::{Counters, SharedMemory};
+use super::{Access, Counters, SharedMemory, Tracker};
 use crate::Result;
 use crate::memory::GlobalMemory;
 
@@ -36,17 +36,29 @@ pub struct WarpMemory {
     pub local: Vec<u8>,
     pub copies: Vec<AsyncCopy>,
     pub committed_groups: [u32; 32],
+    /// The lanes that have run `griddepcontrol.wait`, or have synchronised with one that has.
+    pub waited: Mask,
+    /// Whether a lane let the next kernel start before it had waited.
+    pub triggered_early: bool,
 }
 
-pub struct Machine<'a> {
+pub struct Machine<'a, 't> {
     pub warp: &'a mut WarpMemory,
     pub shared: &'a mut SharedMemory,
     pub global: &'a mut GlobalMemory,
     pub params: &'a [u8],
     pub counters: Option<&'a mut Counters>,
+    pub tracker: Option<&'a mut Tracker<'t>>,
 }
 
-impl Machine<'_> {
+impl Machine<'_, '_> {
+    /// Notes an access of `len` bytes of global memory by each lane in `mask`.
+    #[inline(always)]
+    pub fn track(&mut self, access: Access, addresses: &Lanes, len: usize, mask: Mask) -> Result {
+        let Some(tracker) = &mut self.tracker else { return Ok(()) };
+        tracker.note(access, addresses, len as u64, mask, self.warp.waited)
+    }
+
     #[inline(always)]
     pub fn get(&self, row: Row) -> &Lanes {
         &self.warp.registers[row]

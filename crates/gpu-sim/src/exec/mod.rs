@@ -1,13 +1,17 @@
 //! Runs a kernel: one block after another, and in a block one warp at a time, from barrier to barrier.
 
 mod counters;
+mod footprint;
 mod machine;
+mod overlap;
 mod shared;
 mod warp;
 
 pub use counters::Counters;
+pub use footprint::{ByteSet, Footprint};
 use machine::WarpMemory;
 pub use machine::{AsyncCopy, Lanes, Machine, Mask, Op, Row, lanes, lanewise, op};
+pub use overlap::{Access, Running, Tracker, Waited};
 use shared::SharedMemory;
 use warp::{Flow, Waiting};
 
@@ -32,6 +36,8 @@ pub struct Launch {
     pub kernel: std::sync::Arc<Kernel>,
     pub shape: Shape,
     pub params: Vec<u8>,
+    /// Whether it may start before the kernel ahead of it has ended.
+    pub dependent: bool,
 }
 
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
@@ -47,8 +53,14 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn run(&mut self, launch: &Launch, global: &mut GlobalMemory, mut counters: Option<&mut Counters>) -> Result {
-        let Launch { kernel, shape, params } = launch;
+    pub fn run(
+        &mut self,
+        launch: &Launch,
+        global: &mut GlobalMemory,
+        mut counters: Option<&mut Counters>,
+        mut tracker: Option<&mut Tracker>,
+    ) -> Result {
+        let Launch { kernel, shape, params, .. } = launch;
         let warp_count = shape.threads().div_ceil(32);
         self.warps.resize_with(warp_count.max(self.warps.len()), Default::default);
         let (warps, shared) = (&mut self.warps[..warp_count], &mut self.shared);
@@ -64,6 +76,8 @@ impl Interpreter {
             shared.start_block(kernel.static_shared_bytes + shape.dynamic_shared_bytes);
             for (index, (flow, memory)) in warps.iter_mut().enumerate() {
                 flow.start(Mask::MAX >> (32 * index + 32).saturating_sub(shape.threads()));
+                memory.waited = 0;
+                memory.triggered_early = false;
                 for &(row, axis) in &kernel.block_index_rows {
                     memory.registers[row] = [block[axis]; 32];
                 }
@@ -71,13 +85,28 @@ impl Interpreter {
             loop {
                 for (index, (flow, warp)) in warps.iter_mut().enumerate() {
                     shared.start_turn();
-                    let mut machine = Machine { warp, shared, global, params, counters: counters.as_deref_mut() };
+                    let mut machine = Machine {
+                        warp,
+                        shared,
+                        global,
+                        params,
+                        counters: counters.as_deref_mut(),
+                        tracker: tracker.as_deref_mut(),
+                    };
                     flow.run(&kernel.code, &mut machine).map_err(|error| place(error, index, flow.current))?;
                 }
                 let Some(first) = warps.iter().position(|(flow, _)| !flow.groups.is_empty()) else { break };
                 check_barrier(&warps[first..]).map_err(|error| place(error, first, warps[first].0.groups[0].next))?;
                 shared.pass_barrier();
-                warps.iter_mut().for_each(|(flow, _)| flow.pass_barrier());
+                let waited = warps.iter().any(|(flow, memory)| memory.waited != 0 && !flow.groups.is_empty());
+                for (flow, memory) in warps.iter_mut() {
+                    flow.pass_barrier();
+                    memory.waited |= if waited { Mask::MAX } else { 0 };
+                }
+            }
+            if let Some(tracker) = &mut tracker {
+                // The next kernel starts only when every block has let it, so the latest block decides.
+                tracker.waited = tracker.waited.max(how_block_waited(warps));
             }
             // Copies that nobody waited for must not look pending to the next block.
             for copy in warps.iter_mut().flat_map(|(_, memory)| memory.copies.drain(..)) {
@@ -85,6 +114,16 @@ impl Interpreter {
             }
         }
         Ok(())
+    }
+}
+
+fn how_block_waited(warps: &[(Flow, WarpMemory)]) -> Waited {
+    if warps.iter().all(|(_, memory)| memory.waited == 0) {
+        Waited::Never
+    } else if warps.iter().any(|(_, memory)| memory.triggered_early) {
+        Waited::AfterTrigger
+    } else {
+        Waited::BeforeTrigger
     }
 }
 

@@ -97,6 +97,7 @@ impl Flow {
                     ensure!(absent == 0, LaunchTimeout, "deadlock: lanes {absent:#010x} skip a warp-level instruction");
                     op(machine, active)?;
                     machine.shared.sync_warp();
+                    machine.warp.waited |= if machine.warp.waited & active == 0 { 0 } else { active };
                 }
                 Action::Jump(target) => {
                     self.jumps += 1;

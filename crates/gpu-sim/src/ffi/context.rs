@@ -5,10 +5,12 @@ use std::sync::Mutex;
 
 use super::{HAS_CONTEXT, Out, attempt, driver, initialize, lock, logged, put, query};
 use crate::error::STATUS_NAMES;
-use crate::{Error, Handle, Result, Status};
+use crate::{Config, Error, Handle, Result, Status};
 
 const CONTEXT: Handle = 0x100;
 pub const PCI_BUS_ID: &str = "0000:01:00.0";
+pub const CARD_UUID: [u8; 16] = *b"paceline gpu-sim";
+pub const INSTANCE_UUID: [u8; 16] = *b"paceline sim mig";
 
 /// The latest error. Its text is leaked, because callers take it to be static.
 static LATEST: Mutex<Option<(Status, &CStr)>> = Mutex::new(None);
@@ -50,11 +52,11 @@ extern "C" fn cuInit(_flags: u32) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDriverGetVersion(out: Out<i32>) -> u32 {
-    before_init("cuDriverGetVersion", || put(out, 13000))
+    before_init("cuDriverGetVersion", || put(out, Config::from_env()?.driver_version as i32))
 }
 
 /// Answers a question about the one device.
-fn about<T>(name: &str, device: i32, out: Out<T>, answer: impl FnOnce(&crate::Config) -> Result<T>) -> u32 {
+fn about<T>(name: &str, device: i32, out: Out<T>, answer: impl FnOnce(&Config) -> Result<T>) -> u32 {
     query(name, |config| {
         ensure!(device == 0, InvalidDevice, "there is no device {device}");
         put(out, answer(config)?)
@@ -63,16 +65,21 @@ fn about<T>(name: &str, device: i32, out: Out<T>, answer: impl FnOnce(&crate::Co
 
 /// # Safety
 /// `out` must be null or have room for `len` bytes.
-unsafe fn text(name: &str, device: i32, out: *mut u8, len: i32, text: impl FnOnce(&crate::Config) -> String) -> u32 {
-    about(name, device, Some(&mut ()), |config| {
-        ensure!(!out.is_null() && len > 0, InvalidValue, "there is no room for the text");
-        let mut bytes = text(config).into_bytes();
-        bytes.truncate(len as usize - 1);
-        bytes.push(0);
-        // SAFETY: there are at most `len` bytes.
-        unsafe { out.copy_from(bytes.as_ptr(), bytes.len()) };
-        Ok(())
-    })
+unsafe fn text(name: &str, device: i32, out: *mut u8, len: i32, text: impl FnOnce(&Config) -> String) -> u32 {
+    // SAFETY: the caller gives room for `len` bytes.
+    about(name, device, Some(&mut ()), |config| unsafe { put_text(out, len, text(config)) })
+}
+
+/// # Safety
+/// `out` must be null or have room for `len` bytes.
+pub unsafe fn put_text(out: *mut u8, len: i32, text: String) -> Result {
+    ensure!(!out.is_null() && len > 0, InvalidValue, "there is no room for the text");
+    let mut bytes = text.into_bytes();
+    bytes.truncate(len as usize - 1);
+    bytes.push(0);
+    // SAFETY: there are at most `len` bytes.
+    unsafe { out.copy_from(bytes.as_ptr(), bytes.len()) };
+    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -88,7 +95,7 @@ extern "C" fn cuDeviceGet(out: Out<i32>, ordinal: i32) -> u32 {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuDeviceGetName(out: *mut u8, len: i32, device: i32) -> u32 {
     // SAFETY: the caller gives room for `len` bytes.
-    unsafe { text("cuDeviceGetName", device, out, len, |config| format!("gpu-sim sm_{}", config.arch)) }
+    unsafe { text("cuDeviceGetName", device, out, len, Config::device_name) }
 }
 
 #[unsafe(no_mangle)]
@@ -99,7 +106,13 @@ unsafe extern "C" fn cuDeviceGetPCIBusId(out: *mut u8, len: i32, device: i32) ->
 
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGetUuid_v2(out: Out<[u8; 16]>, device: i32) -> u32 {
-    about("cuDeviceGetUuid", device, out, |_| Ok(*b"paceline gpu-sim"))
+    about("cuDeviceGetUuid", device, out, |config| Ok(if config.mig { INSTANCE_UUID } else { CARD_UUID }))
+}
+
+/// The first version of the call knows nothing of MIG.
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetUuid(out: Out<[u8; 16]>, device: i32) -> u32 {
+    about("cuDeviceGetUuid", device, out, |_| Ok(CARD_UUID))
 }
 
 #[unsafe(no_mangle)]

@@ -4,16 +4,20 @@ use std::sync::{LazyLock, Mutex};
 
 use super::{HAS_CONTEXT, Out, attempt, lock, or_default, put, with_context};
 use crate::device::Table;
-use crate::{Device, Float, Gemm, Handle, LEGACY_STREAM, Matrix, Result, Status};
+use crate::{Device, Float, Gemm, GemmOptions, Handle, LEGACY_STREAM, Matrix, Result, Status};
 
-/// The stream of each handle.
-static HANDLES: LazyLock<Mutex<Table<Handle>>> = LazyLock::new(|| Mutex::new(Table::new("cuBLAS handle")));
+const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
 
-/// Returns a `cublasStatus_t`.
-fn cublas(name: &str, call: impl FnOnce(&mut Device, &mut Table<Handle>) -> Result) -> u32 {
-    // The CUDA runtime under cuBLAS makes the primary context current by itself.
-    HAS_CONTEXT.set(true);
-    match attempt(name, || with_context(|device| call(device, &mut lock(&HANDLES)))) {
+pub struct Settings {
+    stream: Handle,
+    math_mode: u32,
+}
+
+static HANDLES: LazyLock<Mutex<Table<Settings>>> = LazyLock::new(|| Mutex::new(Table::new("cuBLAS handle")));
+
+/// A call that needs no device. Returns a `cublasStatus_t`.
+pub fn on_host(name: &str, call: impl FnOnce() -> Result) -> u32 {
+    match attempt(name, call) {
         None => 0,
         Some(Status::NotInitialized | Status::InvalidHandle) => 1,
         Some(Status::InvalidValue) => 7,
@@ -22,23 +26,45 @@ fn cublas(name: &str, call: impl FnOnce(&mut Device, &mut Table<Handle>) -> Resu
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cublasCreate_v2(out: Out<Handle>) -> u32 {
-    cublas("cublasCreate", |device, handles| {
+pub fn cublas(name: &str, call: impl FnOnce(&mut Device, &mut Table<Settings>) -> Result) -> u32 {
+    // The CUDA runtime under cuBLAS makes the primary context current by itself.
+    HAS_CONTEXT.set(true);
+    on_host(name, || with_context(|device| call(device, &mut lock(&HANDLES))))
+}
+
+pub fn create_handle(name: &str, out: Out<Handle>) -> u32 {
+    cublas(name, |device, handles| {
+        let major = device.config.cublas_version / 10000;
+        let supported = major <= device.config.driver_version / 1000;
+        ensure!(supported, NotInitialized, "the driver is too old for cuBLAS {major}");
         device.forbid_unsafe_call("an allocation")?;
-        put(out, handles.add(LEGACY_STREAM))
+        put(out, handles.add(Settings { stream: LEGACY_STREAM, math_mode: 0 }))
     })
 }
 
 /// Succeeds after a fault too, since cudarc panics in a destructor otherwise.
+pub fn destroy_handle(name: &str, handle: Handle) -> u32 {
+    on_host(name, || lock(&HANDLES).remove(handle).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasCreate_v2(out: Out<Handle>) -> u32 {
+    create_handle("cublasCreate", out)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cublasDestroy_v2(handle: Handle) -> u32 {
-    attempt("cublasDestroy", || lock(&HANDLES).remove(handle).map(drop)).map_or(0, |_| 1)
+    destroy_handle("cublasDestroy", handle)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasGetVersion_v2(_handle: Handle, out: Out<u32>) -> u32 {
+    cublas("cublasGetVersion", |device, _| put(out, device.config.cublas_version))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasSetStream_v2(handle: Handle, stream: Handle) -> u32 {
-    cublas("cublasSetStream", |_, handles| put(Some(handles.get(handle)?), or_default(stream)))
+    cublas("cublasSetStream", |_, handles| put(Some(&mut handles.get(handle)?.stream), or_default(stream)))
 }
 
 #[unsafe(no_mangle)]
@@ -50,13 +76,27 @@ extern "C" fn cublasSetWorkspace_v2(handle: Handle, address: u64, len: usize) ->
     })
 }
 
-/// Every mode allows the full precision that is used here.
 #[unsafe(no_mangle)]
 extern "C" fn cublasSetMathMode(handle: Handle, mode: u32) -> u32 {
-    const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
     cublas("cublasSetMathMode", |_, handles| {
         ensure!(mode & !DISALLOW_REDUCED_PRECISION_REDUCTION <= 4, InvalidValue, "there is no math mode {mode}");
-        handles.get(handle).map(drop)
+        put(Some(&mut handles.get(handle)?.math_mode), mode)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasGetMathMode(handle: Handle, out: Out<u32>) -> u32 {
+    cublas("cublasGetMathMode", |_, handles| put(out, handles.get(handle)?.math_mode))
+}
+
+/// By the numbers of `cudaDataType`.
+pub fn data_type(code: u32) -> Result<Float> {
+    Ok(match code {
+        0 => Float::F32,
+        2 => Float::F16,
+        14 => Float::BF16,
+        28 => Float::E4M3,
+        _ => bail!(NotSupported, "data type {code} is not implemented"),
     })
 }
 
@@ -67,13 +107,8 @@ fn size(value: i32) -> Result<usize> {
 /// An address, a `cudaDataType`, a `cublasOperation_t`, a leading dimension and a stride.
 type RawMatrix = (u64, u32, u32, i32, i64);
 
-fn matrix((address, data_type, operation, leading, stride): RawMatrix) -> Result<Matrix> {
-    let float = match data_type {
-        0 => Float::F32,
-        2 => Float::F16,
-        14 => Float::BF16,
-        _ => bail!(NotSupported, "data type {data_type} is not implemented"),
-    };
+fn matrix((address, code, operation, leading, stride): RawMatrix) -> Result<Matrix> {
+    let float = data_type(code)?;
     ensure!(operation <= 2, InvalidValue, "there is no operation {operation}");
     Ok(Matrix { address, float, transposed: operation != 0, leading: size(leading)?, stride })
 }
@@ -93,8 +128,11 @@ fn gemm(
         let known = matches!((compute_type, a.float), (68 | 69, _) | (74 | 75 | 77, Float::F32));
         ensure!(known, NotSupported, "compute type {compute_type} is not implemented for {:?}", a.float);
         let [Some(&alpha), Some(&beta)] = scales else { bail!(InvalidValue, "alpha or beta is null") };
-        let gemm = Gemm { name, m: size(m)?, n: size(n)?, k: size(k)?, batch: size(batch)?, alpha, beta, a, b, c };
-        device.gemm(gemm, *handles.get(handle)?)
+        let settings = handles.get(handle)?;
+        let reduced_precision = c.float != Float::F32 && settings.math_mode & DISALLOW_REDUCED_PRECISION_REDUCTION == 0;
+        let options = GemmOptions { reduced_precision, ..GemmOptions::default() };
+        let [m, n, k, batch] = [size(m)?, size(n)?, size(k)?, size(batch)?];
+        device.gemm(Gemm { name, m, n, k, batch, alpha, beta, a, b, c, options }, settings.stream)
     })
 }
 

@@ -7,8 +7,10 @@
 
 mod context;
 mod cublas;
+mod cublas_lt;
 mod curand;
 mod launch;
+mod lt_descriptors;
 mod memory;
 mod nvml;
 mod stream;
@@ -87,9 +89,22 @@ fn query(name: &str, call: impl FnOnce(&Config) -> Result) -> u32 {
     attempt(name, || call(&simulator()?.config)).map_or(0, |status| status as u32)
 }
 
-/// A driver call on the current context.
-fn driver(name: &str, call: impl FnOnce(&mut Device) -> Result) -> u32 {
+/// A driver call on the current context that may answer "not ready".
+fn poll(name: &str, call: impl FnOnce(&mut Device) -> Result) -> u32 {
     query(name, |_| with_context(call))
+}
+
+/// A driver call on the current context. One that waits for a planted hang never returns.
+fn driver(name: &str, call: impl FnOnce(&mut Device) -> Result) -> u32 {
+    query(name, |_| match with_context(call) {
+        Err(hang) if hang.status == Status::NotReady => {
+            eprintln!("gpu-sim: {name}: {hang}");
+            loop {
+                std::thread::park();
+            }
+        }
+        outcome => outcome,
+    })
 }
 
 /// A driver call that goes into `GPU_SIM_CALLS`.

@@ -1,6 +1,6 @@
 //! Streams, events and graphs.
 
-use super::{Out, driver, logged, or_default, put};
+use super::{Out, driver, logged, or_default, poll, put};
 use crate::{CaptureMode, Handle};
 
 const STREAM_NON_BLOCKING: u32 = 1;
@@ -19,6 +19,14 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> u32 {
     logged("cuStreamSynchronize", true, |device| device.synchronize_stream(or_default(stream)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(stream: Handle) -> u32 {
+    poll("cuStreamQuery", |device| {
+        device.calls.call("cuStreamQuery", false)?;
+        device.query_stream(or_default(stream))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -48,12 +56,17 @@ extern "C" fn cuEventSynchronize(event: Handle) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventQuery(event: Handle) -> u32 {
-    logged("cuEventQuery", false, |device| device.query_event(event))
+    poll("cuEventQuery", |device| device.calls.call("cuEventQuery", false).and_then(|()| device.query_event(event)))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventElapsedTime_v2(out: Out<f32>, start: Handle, end: Handle) -> u32 {
-    driver("cuEventElapsedTime", |device| put(out, device.elapsed_milliseconds(start, end)?))
+    cuEventElapsedTime(out, start, end)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) -> u32 {
+    poll("cuEventElapsedTime", |device| put(out, device.elapsed_milliseconds(start, end)?))
 }
 
 #[unsafe(no_mangle)]

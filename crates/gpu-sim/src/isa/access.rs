@@ -2,7 +2,7 @@
 
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
-use crate::exec::{Lanes, Machine, Mask, Op, Row, lanes, op};
+use crate::exec::{Access, Lanes, Machine, Mask, Op, Row, lanes, op};
 use crate::memory::{LOCAL_WINDOW, SHARED_WINDOW};
 use crate::number::{Float, Rounding, little_endian};
 use crate::ptx::{Operand, Space};
@@ -12,6 +12,8 @@ pub struct Address {
     base: Row,
     offset: u64,
     space: Space,
+    /// What a load from here counts as.
+    read: Access,
 }
 
 fn window(space: Space) -> u64 {
@@ -30,7 +32,7 @@ impl Address {
         if let (Operand::Name(name), Space::Generic) = (&**base, space) {
             space = d.variable(name)?.0;
         }
-        Ok(Self { base: d.source(base)?, offset: *offset, space })
+        Ok(Self { base: d.source(base)?, offset: *offset, space, read: Access::Read })
     }
 
     /// Each lane's address, checked for alignment.
@@ -71,7 +73,7 @@ impl Address {
 
 /// Takes the modifiers that only steer caches and ordering. Here every write is visible at once.
 pub fn skip_hints(d: &mut Decoder) {
-    const HINTS: &str = "nc ca cg cs lu cv wb wt volatile weak relaxed acquire release acq_rel cta gpu sys \
+    const HINTS: &str = "ca cg cs lu cv wb wt volatile weak relaxed acquire release acq_rel cta gpu sys \
         L1::no_allocate L1::evict_normal L1::evict_unchanged L1::evict_first L1::evict_last L2::64B L2::128B L2::256B";
     while d.take(|name| HINTS.split(' ').find(|hint| *hint == name)).is_some() {}
 }
@@ -108,9 +110,11 @@ fn modifiers(d: &mut Decoder) -> Result<(Space, usize, Int)> {
 }
 
 pub fn load(d: &mut Decoder) -> Result<Op> {
+    let read = if d.flag("nc") { Access::ConstantRead } else { Access::Read };
     let (space, count, int) = modifiers(d)?;
     let [targets, address] = d.operands()?;
     let (targets, address) = (d.vector(targets, count, Decoder::target)?, Address::decode(d, address, space)?);
+    let address = Address { read, ..address };
     with_sizes!(d, sized_load(address, targets, int))
 }
 
@@ -138,6 +142,9 @@ fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<Row
                 }
                 if broadcast {
                     data = [data[0]; 32];
+                }
+                if space == Space::Global {
+                    machine.track(address.read, &addresses, N, mask)?;
                 }
                 match (&mut machine.counters, space) {
                     (Some(counters), Space::Global) => counters.global_read(&addresses, mask, |_| N as u64),
@@ -187,6 +194,9 @@ fn sized_store<const E: usize, const N: usize>(address: Address, sources: Vec<Ro
                         Space::Local => local(machine, lane, addresses[lane], N)?.copy_from_slice(&data[lane]),
                         _ => machine.global.write(addresses[lane], N)?.copy_from_slice(&data[lane]),
                     }
+                }
+                if space == Space::Global {
+                    machine.track(Access::Write, &addresses, N, mask)?;
                 }
                 match (&mut machine.counters, space) {
                     (Some(counters), Space::Global) => counters.global_write(&addresses, mask, N),
@@ -249,6 +259,9 @@ pub fn atomic(d: &mut Decoder) -> Result<Op> {
                 };
                 old[lane] = little_endian(word);
                 word.copy_from_slice(&update(kind.raw(), old[lane], b[lane], c[lane]).to_le_bytes()[..len]);
+            }
+            if space == Space::Global {
+                machine.track(Access::Write, &addresses, len, mask)?;
             }
             match (&mut machine.counters, space) {
                 (Some(counters), Space::Global) => counters.global_write(&addresses, mask, len),

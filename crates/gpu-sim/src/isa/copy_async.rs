@@ -1,13 +1,16 @@
 //! `cp.async` and its waits. A copy lands only when its own thread waits for it.
 
 use super::access::{Address, skip_hints};
-use super::{Decoder, Preset};
+use super::{Decoder, Preset, dependency};
 use crate::Result;
-use crate::exec::{AsyncCopy, Machine, Mask, Op, Row, lanes, op};
+use crate::exec::{Access, AsyncCopy, Machine, Mask, Op, Row, lanes, op};
 use crate::ptx::{Operand, Space};
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {
     d.require(&["async"])?;
+    if d.flag("bulk") {
+        return dependency::prefetch_range(d);
+    }
     match d.require(&["ca", "cg", "commit_group", "wait_group", "wait_all"])? {
         "commit_group" => Ok(op(|machine, mask| {
             commit(machine, mask);
@@ -66,6 +69,7 @@ fn copy<const N: usize>(to: Address, from: Address, wanted: Row) -> Op {
                 }
                 machine.shared.write(to[lane] as usize, bytes, lane, true)?;
             }
+            machine.track(Access::Read, &from, N, reading)?;
             if let Some(counters) = &mut machine.counters {
                 counters.global_read(&from, mask, |lane| wanted[lane] as u64);
                 counters.shared_access(&to, mask, N);

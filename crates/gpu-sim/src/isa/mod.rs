@@ -5,6 +5,7 @@ mod collective;
 mod convert;
 mod copy_async;
 mod decoder;
+mod dependency;
 mod float;
 mod integer;
 mod logic;
@@ -63,6 +64,8 @@ pub struct Kernel {
     pub static_shared_bytes: usize,
     pub local_bytes: usize,
     pub max_threads: Option<u32>,
+    /// How many blocks of `max_threads` the kernel asks to fit a multiprocessor.
+    pub min_blocks: u32,
     pub required_block: Option<[u32; 3]>,
 }
 
@@ -116,6 +119,7 @@ impl Kernel {
             static_shared_bytes,
             local_bytes,
             max_threads: entry.max_threads,
+            min_blocks: entry.min_blocks.unwrap_or(1).max(1),
             required_block: entry.required_block,
         })
     }
@@ -151,6 +155,8 @@ fn action(d: &mut Decoder) -> Result<Action> {
         "atom" | "red" => access::atomic(d),
         "cvta" => access::convert_address(d),
         "cp" => copy_async::decode(d),
+        "griddepcontrol" => dependency::control(d),
+        "prefetch" => dependency::prefetch(d),
         "cvt" => convert::decode(d),
         "mov" => logic::mov(d),
         "selp" => logic::select(d),

@@ -82,6 +82,8 @@ impl Variable {
 
 pub struct Module {
     text: String,
+    /// The two numbers in `.version 8.4`.
+    pub version: (u32, u32),
     /// The number in `.target sm_80`.
     pub target: u32,
     /// The offset and line at which each kernel's parameters start.
@@ -91,7 +93,8 @@ pub struct Module {
 
 impl Module {
     pub fn scan(text: &str) -> Result<Self> {
-        let mut module = Self { text: text.to_owned(), target: 0, entries: HashMap::new(), variables: Vec::new() };
+        let mut module =
+            Self { text: text.to_owned(), version: (0, 0), target: 0, entries: HashMap::new(), variables: Vec::new() };
         let mut lexer = Lexer::new(text, 1);
         module.scan_tokens(&mut lexer).map_err(|error| error.at(format_args!("PTX line {}", lexer.line)))?;
         ensure!(module.target != 0, InvalidPtx, "the module is not PTX with a `.target`");
@@ -105,6 +108,12 @@ impl Module {
                 "" => return Ok(()),
                 "{" | "(" => depth += 1,
                 "}" | ")" => depth -= 1,
+                ".version" => {
+                    let text = lexer.take();
+                    let version =
+                        text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+                    self.version = version.ok_or_else(|| error!(InvalidPtx, "there is no PTX version {text}"))?;
+                }
                 ".target" => {
                     let name = lexer.take();
                     let target = name.strip_prefix("sm_").and_then(|number| number.parse().ok());
@@ -120,6 +129,14 @@ impl Module {
                 word if word.starts_with("cvt.") || word.starts_with("mma.") => {
                     let available = self.target >= 89 || !(word.contains(".e4m3") || word.contains(".e5m2"));
                     ensure!(available, InvalidPtx, "`{word}` needs sm_89, and the target is sm_{}", self.target);
+                }
+                word if word.starts_with("griddepcontrol.") || word.starts_with("cp.async.bulk.") => {
+                    ensure!(
+                        self.target >= 90,
+                        InvalidPtx,
+                        "`{word}` needs sm_90, and the target is sm_{}",
+                        self.target
+                    );
                 }
                 _ => {}
             }

@@ -53,6 +53,7 @@ pub struct Entry<'a> {
     /// The parameters in order, and the kernel's own shared and local arrays.
     pub variables: Vec<Variable>,
     pub max_threads: Option<u32>,
+    pub min_blocks: Option<u32>,
     pub required_block: Option<[u32; 3]>,
     pub statements: Vec<Statement<'a>>,
     pub registers: usize,
@@ -81,7 +82,8 @@ pub fn entry<'a>(lexer: &mut Lexer<'a>) -> Result<Entry<'a>> {
         match directive {
             ".maxntid" => entry.max_threads = Some(block.iter().product()),
             ".reqntid" => entry.required_block = Some(block),
-            ".minnctapersm" | ".maxnreg" => {}
+            ".minnctapersm" => entry.min_blocks = Some(block[0]),
+            ".maxnreg" => {}
             _ => bail!(InvalidPtx, "unknown directive `{directive}`"),
         }
     }

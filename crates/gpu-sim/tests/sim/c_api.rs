@@ -1,13 +1,12 @@
-//! The C calls share one device in a process, so they get one test.
+//! The C calls of the driver, cuBLAS and NVML.
 
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char};
-use std::process::Command;
 
 use serde_json::json;
 
-use crate::{json_lines, ptx, scratch};
+use crate::{in_own_process, json_lines, ptx, scratch};
 
 #[rustfmt::skip]
 unsafe extern "C" {
@@ -37,14 +36,11 @@ unsafe extern "C" {
 
 #[test]
 fn from_init_to_a_fault() {
-    // The device is set up from the environment, so the test runs itself again with the right one.
-    let Some(calls) = std::env::var_os("GPU_SIM_CALLS") else {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.arg("from_init_to_a_fault").env("GPU_SIM_CALLS", scratch("c-api").join("calls"));
-        let output = command.env("GPU_SIM_MEMORY_MB", "1").output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let calls = scratch("c-api").join("calls");
+    let variables = [("GPU_SIM_CALLS", calls.to_str().unwrap()), ("GPU_SIM_MEMORY_MB", "1")];
+    if !in_own_process("from_init_to_a_fault", &variables) {
         return;
-    };
+    }
     let [mut context, mut module, mut function, mut blas, mut nvml] = [0; 5];
     let (mut buffer, mut host, mut memory) = (0, [3.0, 4.0], [0; 3]);
     assert_eq!(cuCtxSynchronize(), 3);

@@ -133,7 +133,7 @@ fn launch_limits() {
 fn shared_memory_limits() {
     // The kernel has 1 KB of its own.
     let dynamic = |dynamic_shared_bytes| Shape { dynamic_shared_bytes, ..block_of(1) };
-    for (arch, most) in [(80, 162 << 10), (89, 98 << 10)] {
+    for (arch, most) in [(80, 162 << 10), (89, 98 << 10), (90, 226 << 10)] {
         let mut rig = Rig::with(Config { arch, ..Config::default() });
         let function = rig.function(&ptx("")).unwrap();
         rig.launch_function(function, dynamic(47 << 10)).unwrap();
@@ -163,4 +163,39 @@ fn the_fault_file_plants_a_fault() {
     rig.run(1, "").unwrap();
     std::fs::write(file, "").unwrap();
     fails(rig.run(1, ""), IllegalAddress, "planted fault");
+}
+
+#[test]
+fn occupancy_follows_the_tightest_limit() {
+    // The kernel has 1 KB of shared memory, and the driver adds another.
+    for (arch, directive, threads, dynamic_kb, blocks) in [
+        (90, "", 128, 0, 4),
+        (90, ".maxntid 128 .minnctapersm 8", 128, 0, 8),
+        (90, ".maxntid 128 .minnctapersm 32", 128, 0, 16),
+        (89, ".maxntid 128 .minnctapersm 32", 128, 0, 12),
+        (89, ".maxntid 32 .minnctapersm 64", 32, 0, 24),
+        (90, "", 32, 74, 3),
+        (90, "", 32, 75, 2),
+        (80, "", 32, 75, 2),
+        (89, "", 32, 75, 1),
+        (90, "", 32, 81, 0),
+        (90, ".maxntid 64", 128, 0, 0),
+    ] {
+        let mut rig = Rig::with(Config { arch, ..Config::default() });
+        let function = rig.function(&ptx("").replace("output)", &format!("output) {directive}"))).unwrap();
+        rig.device.allow_dynamic_shared(function, 80 << 10).unwrap();
+        let resident = rig.device.resident_blocks(function, threads, dynamic_kb << 10).unwrap();
+        assert_eq!(resident, blocks, "sm_{arch} {directive}: {threads} threads, {dynamic_kb} KB");
+    }
+}
+
+#[test]
+fn a_driver_refuses_newer_ptx() {
+    for (driver_version, newest, next) in
+        [(12040, "8.4", "8.5"), (12080, "8.7", "8.8"), (12090, "8.8", "9.0"), (13000, "9.0", "9.1")]
+    {
+        let mut rig = Rig::with(Config { driver_version, ..Config::default() });
+        rig.function(&ptx("").replace("8.8", newest)).unwrap();
+        fails(rig.function(&ptx("").replace("8.8", next)), UnsupportedPtxVersion, "newer than the driver");
+    }
 }

@@ -1,5 +1,5 @@
 use paceline_gpu_sim::Status::*;
-use paceline_gpu_sim::{Float, Gemm, Matrix, Result, Rounding};
+use paceline_gpu_sim::{Float, Gemm, GemmOptions, Matrix, Result, Rounding};
 
 use crate::{Rig, fails};
 
@@ -11,7 +11,8 @@ fn product(change: impl FnOnce(&mut Gemm)) -> Result<Vec<f32>> {
     rig.device.copy_to_device(address, &numbers.collect::<Vec<_>>(), rig.stream)?;
     let a = Matrix { address, float: Float::BF16, transposed: false, leading: 2, stride: 0 };
     let (b, c) = (Matrix { leading: 3, ..a }, Matrix { address: rig.output, float: Float::F32, ..a });
-    let mut gemm = Gemm { name: "gemm", m: 2, n: 2, k: 3, batch: 1, alpha: 1.0, beta: 0.0, a, b, c };
+    let options = GemmOptions::default();
+    let mut gemm = Gemm { name: "gemm", m: 2, n: 2, k: 3, batch: 1, alpha: 1.0, beta: 0.0, a, b, c, options };
     change(&mut gemm);
     rig.device.gemm(gemm, rig.stream)?;
     Ok(rig.read(4)?.into_iter().map(f32::from_bits).collect())

@@ -1,15 +1,20 @@
 //! The simulator's tests. A planted fault always stands beside its correct twin.
 
 mod c_api;
+mod c_hopper;
 mod counters;
+mod defects;
+mod dependent;
 mod driver;
 mod gemm;
 mod instructions;
 mod kernel_faults;
+mod lt;
 mod oracle;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use paceline_gpu_sim::{Config, Device, Handle, Result, Shape, Status};
 
@@ -106,6 +111,19 @@ fn scratch(name: &str) -> PathBuf {
     _ = std::fs::remove_dir_all(&folder);
     std::fs::create_dir_all(&folder).unwrap();
     folder
+}
+
+/// The C calls share one device in a process, which is set up from the environment. So a test of them runs itself
+/// again with these variables, and this says whether it is that second run.
+fn in_own_process(test: &str, variables: &[(&str, &str)]) -> bool {
+    if std::env::var_os("IN_OWN_PROCESS").is_some() {
+        return true;
+    }
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command.arg(test).env("IN_OWN_PROCESS", "1").envs(variables.iter().copied()).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && printed.contains("1 passed"), "{printed}");
+    false
 }
 
 fn json_lines(path: &Path) -> Vec<serde_json::Value> {
