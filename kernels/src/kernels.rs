@@ -4,19 +4,29 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
 use crate::{
-    Activation, Attention, Batch, Choice, Chosen, Experts, HostCache, KvCache, Linear, Matrix, Mixture, Norm, Source,
+    Activation, AddNorm, Attention, Backends, Batch, Choice, Chosen, Experts, HostCache, KvCache, Linear, Matrix,
+    Mixture, Mlp, Norm, Shape, Source,
 };
 
 /// Operations that work in place, on tensors with one row for each token.
 ///
-/// The residual stream, rotations, logits, biases and norm weights are `f32`. All other activations
+/// The residual stream, rotations, logits and norm weights are `f32`. Biases and all other activations
 /// have [`Kernels::activation_dtype`]. On a GPU, a call only queues its work.
 pub trait Kernels: Send {
     fn device(&self) -> &Device;
 
     fn activation_dtype(&self) -> DType;
 
-    /// A matrix of zeros. On a CPU it takes memory only where it is written.
+    /// The candidates that support this call here, in the order of preference. A CPU has none to choose from.
+    fn candidates(&self, _shape: Shape, _rows: usize) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// Decides which candidates run from now on, and forgets all recorded passes.
+    fn use_backends(&self, _backends: Backends) {}
+
+    /// A matrix of zeros. On a CPU it takes memory only where it is written. On a GPU, a matmul into its first rows
+    /// may overwrite the three that follow.
     fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor>;
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>>;
@@ -82,6 +92,20 @@ pub trait Kernels: Send {
         linear: &Linear,
         activation: Activation,
     ) -> Result<()>;
+
+    /// [`Kernels::add_norm`] and [`Kernels::linear`]. A GPU quantises the matmul's inputs inside the norm.
+    fn normed_linear(&self, out: &Tensor, input: AddNorm, linear: &Linear) -> Result<()> {
+        self.add_norm(input.normed, input.residual, input.delta, input.delta_norm, input.norm)?;
+        self.linear(out, input.normed, linear)
+    }
+
+    /// [`Kernels::add_norm`], [`Kernels::gated_linear`] and [`Kernels::linear`]. A GPU quantises the matmuls' inputs
+    /// inside the norm and the gate. `out` may be the norm's `delta`.
+    fn normed_mlp(&self, out: &Tensor, input: AddNorm, mlp: Mlp) -> Result<()> {
+        self.add_norm(input.normed, input.residual, input.delta, input.delta_norm, input.norm)?;
+        self.gated_linear(mlp.activated_room, mlp.gate_up_room, input.normed, mlp.gate_up, mlp.activation)?;
+        self.linear(out, mlp.activated_room, mlp.down)
+    }
 
     /// Sends each row of `input` through its experts.
     fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()>;

@@ -54,6 +54,27 @@ pub enum Activation {
     GeluTanh,
 }
 
+/// The arguments of [`crate::Kernels::add_norm`], where only the operation that follows reads the result.
+#[derive(Clone, Copy)]
+pub struct AddNorm<'a> {
+    /// Room for the result.
+    pub normed: &'a Tensor,
+    pub residual: &'a Tensor,
+    pub delta: Option<&'a Tensor>,
+    pub delta_norm: Option<&'a Norm>,
+    pub norm: &'a Norm,
+}
+
+/// A gated MLP, with room for what lies between its matmuls.
+#[derive(Clone, Copy)]
+pub struct Mlp<'a> {
+    pub gate_up: &'a Linear,
+    pub down: &'a Linear,
+    pub activation: Activation,
+    pub gate_up_room: &'a Tensor,
+    pub activated_room: &'a Tensor,
+}
+
 /// Gated MLPs of one shape, with SiLU and no bias. A token goes through the `chosen` that the router scores highest,
 /// the earlier of equals, and their outputs are summed with the softmax of the scores as weights.
 pub struct Experts {

@@ -4,6 +4,7 @@
 //! sum runs in an order that the row alone decides.
 #![allow(unsafe_code)]
 
+mod backend;
 mod batch;
 pub mod check;
 mod choice;
@@ -19,11 +20,16 @@ mod quantiser;
 mod setup;
 mod source;
 
+pub use backend::{
+    Backends, Epilogue, ExpertsShape, MatmulShape, Operation, PLAIN, ROW_BUCKETS, Selection, Shape, row_bucket,
+};
 pub use batch::{Batch, Token};
 pub use choice::{Choice, Chosen};
 pub use cpu::Isa;
 pub use kernels::Kernels;
-pub use layer::{Activation, Attention, CacheScales, Experts, HeadNorms, HostCache, KvCache, Mixture, Norm};
+pub use layer::{
+    Activation, AddNorm, Attention, CacheScales, Experts, HeadNorms, HostCache, KvCache, Mixture, Mlp, Norm,
+};
 pub use matrix::{Linear, Matrix};
 pub use processor::{Gpu, GpuMemory, Processor, open_gpu};
 pub use quantiser::Quantiser;

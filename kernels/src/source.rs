@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{Device, Result, Tensor, bail};
+use serde::{Deserialize, Serialize};
 
 use crate::e4m3;
 
@@ -37,7 +38,8 @@ pub trait QuantisedSource: Sync {
 }
 
 /// `group` neighbouring columns of a row share a scale. A row's last group may be short.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Format {
     /// A weight is `e4m3(code) * scale`.
     Fp8 { group: usize },

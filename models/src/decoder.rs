@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 use paceline_core::BlockCopy;
-use paceline_kernels::{Activation, Attention, Batch, HostCache, Kernels, KvCache};
+use paceline_kernels::{Activation, AddNorm, Attention, Batch, HostCache, Kernels, KvCache};
 
 use crate::ModelConfig;
 use crate::groups::{Grouping, Place};
@@ -165,15 +165,14 @@ impl Decoder {
         let (rotations, layers) = (rotations.collect::<Result<Vec<_>>>()?, &self.weights.layers);
         for (index, (layer, view)) in layers.iter().zip(&self.views).enumerate() {
             let earlier = layers[..index].last();
-            let delta_norm = earlier.and_then(|earlier| earlier.norms.after_mlp.as_ref());
-            kernels.add_norm(
-                &normed,
-                &residual,
-                earlier.and(Some(&delta)),
-                delta_norm,
-                &layer.norms.before_attention,
-            )?;
-            kernels.linear(&qkv, &normed, &layer.qkv)?;
+            let input = AddNorm {
+                normed: &normed,
+                residual: &residual,
+                delta: earlier.and(Some(&delta)),
+                delta_norm: earlier.and_then(|earlier| earlier.norms.after_mlp.as_ref()),
+                norm: &layer.norms.before_attention,
+            };
+            kernels.normed_linear(&qkv, input, &layer.qkv)?;
             let attention = Attention {
                 cache: &self.caches[view.place.cache],
                 group: view.place.group,
@@ -217,14 +216,24 @@ impl Decoder {
         let rows = |buffer: &Tensor| buffer.narrow(0, 0, residual.dim(0)?);
         let (delta, normed, norms) = (rows(&buffers.delta)?, rows(&buffers.normed)?, &layer.norms);
         kernels.linear(&delta, attended, &layer.attention_out)?;
-        kernels.add_norm(&normed, residual, Some(&delta), norms.after_attention.as_ref(), &norms.before_mlp)?;
+        let delta_norm = norms.after_attention.as_ref();
         match &layer.mlp {
             Mlp::Dense { gate_up, down } => {
-                let activated = rows(&buffers.activated)?;
-                kernels.gated_linear(&activated, &rows(&buffers.gate_up)?, &normed, gate_up, self.activation)?;
-                kernels.linear(&delta, &activated, down)?;
+                let input =
+                    AddNorm { normed: &normed, residual, delta: Some(&delta), delta_norm, norm: &norms.before_mlp };
+                let mlp = paceline_kernels::Mlp {
+                    gate_up,
+                    down,
+                    activation: self.activation,
+                    gate_up_room: &rows(&buffers.gate_up)?,
+                    activated_room: &rows(&buffers.activated)?,
+                };
+                kernels.normed_mlp(&delta, input, mlp)?;
             }
-            Mlp::Sparse(mixture) => kernels.mix(&delta, &normed, mixture)?,
+            Mlp::Sparse(mixture) => {
+                kernels.add_norm(&normed, residual, Some(&delta), delta_norm, &norms.before_mlp)?;
+                kernels.mix(&delta, &normed, mixture)?;
+            }
         }
         Ok(delta)
     }
