@@ -1,6 +1,7 @@
-//! Compiles the CUDA kernels to PTX, each module for the oldest GPU that it runs on. The driver translates that for
-//! the one at hand.
+//! Compiles the CUDA kernels to PTX, each module for the architectures that `cuda/modules` lists. The driver translates
+//! that for the GPU at hand.
 
+use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -11,22 +12,37 @@ fn main() {
         return;
     }
     println!("cargo::rerun-if-changed=cuda");
-    let (nvcc, out_dir) = (find_nvcc(), PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")));
+    let nvcc = find_nvcc();
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     let modules = fs::read_to_string("cuda/modules").expect("the list of modules is part of the source");
-    for (module, architecture) in modules.lines().filter_map(|line| line.split_once(' ')) {
-        let start = |(element, define): (&str, &str)| {
-            let mut command = Command::new(&nvcc);
-            command.args(["--options-file", "cuda/nvcc.options", define, &format!("-arch=compute_{architecture}")]);
-            command.arg(format!("cuda/{module}.cu")).arg("-o").arg(out_dir.join(format!("{module}_{element}.ptx")));
-            command.spawn().unwrap_or_else(|error| {
-                let nvcc = nvcc.display();
-                panic!("cannot run {nvcc}: {error}; install the CUDA toolkit, or build with scripts/with-nvcc")
-            })
-        };
-        for mut compiler in [("bf16", "-UFLOAT16"), ("f16", "-DFLOAT16")].map(start) {
-            assert!(compiler.wait().is_ok_and(|status| status.success()), "nvcc cannot compile the kernels");
+    let mut table = String::new();
+    for (module, architectures) in modules.lines().filter_map(|line| line.split_once(' ')) {
+        for architecture in architectures.split(' ') {
+            let [bf16, f16] = compile(&nvcc, &out_dir, module, architecture);
+            let sources = format!("bf16: include_str!({bf16:?}), f16: include_str!({f16:?})");
+            writeln!(table, "Module {{ name: {module:?}, architecture: {architecture}, {sources} }},").unwrap();
         }
     }
+    fs::write(out_dir.join("modules.rs"), format!("&[{table}]")).expect("OUT_DIR is writable");
+}
+
+/// Returns the files for bf16 and for f16.
+fn compile(nvcc: &Path, out_dir: &Path, module: &str, architecture: &str) -> [PathBuf; 2] {
+    let start = |(element, define): (&str, &str)| {
+        let file = out_dir.join(format!("{module}_{architecture}_{element}.ptx"));
+        let mut command = Command::new(nvcc);
+        command.args(["--options-file", "cuda/nvcc.options", define, &format!("-arch=compute_{architecture}")]);
+        command.arg(format!("cuda/{module}.cu")).arg("-o").arg(&file);
+        let compiler = command.spawn().unwrap_or_else(|error| {
+            let nvcc = nvcc.display();
+            panic!("cannot run {nvcc}: {error}; install the CUDA toolkit, or build with scripts/with-nvcc")
+        });
+        (compiler, file)
+    };
+    [("bf16", "-UFLOAT16"), ("f16", "-DFLOAT16")].map(start).map(|(mut compiler, file)| {
+        assert!(compiler.wait().is_ok_and(|status| status.success()), "nvcc cannot compile the kernels");
+        file
+    })
 }
 
 /// In the order in which candle's build looks, so that both use one compiler.

@@ -1,23 +1,49 @@
-// FP8 E4M3 with the instructions that sm_80 has.
-//
-// Weights, inputs and the KV cache all interleave each 16 codes: byte 2i is value i, and byte 2i + 1 is value 8 + i.
-// The even and the odd bytes of a word are then the two registers that a lane gives to a 16-bit mma.
+// FP8 E4M3. From sm_89 on, the hardware converts it from float and to half.
 #pragma once
 
 #include "element.cuh"
 
 constexpr float E4M3_LARGEST = 448;
 
-__device__ inline int interleaved(int index) { return (index & ~15) + index % 8 * 2 + index / 8 % 2; }
-
-// A code's bits go to the low end of the element's exponent. The product makes up for the bias, also for subnormals.
-__device__ inline unsigned widen_odd(unsigned codes) {
-    constexpr unsigned REBIAS = (2 * EXPONENT_BIAS - 7) << MANTISSA_BITS;
-    unsigned pair = (codes & 0x80008000) | (codes & 0x7F007F00) >> (11 - MANTISSA_BITS);
-    return pair_product(pair, twice(REBIAS));
+// Bytes FIRST and SECOND of `codes` as a pair of T.
+template <typename T, int FIRST, int SECOND>
+__device__ inline unsigned widen_codes(unsigned codes) {
+    unsigned pair;
+#if __CUDA_ARCH__ >= 890
+    if constexpr (IS_HALF<T>) {
+        // The instruction takes either half of a register as it is.
+        if (SECOND != FIRST + 1) codes = __byte_perm(codes, 0, 0x3120);
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)(FIRST == 0 ? codes : codes >> 16)));
+        return pair;
+    }
+#endif
+    // Each code is extended by its sign, and moved to the low end of the exponent. The product makes up for the bias,
+    // also for subnormals.
+    constexpr unsigned SHIFT = MANTISSA_BITS<T> - 3, REBIAS = (2 * EXPONENT_BIAS<T> - 7) << MANTISSA_BITS<T>;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(0x8080 + FIRST * 0x11 + SECOND * 0x1100));
+    return pair_product<T>(pair << SHIFT & twice(0x8000 | 0x7F << SHIFT), twice(REBIAS));
 }
 
-__device__ inline unsigned widen_even(unsigned codes) { return widen_odd(codes << 8); }
+template <typename T = Element>
+__device__ inline unsigned widen_low(unsigned codes) {
+    return widen_codes<T, 0, 1>(codes);
+}
+
+template <typename T = Element>
+__device__ inline unsigned widen_high(unsigned codes) {
+    return widen_codes<T, 2, 3>(codes);
+}
+
+// Four codes of an upper and of a lower row, as the A operand of an mma.
+__device__ inline uint4 widen_rows(unsigned upper, unsigned lower) {
+    return {widen_low(upper), widen_low(lower), widen_high(upper), widen_high(lower)};
+}
+
+__device__ inline float from_e4m3(unsigned char code) {
+    int exponent = code >> 3 & 15, mantissa = code & 7;
+    float size = exponent == 0 ? mantissa / 512.0f : ((8 + mantissa) << exponent) / 1024.0f;
+    return code & 0x80 ? -size : size;
+}
 
 // The nearest code, the even one of two. Larger values and NaN get the largest.
 __device__ inline unsigned char to_e4m3(float value) {
@@ -27,4 +53,15 @@ __device__ inline unsigned char to_e4m3(float value) {
     // Adding 2^14 leaves the nearest multiple of 2^-9 in the lowest bits.
     unsigned code = size < 1.0f / 64 ? __float_as_uint(size + 16384.0f) : normal;
     return (code & 0x7F) | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+// The first value's code is the low byte. The hardware keeps NaN.
+__device__ inline unsigned short to_e4m3(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+    unsigned short codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(second), "f"(first));
+    return codes;
+#else
+    return to_e4m3(first) | to_e4m3(second) << 8;
+#endif
 }

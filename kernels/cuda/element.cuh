@@ -4,38 +4,57 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #ifdef FLOAT16
-#define ELEMENT "f16"
 using Element = __half;
-constexpr unsigned MANTISSA_BITS = 10, EXPONENT_BIAS = 15;
 
 __device__ inline float2 widen(unsigned pair) { return __half22float2(reinterpret_cast<__half2&>(pair)); }
 #else
-#define ELEMENT "bf16"
 using Element = __nv_bfloat16;
-constexpr unsigned MANTISSA_BITS = 7, EXPONENT_BIAS = 127;
 
 __device__ inline float2 widen(unsigned pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
 #endif
 
+template <typename T>
+constexpr bool IS_HALF = std::is_same_v<T, __half>;
+template <typename T>
+constexpr unsigned MANTISSA_BITS = IS_HALF<T> ? 10 : 7;
+template <typename T>
+constexpr unsigned EXPONENT_BIAS = IS_HALF<T> ? 15 : 127;
+
+template <typename T = Element>
 __device__ inline unsigned narrow(float first, float second) {
     unsigned pair;
-    asm("cvt.rn." ELEMENT "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    if constexpr (IS_HALF<T>) {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    } else {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    }
     return pair;
 }
 
 __device__ constexpr unsigned twice(unsigned bits) { return bits * 0x10001; }
 
-constexpr unsigned ONE = EXPONENT_BIAS << MANTISSA_BITS;
-
-// On pairs of elements. Before sm_90, this is all the arithmetic that bf16 has.
+// On pairs of 16-bit values. Before sm_90, this is all the arithmetic that bf16 has.
+template <typename T>
 __device__ inline unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
-    asm("fma.rn." ELEMENT "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    if constexpr (IS_HALF<T>) {
+        asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    } else {
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    }
     return a;
 }
 
-__device__ inline unsigned pair_sum(unsigned a, unsigned b) { return pair_fma(a, twice(ONE), b); }
-__device__ inline unsigned pair_product(unsigned a, unsigned b) { return pair_fma(a, b, twice(0x8000)); }
+__device__ inline unsigned pair_sum(unsigned a, unsigned b) {
+    return pair_fma<Element>(a, twice(EXPONENT_BIAS<Element> << MANTISSA_BITS<Element>), b);
+}
+
+template <typename T = Element>
+__device__ inline unsigned pair_product(unsigned a, unsigned b) {
+    return pair_fma<T>(a, b, twice(0x8000));
+}
 
 // Four values at an address that is aligned to their size.
 __device__ inline float4 load4(const float* from) { return *reinterpret_cast<const float4*>(from); }
@@ -50,6 +69,13 @@ __device__ inline void store4(float* to, float4 values) { *reinterpret_cast<floa
 
 __device__ inline void store4(Element* to, float4 values) {
     *reinterpret_cast<uint2*>(to) = {narrow(values.x, values.y), narrow(values.z, values.w)};
+}
+
+// Four values of a row from `at` on. With `places`, each goes to the column that it has there.
+__device__ inline void store4(Element* row, const int* places, int at, float4 values) {
+    if (!places) return store4(row + at, values);
+    int4 to = *reinterpret_cast<const int4*>(places + at);
+    row[to.x] = values.x, row[to.y] = values.y, row[to.z] = values.z, row[to.w] = values.w;
 }
 
 __device__ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
@@ -89,9 +115,17 @@ struct Norm {
 //   a: (row g, columns 2t, 2t + 1), the same of row g + 8, and then both 8 columns further on;
 //   b: (rows 2t, 2t + 1, column g), and the same 8 rows further on;
 //   sums: (row g, columns 2t, 2t + 1), and the same of row g + 8.
+template <typename T = Element>
 __device__ inline void multiply_add(float4& sums, uint4 a, unsigned b_first, unsigned b_second) {
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                 : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_first), "r"(b_second));
+#define MMA(type)                                                                                                   \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                     \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
+                 : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                           \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_first), "r"(b_second))
+    if constexpr (IS_HALF<T>) {
+        MMA("f16");
+    } else {
+        MMA("bf16");
+    }
+#undef MMA
 }

@@ -16,11 +16,13 @@ struct alignas(16) Task {
     int queries;
     // Where the entry for the sequence's first block is, or would be if its window had not left it behind.
     int table;
-    // The keys to attend to. For a merge, the partial results to combine.
+    // The keys to attend to.
     int start;
     int end;
-    // Where a part of a split context puts its result; -1 for a whole context.
-    int partial;
+    // The parts of a split context leave their results side by side. A whole context is one part.
+    unsigned short first_partial;
+    unsigned char part;
+    unsigned char parts;
 };
 
 // Some members of one expert, which one block multiplies. The device plans these itself.

@@ -1,73 +1,89 @@
-// Rotary position embeddings, with one block for each row. A head's first half pairs with its second.
+// Head norms, rotary embeddings and the cache write of the candidate `flash`. A head's first half pairs with its
+// second, and each of its HEAD / 8 lanes has 4 pairs.
 #pragma once
 
-#include "e4m3.cuh"
-#include "plan.cuh"
+#include "attention.cuh"
 #include "reduce.cuh"
 
-extern "C" __global__ void rotations(float* out, const float* frequencies, const Row* rows, int half) {
-    float* cosines = out + size_t(blockIdx.x) * 2 * half;
-    for (int pair = threadIdx.x; pair < half; pair += blockDim.x) {
-        // Rounded to f32 as the models were trained.
-        float angle = __fmul_rn(rows[blockIdx.x].position, frequencies[pair]);
-        // The hardware's sine is accurate only within one turn. 2 pi is taken off as the sum of two floats.
-        float turns = rintf(angle * 0.159154943f);
-        angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-        cosines[pair] = __cosf(angle);
-        cosines[half + pair] = __sinf(angle);
-    }
+// The type in which attention multiplies. The hardware widens FP8 to half, which holds all its values.
+template <typename Cached>
+using Operand = std::conditional_t<sizeof(Cached) == 1, __half, Element>;
+
+template <typename Cached>
+__device__ inline uint2 query_bits(float4 a) {
+    using T = Operand<Cached>;
+    auto held = [](float value) { return std::is_same_v<T, Element> ? value : fminf(fmaxf(value, -65504.0f), 65504.0f); };
+    return {narrow<T>(held(a.x), held(a.y)), narrow<T>(held(a.z), held(a.w))};
 }
 
-__device__ inline void store_codes(unsigned char* line, int dimension, float4 values) {
-    unsigned char* at = line + interleaved(dimension);
-    at[0] = to_e4m3(values.x), at[2] = to_e4m3(values.y), at[4] = to_e4m3(values.z), at[6] = to_e4m3(values.w);
-}
-
-// Norms and rotates the queries where they are, and puts keys, treated alike, and values into the cache. `lines` has
-// the cache line of each row's first key, or -1 for padding. A head has `head_lanes` lanes, a power of 2, of 4 pairs.
-extern "C" __global__ void __launch_bounds__(1024, 1)
-    rotate_and_cache(Element* qkv, void* cache, const float* rotations, const int* lines, Heads heads, int head_lanes,
-                     Norm query_norm, Norm key_norm, int fp8) {
-    int line = lines[blockIdx.x], half = heads.size / 2, all_heads = heads.query + 2 * heads.kv;
-    if (line < 0) return;
-    int pair = threadIdx.x % head_lanes * 4;
-    const float* cosines = rotations + size_t(blockIdx.x) * heads.size + pair;
-    for (int first_head = 0; first_head < all_heads; first_head += blockDim.x / head_lanes) {
-        int head = first_head + threadIdx.x / head_lanes;
-        bool exists = head < all_heads && pair < half, is_query = head < heads.query;
-        bool is_value = head >= heads.query + heads.kv;
-        Element* at = qkv + size_t(blockIdx.x) * heads.qkv_width() + head * heads.size + pair;
-        float4 first = {}, second = {};
-        if (exists) first = load4(at), second = load4(at + half);
-        if (query_norm.weight) {
-            float squares = sum_of_squares(first) + sum_of_squares(second);
-            for (int apart = head_lanes / 2; apart > 0; apart /= 2) {
-                squares += __shfl_xor_sync(ALL_LANES, squares, apart);
-            }
-            if (exists && !is_value) {
-                Norm norm = {is_query ? query_norm.weight : key_norm.weight,
-                             is_query ? query_norm.epsilon : key_norm.epsilon};
-                float factor = norm.factor(squares, heads.size);
-                first = first * factor * load4(norm.weight + pair);
-                second = second * factor * load4(norm.weight + half + pair);
-            }
-        }
-        if (!exists) continue;
-        if (!is_value) {
-            float4 cosine = load4(cosines), sine = load4(cosines + half);
-            float4 turned = first * cosine + second * sine * -1.0f;
-            second = second * cosine + first * sine;
-            first = turned;
-        }
-        int kv_head = head - heads.query - (is_value ? heads.kv : 0);
-        size_t cached = (size_t(line) + (2 * kv_head + is_value) * heads.block_size) * heads.size;
-        if (fp8 && !is_query) {
-            store_codes(static_cast<unsigned char*>(cache) + cached, pair, first);
-            store_codes(static_cast<unsigned char*>(cache) + cached, half + pair, second);
+template <typename Cached>
+__device__ inline void store_cached(const Attention& job, Cached* line, bool is_value, int dimension, float4 values) {
+    if constexpr (sizeof(Cached) == 2) {
+        store4(line + dimension, values);
+    } else {
+        values = values * __fdividef(1, is_value ? job.value_scale : job.key_scale);
+        unsigned short low = to_e4m3(values.x, values.y), high = to_e4m3(values.z, values.w);
+        if (is_value) {
+            Cached* at = line + value_place(dimension);
+            at[0] = low, at[2] = low >> 8, at[4] = high, at[6] = high >> 8;
         } else {
-            if (!is_query) at = static_cast<Element*>(cache) + cached + pair;
-            store4(at, first);
-            store4(at + half, second);
+            unsigned short* at = reinterpret_cast<unsigned short*>(line + key_place(dimension));
+            at[0] = low, at[2] = high;
         }
     }
+}
+
+// Whole warps call this, and lanes without a head pass -1. Keys and values go to the cache, and a query's dimensions to
+// `store_query`.
+template <typename Cached, int HEAD, typename StoreQuery>
+__device__ inline void rotate_head(const Attention& job, int row, int head, StoreQuery store_query) {
+    const Heads heads = job.heads;
+    int half = heads.size / 2, pair = threadIdx.x % (HEAD / 8) * 4;
+    bool exists = head >= 0 && pair < half, is_query = head < heads.query, is_value = head >= heads.query + heads.kv;
+    float4 first = {}, second = {}, cosine = {}, sine = {};
+    if (exists) {
+        const Element* at = job.qkv + size_t(row) * heads.qkv_width() + head * heads.size + pair;
+        first = load4(at), second = load4(at + half);
+    }
+    if (exists && !is_value) {
+        const float* cosines = job.rotations + size_t(row) * heads.size + pair;
+        cosine = load4(cosines), sine = load4(cosines + half);
+    }
+    if (job.query_norm.weight) {
+        float squares = across_lanes<HEAD / 8>(sum_of_squares(first) + sum_of_squares(second), Sum());
+        if (exists && !is_value) {
+            Norm norm = {is_query ? job.query_norm.weight : job.key_norm.weight,
+                         is_query ? job.query_norm.epsilon : job.key_norm.epsilon};
+            float factor = norm.factor(squares, heads.size);
+            first = first * factor * load4(norm.weight + pair);
+            second = second * factor * load4(norm.weight + half + pair);
+        }
+    }
+    if (!exists) return;
+    if (!is_value) {
+        float4 turned = first * cosine + second * sine * -1.0f;
+        second = second * cosine + first * sine;
+        first = turned;
+    }
+    if (is_query) {
+        // Neighbouring heads start with different halves, which fall into different banks of shared memory.
+        bool swaps = head % 2;
+        uint2 low = query_bits<Cached>(first), high = query_bits<Cached>(second);
+        store_query(swaps ? half + pair : pair, swaps ? high : low);
+        store_query(swaps ? pair : half + pair, swaps ? low : high);
+    } else {
+        Cached* line = static_cast<Cached*>(job.cache) + job.cache_offset(row, head);
+        store_cached(job, line, is_value, pair, first);
+        store_cached(job, line, is_value, half + pair, second);
+    }
+}
+
+// Block x has a row, and block y some of its heads. Queries stay where they are, as operands.
+template <typename Cached, int HEAD>
+__device__ inline void rotate_rows(const Attention& job) {
+    int row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / (HEAD / 8);
+    if (job.lines[row] < 0) return;
+    Element* query = job.qkv + size_t(row) * job.heads.qkv_width() + head * job.heads.size;
+    auto store_query = [&](int dimension, uint2 bits) { *reinterpret_cast<uint2*>(query + dimension) = bits; };
+    rotate_head<Cached, HEAD>(job, row, head < job.heads.query + 2 * job.heads.kv ? head : -1, store_query);
 }

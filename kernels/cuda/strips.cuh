@@ -2,53 +2,14 @@
 //
 // A strip is 32 outputs, and a unit is 32 inputs of a strip: two tiles of 16 rows for mma's A operand. The lanes with
 // g = lane / 4 have outputs 4g to 4g + 3, as the upper and the lower row of the first tile and then of the second.
-// A quantised strip holds its units, in the order in which lanes read them, and then a record of scales for each group
-// of inputs. src/cuda/packing.rs writes that layout.
+// An INT4 strip holds its units, in the order in which lanes read them, and then a record of scales for each group of
+// inputs. src/cuda/packing.rs writes that layout. The other widths are read by rows, as matrix.cuh has them.
 #pragma once
 
 #include "e4m3.cuh"
+#include "matrix.cuh"
+#include "reduce.cuh"
 #include "tile.cuh"
-
-constexpr int STRIP = 32, UNIT = 32;
-
-// Mirrors the record in src/cuda/weights.rs.
-struct Weights {
-    const char* data;
-    // The input of each column; null if they are in order.
-    const int* order;
-    int outputs;
-    // Where the outputs start in a row of the result.
-    int first_output;
-    int strip_bytes;
-    int record_bytes;
-    int group_units;
-    int inputs;
-};
-
-__device__ inline unsigned lane() { return threadIdx.x % 32; }
-
-template <int UNIT_BYTES, int MAX_RECORD_BYTES>
-struct PackedStrip {
-    static constexpr int CODES_BYTES = UNIT_BYTES, SLOT_BYTES = UNIT_BYTES + MAX_RECORD_BYTES;
-    const char *next_unit, *next_record;
-
-    __device__ void seek(const Weights& weights, int first_output, int unit) {
-        const char* start = weights.data + size_t(first_output / STRIP) * weights.strip_bytes + lane() * 16;
-        next_unit = start + unit * UNIT_BYTES;
-        next_record = start + weights.inputs / UNIT * UNIT_BYTES + unit / weights.group_units * weights.record_bytes;
-    }
-
-    __device__ void fetch(const Weights&, unsigned slot) {
-#pragma unroll
-        for (int at = 0; at < UNIT_BYTES; at += 512) copy_chunk(slot + at + lane() * 16, next_unit + at);
-        next_unit += UNIT_BYTES;
-    }
-
-    __device__ void fetch_record(const Weights& weights, unsigned slot) {
-        if (lane() * 16 < weights.record_bytes) copy_chunk(slot + UNIT_BYTES + lane() * 16, next_record);
-        next_record += weights.record_bytes;
-    }
-};
 
 // A unit as 16-bit operands: each tile in two halves of 16 inputs.
 struct Operands {
@@ -65,7 +26,7 @@ struct Operands {
     }
 };
 
-// 16-bit weights stay [outputs][inputs].
+// Row 8r + g of a slot is output 4g + r, here and for FP8.
 struct Floats : Operands {
     static constexpr int SLOT_BYTES = STRIP * UNIT * sizeof(Element);
     static constexpr bool SCALES_SUMS = false;
@@ -101,11 +62,29 @@ struct Floats : Operands {
 
 // A lane's word is one operand: nibbles i and 4 + i are its register i. A record has the outputs' scales as elements,
 // and then, unless all are 8, their zeros as nibbles.
-struct Int4 : PackedStrip<512, 80>, Operands {
+struct Int4 : Operands {
+    static constexpr int CODES_BYTES = 512, SLOT_BYTES = CODES_BYTES + 80;
     static constexpr bool SCALES_SUMS = false;
     // The element whose lowest bit counts 1. With a nibble in its mantissa it is that much larger.
-    static constexpr unsigned BASE = (EXPONENT_BIAS + MANTISSA_BITS) << MANTISSA_BITS;
+    static constexpr unsigned BASE = (EXPONENT_BIAS<Element> + MANTISSA_BITS<Element>) << MANTISSA_BITS<Element>;
+    const char *next_unit, *next_record;
     unsigned scales[4], offsets[4];
+
+    __device__ void seek(const Weights& weights, int first_output, int unit) {
+        const char* start = weights.data + size_t(first_output / STRIP) * weights.strip_bytes + lane() * 16;
+        next_unit = start + unit * CODES_BYTES;
+        next_record = start + weights.inputs / UNIT * CODES_BYTES + unit / weights.group_units * weights.record_bytes;
+    }
+
+    __device__ void fetch(const Weights&, unsigned slot) {
+        copy_chunk(slot + lane() * 16, next_unit);
+        next_unit += CODES_BYTES;
+    }
+
+    __device__ void fetch_record(const Weights& weights, unsigned slot) {
+        if (lane() * 16 < weights.record_bytes) copy_chunk(slot + CODES_BYTES + lane() * 16, next_record);
+        next_record += weights.record_bytes;
+    }
 
     __device__ void read_record(const Weights& weights, unsigned slot) {
         uint2 pairs = read_shared<uint2>(slot + CODES_BYTES + lane() / 4 * 8);
@@ -137,31 +116,51 @@ struct Int4 : PackedStrip<512, 80>, Operands {
     }
 };
 
-// A lane's 16 bytes of a tile are the operand of the FP8 mma. A record has the outputs' scales as floats. None is 0,
-// since sums are kept in units of the current group's scale.
-struct Fp8 : PackedStrip<1024, 128> {
+// A record has the outputs' scales as floats. None is 0, since sums are kept in units of the current group's scale.
+struct Fp8 {
+    static constexpr int CODES_BYTES = STRIP * UNIT, SLOT_BYTES = CODES_BYTES + STRIP * sizeof(float);
     static constexpr bool SCALES_SUMS = true;
+    const char* next_unit;
+    const float* next_record;
     float4 scales = {};
+
+    __device__ void seek(const Weights& weights, int first_output, int unit) {
+        int output = first_output + lane() / 2 % 8 * 4 + lane() / 16;
+        next_unit = weights.data + size_t(output) * weights.inputs + unit * UNIT + lane() % 2 * 16;
+        next_record = weights.scale(first_output + lane() * 4, unit * UNIT);
+    }
+
+    __device__ void fetch(const Weights& weights, unsigned slot) {
+        unsigned to = Tile<UNIT>{slot}.chunk(lane() / 2, lane() % 2);
+        copy_chunk(to, next_unit);
+        copy_chunk(to + 16 * UNIT, next_unit + 2 * weights.inputs);
+        next_unit += UNIT;
+    }
+
+    __device__ void fetch_record(const Weights& weights, unsigned slot) {
+        if (lane() < STRIP / 4) copy_chunk(slot + CODES_BYTES + lane() * 16, next_record);
+        next_record += weights.padded_outputs();
+    }
 
     __device__ void read_record(const Weights&, unsigned slot) {
         scales = read_shared<float4>(slot + CODES_BYTES + lane() / 4 * 16);
     }
-
-    static __device__ uint4 codes(unsigned slot, int tile) {
-        return read_shared<uint4>(slot + 512 * tile + lane() * 16);
-    }
 };
 
+// Lane 4g + t takes inputs 8t to 8t + 7, of the weights and of the tokens alike.
 struct Fp8Widened : Fp8, Operands {
+    static __device__ uint4 read_tokens(Tile<2 * UNIT> tokens) {
+        return read_shared<uint4>(tokens.chunk(lane() / 4, lane() % 4));
+    }
+
     __device__ void read(unsigned slot) {
-        auto operand = [](unsigned upper, unsigned lower) {
-            return uint4{widen_even(upper), widen_even(lower), widen_odd(upper), widen_odd(lower)};
-        };
+        unsigned own = Tile<UNIT>{slot}.chunk(lane() / 4, lane() / 2 % 2) + lane() % 2 * 8;
 #pragma unroll
         for (int tile = 0; tile < 2; tile++) {
-            uint4 words = codes(slot, tile);
-            tiles[tile][0] = operand(words.x, words.y);
-            tiles[tile][1] = operand(words.z, words.w);
+            uint2 upper = read_shared<uint2>(own + 16 * tile * UNIT);
+            uint2 lower = read_shared<uint2>(own + (16 * tile + 8) * UNIT);
+            tiles[tile][0] = widen_rows(upper.x, lower.x);
+            tiles[tile][1] = widen_rows(upper.y, lower.y);
         }
     }
 };

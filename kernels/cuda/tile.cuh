@@ -77,6 +77,11 @@ __device__ inline T read_shared(unsigned address) {
     return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
+template <typename T>
+__device__ inline void write_shared(unsigned address, T value) {
+    *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
 // Afterwards every thread sees all that the block has asked for, and is done with what it read before.
 __device__ inline void await_tiles() {
     asm volatile("cp.async.wait_all;" ::: "memory");

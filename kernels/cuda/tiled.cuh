@@ -3,19 +3,22 @@
 // A warp multiplies two strips with GROUPS groups of 8 tokens, over a range of inputs. The strips are neighbours, or
 // the same outputs of a gate and of its up projection. A block's warps lie along the outputs (x), the tokens (y) and
 // the inputs (z), and share what they have in common through four stages of shared memory, each one unit deep. Blocks
-// lie along the tokens (x), the outputs (y) and the inputs (z). src/cuda/tiling.rs chooses all those numbers.
-// Sums over several warps or blocks are added in a fixed order.
+// lie along the tokens (x), the outputs (y) and the inputs (z). src/cuda/matmul/tiling.rs chooses those numbers.
+// Sums over several warps or blocks are added in a fixed order. The first stages of one matrix's weights are asked for
+// before the wait for its inputs.
 #pragma once
 
+#include "dependent.cuh"
 #include "plan.cuh"
 #include "reduce.cuh"
 #include "strips.cuh"
 
 constexpr int STAGES = 4;
 
-// Mirrors the record in src/cuda/tiled.rs.
+// Mirrors the record in src/cuda/matmul/tiled.rs.
 struct Job {
     Weights weights;
+    Output out;
     // With experts, block x makes a visit, and its tokens are members. Member m has row m of the result.
     const Weights* experts;
     const Visit* visits;
@@ -23,18 +26,13 @@ struct Job {
     const char* input;
     // One for each row of FP8 inputs.
     const float* input_scales;
-    void* out;
-    const float* bias;
     // Where blocks along the inputs leave their sums, and count themselves. The counts end at 0 again.
     float4* partials;
     unsigned* arrivals;
-    Activation activation;
     int tokens;
     int members_per_input;
-    int out_width;
     int warp_units;
-    int gated;
-    int logits;
+    int padding;
 };
 
 // What falls to a warp.
@@ -114,8 +112,9 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     // The steps at which the next group starts, for fetching and for multiplying. A warp may start within a group.
     int to_fetch = 0, to_read = 0, second_group = weights.group_units - first_unit % weights.group_units;
     auto group_after = [&](int step) { return step == 0 ? second_group : step + weights.group_units; };
-    auto fetch = [&](int step) {
-        unsigned stage = unsigned(step) % STAGES * stage_bytes;
+    auto stage_of = [&](int step) { return unsigned(step) % STAGES * stage_bytes; };
+    auto fetch_weights = [&](int step) {
+        unsigned stage = stage_of(step);
         auto for_fetched = [&](auto action) {
             if (fetched & 1) action(strips[0], slots + stage);
             if (fetched & 2) action(strips[1], slots + stage + Strip::SLOT_BYTES);
@@ -125,10 +124,12 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
             for_fetched([&](Strip& strip, unsigned slot) { strip.fetch_record(weights, slot); });
             to_fetch = group_after(step);
         }
+    };
+    auto fetch_tokens = [&](int step) {
 #pragma unroll
         for (int copy = 0; copy < COPIES; copy++) {
             if (lengths[copy] < 0) break;
-            copy_chunk(targets[copy] + stage, sources[copy], step < lengths[copy]);
+            copy_chunk(targets[copy] + stage_of(step), sources[copy], step < lengths[copy]);
             if (step + 1 < lengths[copy]) sources[copy] += UNIT * INPUT_BYTES;
         }
     };
@@ -144,14 +145,21 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
         }
     };
 
+#pragma unroll 1
+    for (int step = 0; step < min(STAGES - 1, units); step++) fetch_weights(step);
+    if (!job.experts) begin_long_kernel();
+
     int own_steps = share.has_work() ? units : 0;
 #pragma unroll 1
     for (int step = 1 - STAGES; step < job.warp_units; step++) {
         if (step >= 0) await_stages<STAGES - 2>();
-        if (step + STAGES - 1 < units) fetch(step + STAGES - 1);
+        if (step + STAGES - 1 < units) {
+            if (step >= 0) fetch_weights(step + STAGES - 1);
+            fetch_tokens(step + STAGES - 1);
+        }
         end_stage();
         if (step < 0 || step >= own_steps) continue;
-        unsigned stage = unsigned(step) % STAGES * stage_bytes, slot = slots + stage;
+        unsigned stage = stage_of(step), slot = slots + stage;
         if (step == to_read) {
             start_group(0, slot);
             start_group(1, slot + Strip::SLOT_BYTES);
@@ -260,15 +268,13 @@ __device__ inline void store_some(Out* to, float4 values, int count) {
 
 template <int GROUPS>
 __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Share& share) {
+    const Output& out = job.out;
     Meeting<GROUPS> meeting(job);
     if (gridDim.z > 1 && !meeting.arrives_last(sums, share.tokens)) return;
     float4 biases[2];
 #pragma unroll
     for (int strip = 0; strip < 2; strip++) {
-        auto bias = [&](int row) {
-            int output = share.first_outputs[strip] + lane() / 4 * 4 + row;
-            return job.bias && output < share.weights.outputs ? job.bias[share.weights.first_output + output] : 0;
-        };
+        auto bias = [&](int row) { return out.bias_of(share.weights, share.first_outputs[strip] + lane() / 4 * 4 + row); };
         biases[strip] = {bias(0), bias(1), bias(2), bias(3)};
     }
     // Each turn takes the first group and moves the others up, so that one copy of this code serves them all.
@@ -287,15 +293,17 @@ __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Shar
                 float4 a = sums.of[0][strip][0], b = sums.of[0][strip][1];
                 values[strip] = (odd ? float4{a.y, a.w, b.y, b.w} : float4{a.x, a.z, b.x, b.z}) * scale + biases[strip];
             }
-            if (job.gated) values[0] = job.activation(values[0]) * values[1];
+            if (out.gated) values[0] = out.activation(values[0]) * values[1];
 #pragma unroll
             for (int strip = 0; strip < 2; strip++) {
                 int output = share.first_outputs[strip] + lane() / 4 * 4, count = share.outputs - output;
-                size_t at = size_t(member) * job.out_width + share.weights.first_output + output;
-                if (job.logits) {
-                    store_some(static_cast<float*>(job.out) + at, values[strip], count);
+                size_t row = size_t(member) * out.width, at = row + share.weights.first_output + output;
+                if (out.logits) {
+                    store_some(static_cast<float*>(out.data) + at, values[strip], count);
+                } else if (out.places) {
+                    if (count > 0) store4(static_cast<Element*>(out.data) + row, out.places, output, values[strip]);
                 } else {
-                    store_some(static_cast<Element*>(job.out) + at, values[strip], count);
+                    store_some(static_cast<Element*>(out.data) + at, values[strip], count);
                 }
             }
         }
@@ -312,15 +320,16 @@ __device__ inline void multiply_tiled(const Job& job) {
     Visit visit = {0, first_token, job.tokens - first_token};
     Share share = {job.weights};
     if (job.experts) {
+        begin_long_kernel();
         visit = job.visits[blockIdx.x];
         if (visit.count == 0) return;
         share.weights = job.experts[visit.expert];
     }
-    share.outputs = job.gated ? share.weights.outputs / 2 : share.weights.outputs;
-    int warp_outputs = job.gated ? STRIP : 2 * STRIP, block_start = blockIdx.y * (blockDim.x / 32) * warp_outputs;
+    share.outputs = job.out.outputs_of(share.weights);
+    int warp_outputs = job.out.gated ? STRIP : 2 * STRIP, block_start = blockIdx.y * (blockDim.x / 32) * warp_outputs;
     if (block_start >= share.outputs) return;
     share.first_outputs[0] = block_start + threadIdx.x / 32 * warp_outputs;
-    share.first_outputs[1] = share.first_outputs[0] + (job.gated ? share.outputs : STRIP);
+    share.first_outputs[1] = share.first_outputs[0] + (job.out.gated ? share.outputs : STRIP);
     share.first_token = visit.first + threadIdx.y * TOKENS;
     share.tokens = min(TOKENS, visit.count - int(threadIdx.y) * TOKENS);
     share.members = job.members;
@@ -331,7 +340,7 @@ __device__ inline void multiply_tiled(const Job& job) {
     if (share.has_work() && threadIdx.z == 0) store_sums(sums, job, share);
 }
 
-// The most warps are as in src/cuda/tiling.rs.
+// The most warps are as in src/cuda/matmul/tiling.rs.
 #define TILED_FOR(name, Strip, TOKENS, WARPS)                                                                       \
     extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) name##_##TOKENS(const Job job) {                    \
         multiply_tiled<Strip, TOKENS / 8>(job);                                                                     \

@@ -23,6 +23,12 @@ pub trait Gpu: Send + Sync {
 
     fn name(&self) -> &str;
 
+    /// What decides which candidates work and how fast: the model, its size, the driver and cuBLASLt.
+    fn identity(&self) -> &str;
+
+    /// Makes the host sleep while it waits for the GPU, where it would spin.
+    fn sleep_in_waits(&self) -> Result<()>;
+
     fn memory(&self) -> Result<GpuMemory>;
 
     /// `None` where NVIDIA's management library is missing.

@@ -145,7 +145,9 @@ impl Loader<'_> {
             (weight, _) => (name, weight),
         };
         let biases = biases.iter().map(|bias| read_vector(&**bias)).collect::<Result<Vec<_>>>()?;
-        let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)?.to_device(self.kernels.device()));
+        let bias = (!biases.is_empty()).then(|| {
+            Tensor::cat(&biases, 0)?.to_dtype(self.kernels.activation_dtype())?.to_device(self.kernels.device())
+        });
         Ok((stack(parts.into_iter().map(convert).collect()), bias.transpose()?))
     }
 }

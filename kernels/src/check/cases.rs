@@ -30,7 +30,7 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
     // `extra` is how many more outputs the matrix has.
     let operands = |kernels: &dyn Kernels, extra: usize, with_bias: bool| {
         let parts = kernels.load_matrices(&[Source::Floats(&random(outputs + extra, inputs, 2)?)])?;
-        let bias = upload(kernels, &random(1, outputs + extra, 3)?.flatten_all()?, DType::F32)?;
+        let bias = upload(kernels, &random(1, outputs + extra, 3)?.flatten_all()?, kernels.activation_dtype())?;
         let linear = Linear { parts, bias: with_bias.then_some(bias) };
         Ok::<_, candle_core::Error>((upload(kernels, &input, kernels.activation_dtype())?, linear))
     };
@@ -42,7 +42,7 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
     })?;
     for with_bias in [false, true] {
         let case = (case, if with_bias { "bias" } else { "no bias" });
-        // After cuBLAS, the product is rounded before a bias is added or the gate applied.
+        // After cuBLASLt, the product is rounded before the gate is applied.
         pair.compare("matmul", case, 3.0 * rounding, |kernels| {
             let (input, linear) = operands(kernels, 0, with_bias)?;
             let out = poisoned(kernels, input.dtype(), rows, outputs)?;

@@ -1,5 +1,5 @@
 //! Kernels that only some models use are checked when a model first asks for them.
-#![cfg_attr(not(feature = "cuda"), allow(dead_code))]
+#![allow(dead_code)]
 
 use std::cell::{Cell, RefCell};
 

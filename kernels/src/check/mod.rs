@@ -16,8 +16,6 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use self::first_use::checking;
-#[cfg(feature = "cuda")]
-pub(crate) use self::first_use::{Extra, FirstUse};
 pub use self::speed::{Bound, Decode, Speed, Timing, time};
 use crate::{Heads, Isa, Kernels, Processor, Setup};
 

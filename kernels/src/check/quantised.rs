@@ -92,7 +92,7 @@ fn multiply(side: Side, input: &Tensor, parts: &[Storage], outputs: usize, endin
         Ending::Bias => (outputs, dtype, outputs),
         Ending::Gate(_) => (2 * outputs, dtype, outputs),
     };
-    let bias = upload(kernels, &random(1, all_outputs, 3)?.flatten_all()?, DType::F32)?;
+    let bias = upload(kernels, &random(1, all_outputs, 3)?.flatten_all()?, dtype)?;
     let bias = (!matches!(ending, Ending::Logits)).then_some(bias);
     let linear = Linear { bias, ..linear(side, parts, (all_outputs, inputs), 2)? };
     let (input, out) = (upload(kernels, input, dtype)?, poisoned(kernels, out_dtype, rows, outputs)?);

@@ -1,40 +1,37 @@
 //! One GPU, with the one stream that all work goes through.
 
-use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use candle_core::cuda_backend::cudarc::cublas::{self, CudaBlas};
 use candle_core::cuda_backend::cudarc::driver::sys::{CUdevice_attribute, CUresult};
-use candle_core::cuda_backend::cudarc::driver::{self, CudaContext, CudaModule, CudaStream, DriverError};
-use candle_core::cuda_backend::cudarc::nvrtc::Ptx;
+use candle_core::cuda_backend::cudarc::driver::{self, CudaContext, CudaStream, DriverError};
 use candle_core::cuda_backend::{CudaDevice, WrapErr};
-use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::GpuSensors;
 
-use super::CudaKernels;
-use super::launch::{Address, address};
+use super::cublaslt::CublasLt;
+use super::launch::{Address, Kernel, address};
+use super::modules::Modules;
+use super::profile::Profile;
+use super::{CudaKernels, driver_version};
 use crate::{Gpu, GpuMemory, Kernels, Setup};
-
-/// What NVIDIA recommends for Hopper. With memory of its own, cuBLAS allocates none during a step.
-const CUBLAS_WORKSPACE_BYTES: usize = 32 << 20;
-
-/// As `cuda/modules` lists them.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Module {
-    Common,
-    Tiled,
-    Fp8Cores,
-}
 
 pub struct CudaGpu {
     pub device: Device,
     pub stream: Arc<CudaStream>,
-    pub blas: Arc<CudaBlas>,
+    pub cublaslt: CublasLt,
+    /// As in `sm_90`.
+    pub architecture: u32,
     pub multiprocessors: usize,
-    pub has_fp8_cores: bool,
+    /// The most that a block can have.
+    pub shared_bytes: usize,
+    /// Whether a kernel may start while its predecessor runs, where it was compiled for that.
+    pub launches_dependents: bool,
     name: String,
-    modules: Mutex<HashMap<(Module, DType), Arc<CudaModule>>>,
-    _cublas_workspace: Tensor,
+    identity: String,
+    modules: Mutex<Modules>,
+    profile: Option<Mutex<Profile>>,
+    skips_launches: AtomicBool,
 }
 
 pub fn open(ordinal: usize) -> Result<Option<Arc<dyn Gpu>>> {
@@ -50,32 +47,39 @@ pub fn open(ordinal: usize) -> Result<Option<Arc<dyn Gpu>>> {
 
 impl CudaGpu {
     fn new(ordinal: usize) -> Result<Self> {
+        // First, since cuBLAS fails without a reason on an old driver.
+        let driver = driver_version::check()?;
         let cuda = CudaDevice::new_with_stream(ordinal)?;
         // SAFETY: there is one stream, which orders all use of memory. The events would break graph capture.
         unsafe { cuda.disable_event_tracking() };
-        let (stream, blas, device) = (cuda.cuda_stream(), cuda.cublas_handle(), Device::Cuda(cuda));
+        let stream = cuda.cuda_stream();
+        let device = Device::Cuda(cuda);
         let context = stream.context();
-        let (name, (major, minor)) = (context.name().w()?, context.compute_capability().w()?);
+        let name = context.name().w()?;
+        let (major, minor) = context.compute_capability().w()?;
         if major < 8 {
             bail!("{name} has compute capability {major}.{minor}; the kernels need 8.0 (Ampere) or later");
         }
-        let multiprocessors = context.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()?;
-
-        let workspace = uninitialised(&device, DType::U32, &[CUBLAS_WORKSPACE_BYTES / 4])?;
-        let start = address(&workspace, DType::U32, workspace.dims())?;
-        // SAFETY: the workspace lives as long as the handle is used.
-        unsafe { cublas::sys::cublasSetWorkspace_v2(*blas.handle(), start as _, CUBLAS_WORKSPACE_BYTES) }
-            .result()
-            .w()?;
+        let architecture = (10 * major + minor) as u32;
+        let attribute = |attribute| context.attribute(attribute).map(|value| value as usize).w();
+        let multiprocessors = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let library = CublasLt::version();
         Ok(Self {
+            cublaslt: CublasLt::new(&device)?,
+            architecture,
+            multiprocessors,
+            shared_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            launches_dependents: std::env::var_os("PACELINE_DEPENDENT_LAUNCH").is_none_or(|value| value != "0"),
+            identity: format!(
+                "{name}, sm_{architecture}, {multiprocessors} multiprocessors, driver for CUDA {driver}, \
+                 cuBLASLt {library}"
+            ),
+            name,
+            modules: Mutex::new(Modules::new(context, architecture)),
+            profile: Profile::from_environment(&stream)?.map(Mutex::new),
+            skips_launches: AtomicBool::new(false),
             device,
             stream,
-            blas,
-            multiprocessors: multiprocessors as usize,
-            has_fp8_cores: (major, minor) >= (8, 9),
-            name,
-            modules: Mutex::default(),
-            _cublas_workspace: workspace,
         })
     }
 
@@ -92,37 +96,36 @@ impl CudaGpu {
         unsafe { driver::result::memcpy_dtod_async(to, source, bytes, self.bound_stream()?) }.w()
     }
 
-    pub fn module(&self, module: Module, dtype: DType) -> Result<Arc<CudaModule>> {
-        macro_rules! both_types {
-            ($name:literal) => {
-                [
-                    include_str!(concat!(env!("OUT_DIR"), "/", $name, "_bf16.ptx")),
-                    include_str!(concat!(env!("OUT_DIR"), "/", $name, "_f16.ptx")),
-                ]
-            };
+    /// `module` is a line of `cuda/modules`.
+    pub fn kernel(&self, module: &'static str, dtype: DType, name: &str) -> Result<Kernel<'_>> {
+        let function = self.modules.lock().unwrap_or_else(PoisonError::into_inner).function(module, dtype, name)?;
+        Ok(Kernel::new(self, function))
+    }
+
+    /// Every kernel and library call is queued through this.
+    pub fn queue(&self, name: &str, launch: impl FnOnce(driver::sys::CUstream) -> Result<()>) -> Result<()> {
+        if self.skips_launches.load(Ordering::Relaxed) {
+            return Ok(());
         }
-        let (key, mut modules) = ((module, dtype), self.modules.lock().unwrap_or_else(PoisonError::into_inner));
-        if let Some(module) = modules.get(&key) {
-            return Ok(Arc::clone(module));
-        }
-        let [bf16, f16] = match module {
-            Module::Common => both_types!("common"),
-            Module::Tiled => both_types!("tiled"),
-            Module::Fp8Cores => both_types!("fp8_cores"),
-        };
-        let ptx = match dtype {
-            DType::BF16 => bf16,
-            DType::F16 => f16,
-            _ => bail!("a GPU runs bfloat16 and float16; choose one with --dtype, or use --device cpu"),
-        };
-        let module = self.stream.context().load_module(Ptx::from_src(ptx)).map_err(|error| match error.0 {
-            CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
-                Error::msg("the NVIDIA driver is older than the CUDA toolkit of this build; update the driver")
-            }
-            _ => Error::msg(format!("the driver cannot load the kernels: {error}")),
-        })?;
-        modules.insert(key, Arc::clone(&module));
-        Ok(module)
+        launch(self.bound_stream()?)?;
+        self.with_profile(|profile| profile.launched(name))
+    }
+
+    /// Loads the kernels and finds the algorithms that `pass` needs, and launches none.
+    pub fn dry_run(&self, pass: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.skips_launches.store(true, Ordering::Relaxed);
+        let outcome = pass();
+        self.skips_launches.store(false, Ordering::Relaxed);
+        outcome
+    }
+
+    pub fn is_profiled(&self) -> bool {
+        self.profile.is_some()
+    }
+
+    pub fn with_profile(&self, action: impl FnOnce(&mut Profile) -> Result<()>) -> Result<()> {
+        let Some(profile) = &self.profile else { return Ok(()) };
+        action(&mut profile.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -139,6 +142,14 @@ impl Gpu for CudaGpu {
 
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    fn sleep_in_waits(&self) -> Result<()> {
+        self.stream.context().set_blocking_synchronize().w()
     }
 
     fn memory(&self) -> Result<GpuMemory> {

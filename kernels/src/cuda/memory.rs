@@ -30,6 +30,11 @@ impl Buffer {
         Ok(buffer)
     }
 
+    /// For kernels that count their blocks, and leave the counts at 0 again.
+    pub fn counters(gpu: &CudaGpu, count: usize) -> Result<Self> {
+        Self::holding(gpu, &vec![0u32; count])
+    }
+
     pub fn write<T: Pod>(&self, gpu: &CudaGpu, offset: usize, values: &[T]) -> Result<()> {
         let [_, to] = self.parts([offset, size_of_val(values)], 1)?;
         // SAFETY: the buffer has room, and the driver has read pageable memory by the time the call returns.

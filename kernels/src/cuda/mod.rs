@@ -1,19 +1,25 @@
 //! The kernels on an NVIDIA GPU. candle owns the device and the tensors; the kernels' source is in `cuda/`.
 
 mod attention;
+mod candidate;
+mod cublaslt;
 mod device;
+mod driver_version;
 mod experts;
+mod inputs;
 mod launch;
 mod matmul;
 mod memory;
+mod modules;
 mod offload;
 mod packing;
 mod plan;
+mod profile;
+mod rowwise;
 mod sample;
+mod scales;
 mod sensors;
 mod staging;
-mod tiled;
-mod tiling;
 mod weights;
 
 use std::cell::{Cell, RefCell};
@@ -27,26 +33,27 @@ use candle_core::cuda_backend::cudarc::driver::sys::{CUgraphInstantiate_flags, C
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
-use self::attention::Attender;
+use self::attention::{Attender, Tensors};
+use self::candidate::Context;
 pub use self::device::open;
-use self::device::{CudaGpu, Module, uninitialised};
+use self::device::{CudaGpu, uninitialised};
 use self::experts::Mixer;
-use self::launch::{Address, Argument, Kernel, address, arguments};
-use self::matmul::Matmul;
+use self::inputs::ROW_MULTIPLE;
+use self::launch::{Address, Argument, address, arguments};
+use self::matmul::{Matmul, Projection};
+use self::memory::Scratch;
 use self::offload::Offload;
 use self::plan::{Form, Planner};
+use self::profile::Profile;
+use self::rowwise::row_threads;
 use self::sample::Sampler;
 use self::staging::Staging;
 use self::weights::{Kind, Stored};
-use crate::check::{Extra, FirstUse};
 use crate::matrix::Opaque;
 use crate::{
-    Activation, Attention, Batch, Choice, Chosen, Experts, HostCache, Kernels, KvCache, Linear, Matrix, Mixture, Norm,
-    Processor, Setup, Source,
+    Activation, AddNorm, Attention, Backends, Batch, Choice, Chosen, Experts, HostCache, Kernels, KvCache, Linear,
+    Matrix, Mixture, Mlp, Norm, Setup, Shape, Source,
 };
-
-/// What the norm kernel's 1,024 threads keep in registers.
-const MAX_NORM_WIDTH: usize = 16384;
 
 pub struct CudaKernels {
     graphs: RefCell<HashMap<Form, Graph>>,
@@ -54,17 +61,11 @@ pub struct CudaKernels {
     plan: RefCell<Staging>,
     /// Of the batch whose pass is being queued.
     form: Cell<Option<Form>>,
-    embed: Kernel,
-    embed_fp8: Kernel,
-    rotations: Kernel,
-    add_norm: Kernel,
-    gather_rows: Kernel,
-    matmul: Matmul,
+    input_room: Scratch,
     mixer: Mixer,
-    attention: Attender,
+    attender: Attender,
     sampler: RefCell<Sampler>,
-    first_use: FirstUse,
-    gpu: Arc<CudaGpu>,
+    context: Context,
 }
 
 struct Graph(CudaGraph);
@@ -74,30 +75,40 @@ unsafe impl Send for Graph {}
 
 impl CudaKernels {
     fn new(gpu: Arc<CudaGpu>, setup: Setup) -> Result<Self> {
-        let (module, planner) =
-            (gpu.module(Module::Common, setup.dtype)?, Planner { setup, multiprocessors: gpu.multiprocessors });
-        let load = |name| Kernel::load(&gpu, &module, name);
+        modules::expect_16_bits(setup.dtype)?;
+        let planner = Planner { setup, multiprocessors: gpu.multiprocessors };
+        let context = Context::new(gpu, setup)?;
         Ok(Self {
             graphs: RefCell::default(),
             planner,
-            plan: RefCell::new(Staging::new(&gpu, planner.max_words())?),
+            plan: RefCell::new(Staging::new(&context.gpu, planner.max_words())?),
             form: Cell::new(None),
-            embed: load("embed")?,
-            embed_fp8: load("embed_fp8")?,
-            rotations: load("rotations")?,
-            add_norm: load("add_norm")?,
-            gather_rows: load("gather_rows")?,
-            matmul: Matmul::new(&gpu, &setup)?,
-            mixer: Mixer::new(&gpu, setup)?,
-            attention: Attender::new(&gpu, &planner)?,
-            sampler: RefCell::new(Sampler::new(&gpu, &setup)?),
-            first_use: FirstUse::new(Processor::Gpu(gpu.clone()), setup),
-            gpu,
+            input_room: Scratch::default(),
+            mixer: Mixer::new(&context)?,
+            attender: Attender::new(&context, &planner)?,
+            sampler: RefCell::new(Sampler::new(&context)?),
+            context,
         })
     }
 
     fn cache_dtype(&self) -> DType {
-        if self.planner.setup.fp8_cache { DType::U8 } else { self.planner.setup.dtype }
+        if self.context.setup.fp8_cache { DType::U8 } else { self.context.setup.dtype }
+    }
+
+    fn plan(&self, batch: &Batch, as_if_split: bool) -> Result<(Form, Vec<u32>)> {
+        Ok(self.planner.plan(batch, Attender::resident_blocks(&self.context, batch.rows())?, as_if_split))
+    }
+
+    fn capture(&self, form: Form, pass: &dyn Fn() -> Result<()>) -> Result<Graph> {
+        let gpu = &self.context.gpu;
+        // Loading a module may wait for the device, which a capture forbids.
+        gpu.dry_run(|| self.queue(form, pass))?;
+        gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
+        let queued = self.queue(form, pass);
+        let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
+        let graph = queued.and(graph.w())?.ok_or_else(|| Error::msg("the driver captured no graph"))?;
+        graph.upload().w()?;
+        Ok(Graph(graph))
     }
 
     fn queue(&self, form: Form, pass: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -114,61 +125,48 @@ impl CudaKernels {
     }
 }
 
-fn expect_aligned_rows(width: usize) -> Result<()> {
-    if !width.is_multiple_of(8) {
-        bail!("a layer is {width} wide; on a GPU, widths must be multiples of 8");
-    }
-    Ok(())
-}
-
-/// For a kernel whose threads move 4 values of a row at a time.
-fn row_threads(width: usize) -> Result<usize> {
-    expect_aligned_rows(width)?;
-    Ok((width / 4).min(1024))
-}
-
-/// The `Norm` of `cuda/element.cuh`.
-fn norm_argument(norm: Option<&Norm>, width: usize) -> Result<Argument> {
-    let Some(Norm { weight, epsilon }) = norm else { return Ok(Argument::of([0u64; 2])) };
-    Ok(Argument::of([address(weight, DType::F32, &[width])?, epsilon.to_bits().into()]))
-}
-
 impl Kernels for CudaKernels {
     fn device(&self) -> &Device {
-        &self.gpu.device
+        &self.context.gpu.device
     }
 
     fn activation_dtype(&self) -> DType {
-        self.planner.setup.dtype
+        self.context.setup.dtype
+    }
+
+    fn candidates(&self, shape: Shape, rows: usize) -> Vec<&'static str> {
+        match shape {
+            Shape::Matmul(shape) => self.context.candidates::<Matmul>(shape, rows),
+            Shape::Attention => self.context.candidates::<Attender>((), rows),
+            Shape::Experts(shape) => self.context.candidates::<Mixer>(shape, rows),
+            Shape::Sampling { vocab_size } => self.context.candidates::<Sampler>(vocab_size, rows),
+        }
+    }
+
+    fn use_backends(&self, backends: Backends) {
+        self.graphs.borrow_mut().clear();
+        self.context.backends.replace(backends);
     }
 
     fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor> {
-        Tensor::zeros((rows, width), dtype, self.device())
+        Tensor::zeros((rows.next_multiple_of(ROW_MULTIPLE), width), dtype, self.device())?.narrow(0, 0, rows)
     }
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
-        for &source in sources {
-            match Kind::of(source) {
-                Kind::Floats => {}
-                Kind::Fp8 => self.first_use.verify(Extra::Fp8)?,
-                Kind::Int4 => self.first_use.verify(Extra::Int4)?,
-            }
-        }
-        self.matmul.load(sources)
+        weights::load(&self.context, sources, &self.input_room)
     }
 
     fn mixture(&self, experts: Experts) -> Result<Mixture> {
-        self.first_use.verify(Extra::Experts)?;
-        Ok(Mixture(Opaque::new(self.mixer.prepare(&self.matmul, experts)?)))
+        Ok(Mixture(Opaque::new(self.mixer.prepare(&self.context, experts)?)))
     }
 
     fn kv_block_bytes(&self) -> usize {
-        let Setup { heads, block_size, .. } = self.planner.setup;
+        let Setup { heads, block_size, .. } = self.context.setup;
         2 * block_size * heads.kv_width() * self.cache_dtype().size_in_bytes()
     }
 
     fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
-        let Setup { heads, block_size, groups, .. } = self.planner.setup;
+        let Setup { heads, block_size, groups, .. } = self.context.setup;
         let lines = blocks * heads.kv * 2 * block_size;
         if i32::try_from(lines).is_err() {
             bail!("a KV pool of {blocks} blocks is more than the kernels can address; try a smaller --kv-cache-tokens");
@@ -183,8 +181,7 @@ impl Kernels for CudaKernels {
     }
 
     fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache> {
-        self.first_use.verify(Extra::Offload)?;
-        let offload = Offload::new(&self.gpu, self.activation_dtype(), self.kv_block_bytes(), caches, slots)?;
+        let offload = Offload::new(&self.context.gpu, self.activation_dtype(), self.kv_block_bytes(), caches, slots)?;
         Ok(HostCache(Opaque::new(offload)))
     }
 
@@ -199,8 +196,9 @@ impl Kernels for CudaKernels {
     }
 
     fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        let (form, words) = self.planner.plan(batch, false);
+        let (form, words) = self.plan(batch, false)?;
         self.plan.borrow_mut().upload(&words)?;
+        self.context.gpu.with_profile(|profile| profile.begin_pass(form.rows))?;
         match self.graphs.borrow().get(&form) {
             Some(Graph(graph)) => graph.launch().w(),
             None => self.queue(form, pass),
@@ -208,40 +206,42 @@ impl Kernels for CudaKernels {
     }
 
     fn record(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        for as_if_split in [false, true] {
-            let (form, stream) = (self.planner.plan(batch, as_if_split).0, &self.gpu.stream);
-            stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
-            let queued = self.queue(form, pass);
-            let graph = stream.end_capture(CUgraphInstantiate_flags(0));
-            let graph = queued.and(graph.w())?.ok_or_else(|| Error::msg("the driver captured no graph"))?;
-            graph.upload().w()?;
-            self.graphs.borrow_mut().insert(form, Graph(graph));
+        if self.context.gpu.is_profiled() {
+            return Ok(());
+        }
+        let mut forms = vec![self.plan(batch, false)?.0, self.plan(batch, true)?.0];
+        forms.dedup();
+        for form in forms {
+            let graph = self.capture(form, pass)?;
+            self.graphs.borrow_mut().insert(form, graph);
         }
         Ok(())
     }
 
     fn finish(&self) -> Result<()> {
-        self.gpu.stream.synchronize().w()
+        self.context.gpu.stream.synchronize().w()
     }
 
     fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, _batch: &Batch) -> Result<()> {
         let ((form, rows), width) = (self.planned()?, table.inputs);
         let out = address(residual, DType::F32, &[form.rows, width])?;
         let (stored, chosen) = (table.stored.get::<Stored>()?, self.sampler.borrow().chosen_tokens()?);
-        let kernel = match stored.kind {
-            Kind::Floats => &self.embed,
-            Kind::Fp8 if stored.weights.order == 0 => &self.embed_fp8,
-            _ => bail!("an embedding table in INT4 or with reordered columns is not supported"),
-        };
+        if stored.kind == Kind::Int4 || stored.weights.order != 0 {
+            bail!("an embedding table in INT4 or with reordered columns is not supported");
+        }
         let arguments = arguments![out, Argument::of(stored.weights), rows, chosen, scale];
-        kernel.launch((form.rows, 1), row_threads(width)?, arguments)
+        self.context.kernel("basic", "embed")?.launch((form.rows, 1), row_threads(width)?, arguments)
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, _batch: &Batch) -> Result<()> {
-        let ((form, rows), half) = (self.planned()?, self.planner.setup.heads.size / 2);
+        let ((form, rows), half) = (self.planned()?, self.context.setup.heads.size / 2);
         let out = address(out, DType::F32, &[form.rows, 2 * half])?;
         let frequencies = address(frequencies, DType::F32, &[half])?;
-        self.rotations.launch((form.rows, 1), half, arguments![out, frequencies, rows, half])
+        self.context.kernel("basic", "rotations")?.launch(
+            (form.rows, 1),
+            half,
+            arguments![out, frequencies, rows, half],
+        )
     }
 
     fn add_norm(
@@ -252,19 +252,13 @@ impl Kernels for CudaKernels {
         delta_norm: Option<&Norm>,
         norm: &Norm,
     ) -> Result<()> {
-        let (rows, width) = residual.dims2()?;
-        if width > MAX_NORM_WIDTH {
-            bail!("the hidden size is {width}; on a GPU it may be at most {MAX_NORM_WIDTH}");
-        }
-        let activations = |tensor| address(tensor, self.activation_dtype(), &[rows, width]);
-        let (out, delta) = (activations(out)?, delta.map_or(Ok(0), activations)?);
-        let residual = address(residual, DType::F32, &[rows, width])?;
-        let (delta_norm, norm) = (norm_argument(delta_norm, width)?, norm_argument(Some(norm), width)?);
-        self.add_norm.launch((rows, 1), row_threads(width)?, arguments![out, residual, delta, delta_norm, norm, width])
+        let input = AddNorm { normed: out, residual, delta, delta_norm, norm };
+        rowwise::add_norm(&self.context, rowwise::normed(&self.context, input)?, input)
     }
 
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        self.matmul.linear(out, input, linear)
+        let projection = Projection::new(&self.context, out, linear)?;
+        projection.run(projection.inputs_in(input)?)
     }
 
     fn gated_linear(
@@ -275,11 +269,29 @@ impl Kernels for CudaKernels {
         linear: &Linear,
         activation: Activation,
     ) -> Result<()> {
-        self.matmul.gated(out, gate_up, input, linear, activation)
+        let projection = Projection::gated(&self.context, gate_up, linear)?;
+        let activated = projection.activated_in(out)?;
+        projection.run_gated(projection.inputs_in(input)?, activation, activated, activated).map(drop)
+    }
+
+    fn normed_linear(&self, out: &Tensor, input: AddNorm, linear: &Linear) -> Result<()> {
+        let projection = Projection::new(&self.context, out, linear)?;
+        let normed = projection.inputs_for(input.normed)?;
+        rowwise::add_norm(&self.context, normed, input)?;
+        projection.run(normed)
+    }
+
+    fn normed_mlp(&self, out: &Tensor, input: AddNorm, mlp: Mlp) -> Result<()> {
+        let gate_up = Projection::gated(&self.context, mlp.gate_up_room, mlp.gate_up)?;
+        let down = Projection::new(&self.context, out, mlp.down)?;
+        let normed = gate_up.inputs_for(input.normed)?;
+        rowwise::add_norm(&self.context, normed, input)?;
+        let wanted = down.inputs_for(mlp.activated_room)?;
+        down.run(gate_up.run_gated(normed, mlp.activation, wanted, gate_up.activated_in(mlp.activated_room)?)?)
     }
 
     fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()> {
-        self.mixer.mix(&self.matmul, out, input, mixture.0.get()?)
+        self.mixer.mix(&self.context, out, input, mixture.0.get()?)
     }
 
     fn attention(
@@ -290,7 +302,8 @@ impl Kernels for CudaKernels {
         layer: Attention,
         _batch: &Batch,
     ) -> Result<()> {
-        self.attend(out, qkv, rotations, layer)
+        let (form, words) = self.planned()?;
+        self.attender.attend(&self.context, form, words, Tensors { out, qkv, rotations }, layer)
     }
 
     fn gather_picks(&self, out: &Tensor, input: &Tensor, _batch: &Batch) -> Result<()> {
@@ -298,7 +311,11 @@ impl Kernels for CudaKernels {
         let (out, input) =
             (address(out, dtype, &[form.picks.count, width])?, address(input, dtype, &[form.rows, width])?);
         let (picks, chunks) = (words + 4 * form.picks.at as Address, width * dtype.size_in_bytes() / 16);
-        self.gather_rows.launch((form.picks.count, 1), row_threads(width)?, arguments![out, input, picks, chunks])
+        self.context.kernel("basic", "gather_rows")?.launch(
+            (form.picks.count, 1),
+            row_threads(width)?,
+            arguments![out, input, picks, chunks],
+        )
     }
 
     fn choose(
@@ -307,10 +324,13 @@ impl Kernels for CudaKernels {
         rows_at_once: usize,
         logits: &dyn Fn(Range<usize>) -> Result<Tensor>,
     ) -> Result<()> {
-        self.sampler.borrow_mut().start(choices, rows_at_once, logits)
+        self.sampler.borrow_mut().start(&self.context, choices, rows_at_once, logits)?;
+        self.context.gpu.with_profile(Profile::end_step)
     }
 
     fn chosen(&self) -> Result<Vec<Chosen>> {
-        self.sampler.borrow_mut().finish()
+        let chosen = self.sampler.borrow_mut().finish()?;
+        self.context.gpu.with_profile(Profile::write)?;
+        Ok(chosen)
     }
 }

@@ -11,8 +11,8 @@ use candle_core::cuda_backend::cudarc::driver::{result, sys};
 use candle_core::{DType, Error, Result, bail};
 use paceline_core::BlockCopy;
 
-use super::device::{CudaGpu, Module};
-use super::launch::{Address, Kernel, address};
+use super::device::CudaGpu;
+use super::launch::{Address, address};
 use super::memory::Buffer;
 use crate::KvCache;
 
@@ -42,7 +42,7 @@ pub struct Offload {
     block_bytes: usize,
     buffer: Buffer,
     buffer_slots: usize,
-    mover: Kernel,
+    dtype: DType,
     gpu: Arc<CudaGpu>,
 }
 
@@ -51,14 +51,13 @@ impl Offload {
         let slot_bytes = caches * block_bytes;
         let (bytes, buffer_slots) = (slots.saturating_mul(slot_bytes), (BUFFER_BYTES / slot_bytes).clamp(1, AT_ONCE));
         let buffer = Buffer::new(gpu, buffer_slots * slot_bytes)?;
-        let mover = Kernel::load(gpu, &gpu.module(Module::Common, dtype)?, "move_blocks")?;
         // SAFETY: the host never reads this memory.
         let host = unsafe { result::malloc_host(bytes.max(1), 0) }.map_err(|_| {
             let gigabytes = bytes as f64 / 1e9;
             Error::msg(format!("the driver cannot pin {gigabytes:.1} GB of host memory; try a smaller --kv-offload-gb"))
         })?;
         let host = host.expose_provenance();
-        Ok(Self { host, slots, caches, block_bytes, buffer, buffer_slots, mover, gpu: Arc::clone(gpu) })
+        Ok(Self { host, slots, caches, block_bytes, buffer, buffer_slots, dtype, gpu: Arc::clone(gpu) })
     }
 
     pub fn copy(&self, caches: &[KvCache], saves: &[BlockCopy], restores: &[BlockCopy]) -> Result<()> {
@@ -86,6 +85,7 @@ impl Offload {
 
     /// Between the pool and the buffer.
     fn move_blocks(&self, caches: &[Address], copies: &[BlockCopy], restores: bool) -> Result<()> {
+        let mover = self.gpu.kernel("basic", self.dtype, "move_blocks")?;
         let block_len = self.block_bytes / 16;
         caches.chunks(AT_ONCE).enumerate().try_for_each(|(index, caches)| {
             let record = Move {
@@ -98,7 +98,7 @@ impl Offload {
                 padding: 0,
             };
             let threads = block_len.next_multiple_of(32).min(512);
-            self.mover.launch_record([copies.len(), caches.len(), 1], [threads, 1, 1], 0, &record)
+            mover.launch_record([copies.len(), caches.len(), 1], [threads, 1, 1], 0, &record)
         })
     }
 

@@ -1,4 +1,4 @@
-//! From [`Codes`] to the strips that `cuda/strips.cuh` describes.
+//! From [`Codes`] to the INT4 strips that `cuda/strips.cuh` describes.
 
 use std::array::from_fn;
 
@@ -12,22 +12,18 @@ use crate::{Codes, Format};
 /// The outputs of a strip, and the inputs of a unit.
 pub const STRIP: usize = 32;
 pub const UNIT: usize = Format::ALIGNMENT;
-/// The kernel divides by FP8 scales. One that is this far below its row's largest counts as 0.
-const NEGLIGIBLE: f32 = 1e-18;
 
 #[derive(Clone, Copy)]
 pub struct Packing {
-    pub format: Format,
+    pub group: usize,
+    pub zero_points: bool,
     pub inputs: usize,
     pub dtype: DType,
 }
 
 impl Packing {
     pub fn record_bytes(self) -> usize {
-        match self.format {
-            Format::Fp8 { .. } => 4 * STRIP,
-            Format::Int4 { zero_points, .. } => 2 * STRIP + usize::from(zero_points) * STRIP / 2,
-        }
+        2 * STRIP + usize::from(self.zero_points) * STRIP / 2
     }
 
     pub fn strip_bytes(self) -> usize {
@@ -35,11 +31,11 @@ impl Packing {
     }
 
     fn codes_bytes(self) -> usize {
-        self.inputs * if matches!(self.format, Format::Fp8 { .. }) { STRIP } else { STRIP / 2 }
+        self.inputs * STRIP / 2
     }
 
     fn groups(self) -> usize {
-        self.inputs.div_ceil(self.format.group())
+        self.inputs.div_ceil(self.group)
     }
 
     /// Rows that start a strip. The last strip is filled up with weights of 0.
@@ -48,19 +44,13 @@ impl Packing {
         source.codes.resize(rows * self.inputs, 0);
         source.scales.resize(rows * groups, 0.0);
         source.zeros.resize(rows * groups, 0);
-        if matches!(self.format, Format::Fp8 { .. }) {
-            self.replace_negligible_scales(&mut source);
-        }
         let mut words = vec![0; rows / STRIP * self.strip_bytes() / 4];
         for (strip, out) in words.chunks_exact_mut(self.strip_bytes() / 4).enumerate() {
             let (units, records) = out.split_at_mut(self.codes_bytes() / 4);
             let codes = &source.codes[strip * STRIP * self.inputs..];
             for (unit, out) in units.chunks_exact_mut(units.len() / (self.inputs / UNIT)).enumerate() {
                 let rows: [&[u8]; STRIP] = from_fn(|row| &codes[row * self.inputs + unit * UNIT..][..UNIT]);
-                match self.format {
-                    Format::Fp8 { .. } => pack_fp8(out, &rows),
-                    Format::Int4 { .. } => pack_int4(out, &rows),
-                }
+                pack_unit(out, &rows);
             }
             for (group, out) in records.chunks_exact_mut(self.record_bytes() / 4).take(groups).enumerate() {
                 let at = |row: usize| (strip * STRIP + row) * groups + group;
@@ -70,22 +60,7 @@ impl Packing {
         words
     }
 
-    fn replace_negligible_scales(self, Codes { codes, scales, .. }: &mut Codes) {
-        for (codes, scales) in codes.chunks_exact_mut(self.inputs).zip(scales.chunks_exact_mut(self.groups())) {
-            let largest = scales.iter().fold(NEGLIGIBLE, |largest, scale| largest.max(scale.abs()));
-            for (codes, scale) in codes.chunks_mut(self.format.group()).zip(scales) {
-                if scale.abs() < largest * NEGLIGIBLE {
-                    codes.fill(0);
-                    *scale = largest;
-                }
-            }
-        }
-    }
-
     fn pack_record(self, out: &mut [u32], scales: [f32; STRIP], zeros: [u8; STRIP]) {
-        if matches!(self.format, Format::Fp8 { .. }) {
-            return out.copy_from_slice(&scales.map(f32::to_bits));
-        }
         let (elements, nibbles) = out.split_at_mut(STRIP / 2);
         cast_slice_mut(elements).copy_from_slice(&scales.map(|scale| match self.dtype {
             DType::F16 => f16::from_f32(scale).to_bits(),
@@ -107,16 +82,8 @@ fn lane_codes(rows: &[&[u8]; STRIP], lane: usize, row: usize, half: usize) -> [u
     [codes[0], codes[1], codes[8], codes[9]]
 }
 
-/// `[tile][lane][half][upper, lower]`
-fn pack_fp8(out: &mut [u32], rows: &[&[u8]; STRIP]) {
-    for (index, word) in out.iter_mut().enumerate() {
-        let [a, b, c, d] = lane_codes(rows, index / 4 % 32, index / 128 * 2 + index % 2, index / 2 % 2);
-        *word = u32::from_le_bytes([a, c, b, d]);
-    }
-}
-
 /// `[lane][tile][half]`
-fn pack_int4(out: &mut [u32], rows: &[&[u8]; STRIP]) {
+fn pack_unit(out: &mut [u32], rows: &[&[u8]; STRIP]) {
     for (index, word) in out.iter_mut().enumerate() {
         let [upper, lower] = [0, 1].map(|row| lane_codes(rows, index / 4, index / 2 % 2 * 2 + row, index % 2));
         *word = from_nibbles([upper[0], lower[0], upper[2], lower[2], upper[1], lower[1], upper[3], lower[3]]);

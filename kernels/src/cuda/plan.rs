@@ -15,34 +15,17 @@ use crate::{Batch, Setup, Token};
 
 const ROW_WORDS: usize = 2;
 const TASK_WORDS: usize = size_of::<Task>() / 4;
+/// As in `cuda/merge.cuh` and `cuda/flash.cuh`: the most queries of a task and of a narrow one, and keys of a stage.
+pub const TASK_QUERIES: usize = 64;
+const NARROW_QUERIES: usize = 16;
+const STAGE_KEYS: usize = 64;
 /// More would make the merge take longer than splitting saves.
-const MAX_PARTS: usize = 64;
+const MAX_PARTS: usize = 32;
+/// Contexts are split for at most this many blocks on each multiprocessor.
+const MAX_RESIDENT_BLOCKS: usize = 4;
 /// With this many keys for each query, a part's queries and result are under 5% of what it reads.
 const KEYS_PER_QUERY: usize = 32;
 const SHORTEST_PART: usize = 128;
-
-/// A kind of attention block.
-#[derive(Clone, Copy)]
-pub struct Width {
-    pub name: &'static str,
-    pub warps: usize,
-    /// The most keys in a stage of shared memory.
-    pub keys: usize,
-    /// How many blocks keep a multiprocessor busy.
-    blocks_per_multiprocessor: usize,
-}
-
-/// A sequence with few queries takes the first; any other, the second.
-pub const WIDTHS: [Width; 2] = [
-    Width { name: "narrow", warps: 1, keys: 32, blocks_per_multiprocessor: 8 },
-    Width { name: "wide", warps: 4, keys: 64, blocks_per_multiprocessor: 2 },
-];
-
-impl Width {
-    pub fn queries(self) -> usize {
-        16 * self.warps
-    }
-}
 
 /// The groups of layers that see the whole context, and those with a window. Each kind shares its tasks.
 pub fn alike_groups(groups: LayerGroups) -> [Range<usize>; 2] {
@@ -56,16 +39,12 @@ pub struct Form {
     pub picks: Span,
     /// For each group, the cache line of each row.
     pub lines_at: usize,
-    /// For each of [`alike_groups`] and of [`WIDTHS`].
-    pub attention: [[Launches; 2]; 2],
-    pub tables_at: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Launches {
-    pub tasks: Span,
-    pub merges: Span,
+    /// For each of [`alike_groups`].
+    pub tasks: [Span; 2],
     pub most_queries: usize,
+    /// Each row is its sequence's only one and has one task, and no other row sees its key.
+    pub rows_are_independent: bool,
+    pub tables_at: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -84,7 +63,9 @@ struct Task {
     table: i32,
     start: u32,
     end: u32,
-    partial: i32,
+    first_partial: u16,
+    part: u8,
+    parts: u8,
 }
 
 #[derive(Clone, Copy)]
@@ -94,21 +75,26 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// The most parts that contexts are cut into: with one block for each KV head, enough to fill the GPU.
-    pub fn spare_tasks(&self, width: Width) -> usize {
-        (width.blocks_per_multiprocessor * self.multiprocessors).div_ceil(self.setup.heads.kv)
+    /// The most parts that contexts are ever cut into.
+    pub fn most_parts(&self) -> usize {
+        self.spare_tasks(MAX_RESIDENT_BLOCKS)
+    }
+
+    /// With one block for each KV head, as many tasks as run at once.
+    fn spare_tasks(&self, resident_blocks: usize) -> usize {
+        resident_blocks.min(MAX_RESIDENT_BLOCKS) * self.multiprocessors / self.setup.heads.kv
     }
 
     pub fn max_words(&self) -> usize {
         let Setup { max_rows, max_table_entries, heads, groups, .. } = self.setup;
-        let spare: usize = WIDTHS.iter().map(|&width| self.spare_tasks(width)).sum();
         let kinds = alike_groups(groups).iter().filter(|alike| !alike.is_empty()).count();
-        let tasks = kinds * (max_rows * heads.sharing().div_ceil(WIDTHS[1].queries()) + 2 * spare);
+        let tasks = kinds * (max_rows * heads.sharing().div_ceil(TASK_QUERIES) + self.most_parts());
         (ROW_WORDS + 1) * max_rows + (tasks + 1) * TASK_WORDS + groups.count() * (max_rows + max_table_entries)
     }
 
-    /// With `as_if_split`, the form is that of a batch with a long context.
-    pub fn plan(&self, batch: &Batch, as_if_split: bool) -> (Form, Vec<u32>) {
+    /// A multiprocessor holds `resident_blocks` of attention; with 0, contexts stay whole. With `as_if_split`, the form
+    /// is that of a batch with a long context.
+    pub fn plan(&self, batch: &Batch, resident_blocks: usize, as_if_split: bool) -> (Form, Vec<u32>) {
         let mut words = rows(batch);
         let picks = Span { at: words.len(), count: batch.picks().len() };
         words.extend(batch.picks().iter().map(|&row| row as u32));
@@ -118,31 +104,50 @@ impl Planner {
 
         let mut tables = Vec::new();
         let wholes = alike_groups(self.setup.groups).map(|alike| self.whole_tasks(batch, alike, &mut tables));
-        let mut attention = [[Launches::default(); 2]; 2];
-        for (index, width) in WIDTHS.into_iter().enumerate() {
-            let spare = self.spare_tasks(width);
-            let cut = wholes.each_ref().map(|lists| split(&lists[index].0, width, spare));
-            // One form serves all batches with any split, so that two graphs are enough.
-            let any_split = as_if_split || cut.iter().any(|(_, merges)| !merges.is_empty());
-            for (kind, (mut tasks, mut merges)) in cut.into_iter().enumerate() {
-                let (whole, most_queries) = (wholes[kind][index].0.len(), wholes[kind][index].1);
-                let can_split = kind == 0 || self.setup.groups.window >= 2 * SHORTEST_PART || !merges.is_empty();
-                // The longest first, so that the short ones fill the gaps at the end.
-                tasks.sort_by_key(|task| Reverse(task.end - task.start));
-                if any_split && can_split && whole > 0 {
-                    tasks.resize(whole + spare, Task::default());
-                    merges.resize(whole.min(spare / 2), Task::default());
-                }
-                let mut append = |tasks: &[Task]| {
-                    words.extend(bytemuck::cast_slice::<Task, u32>(tasks));
-                    Span { at: words.len() - tasks.len() * TASK_WORDS, count: tasks.len() }
-                };
-                attention[kind][index] = Launches { tasks: append(&tasks), merges: append(&merges), most_queries };
-            }
-        }
-        let tables_at = words.len();
+        let spare = self.spare_tasks(resident_blocks);
+        let cut = wholes.each_ref().map(|(whole, _)| split(whole, spare));
+        let is_split = |kind: usize| cut[kind].len() > wholes[kind].0.len();
+        // One form serves all batches with any split, so that two graphs are enough.
+        let any_split = as_if_split || is_split(0) || is_split(1);
+        let can_split = [true, self.setup.groups.window >= 2 * SHORTEST_PART];
+        let tasks = [0, 1].map(|kind| {
+            let whole = wholes[kind].0.len();
+            let count = if any_split && can_split[kind] && whole > 0 { whole + spare } else { cut[kind].len() };
+            let at = words.len();
+            words.extend(bytemuck::cast_slice::<Task, u32>(&cut[kind]));
+            words.resize(at + count * TASK_WORDS, 0);
+            Span { at, count }
+        });
+        let form = Form {
+            rows: batch.rows(),
+            picks,
+            lines_at,
+            tasks,
+            most_queries: wholes[0].1.max(wholes[1].1),
+            rows_are_independent: self.rows_are_independent(batch, &tables),
+            tables_at: words.len(),
+        };
         words.append(&mut tables);
-        (Form { rows: batch.rows(), picks, lines_at, attention, tables_at }, words)
+        (form, words)
+    }
+
+    /// Sequences that share a prefix may read a block in the very pass that writes it.
+    fn rows_are_independent(&self, batch: &Batch, tables: &[u32]) -> bool {
+        let Setup { heads, groups, block_size, .. } = self.setup;
+        if heads.sharing() > NARROW_QUERIES || batch.segments().iter().any(|segment| segment.rows.len() > 1) {
+            return false;
+        }
+        let mut written = Vec::new();
+        for (segment, group) in
+            batch.segments().iter().flat_map(|segment| (0..groups.count()).map(move |group| (segment, group)))
+        {
+            let block = batch.table(segment, group).block(segment.position / block_size).index();
+            written.resize(written.len().max(block / 64 + 1), 0u64);
+            written[block / 64] |= 1 << (block % 64);
+        }
+        let is_written =
+            |block: u32| written.get(block as usize / 64).is_some_and(|bits| bits >> (block % 64) & 1 == 1);
+        tables.iter().filter(|&&block| is_written(block)).count() == batch.segments().len() * groups.count()
     }
 
     fn append_lines(&self, words: &mut Vec<u32>, batch: &Batch, group: usize) {
@@ -171,21 +176,20 @@ impl Planner {
         start as i32 - (first * alike.len()) as i32
     }
 
-    /// For each width, tasks over whole contexts and the most queries of any. Padding counts as decoding rows do.
-    fn whole_tasks(&self, batch: &Batch, alike: Range<usize>, tables: &mut Vec<u32>) -> [(Vec<Task>, usize); 2] {
-        let (sharing, groups) = (self.setup.heads.sharing(), self.setup.groups);
+    /// Tasks over whole contexts, and the most queries of any. Padding counts as decoding rows do.
+    fn whole_tasks(&self, batch: &Batch, alike: Range<usize>, tables: &mut Vec<u32>) -> (Vec<Task>, usize) {
+        let sharing = self.setup.heads.sharing();
+        let groups = self.setup.groups;
         let real_rows = batch.segments().last().map_or(0, |segment| segment.rows.end);
-        let mut lists = [(Vec::new(), 0), (Vec::new(), 0)];
+        let mut tasks = Vec::new();
+        let mut most_queries = 0;
         if alike.is_empty() {
-            return lists;
+            return (tasks, most_queries);
         }
         for segment in batch.segments().iter().map(Some).chain((real_rows..batch.rows()).map(|_| None)) {
             let table = segment.map_or(0, |segment| self.append_table(tables, batch, segment, alike.clone()));
-            let all_queries = segment.map_or(1, |segment| segment.rows.len()) * sharing;
-            let index = usize::from(all_queries > WIDTHS[0].queries());
-            let (tasks, most_queries) = &mut lists[index];
-            for queries in pieces(all_queries, WIDTHS[index].queries()) {
-                *most_queries = queries.len().max(*most_queries);
+            for queries in pieces(segment.map_or(1, |segment| segment.rows.len()) * sharing, TASK_QUERIES) {
+                most_queries = queries.len().max(most_queries);
                 tasks.push(segment.map_or_else(Task::default, |segment| Task {
                     first_row: segment.rows.start as u32,
                     first_position: segment.position as u32,
@@ -194,11 +198,13 @@ impl Planner {
                     table,
                     start: groups.first_seen(alike.start, segment.position + queries.start / sharing) as u32,
                     end: (segment.position + queries.end.div_ceil(sharing)) as u32,
-                    partial: -1,
+                    first_partial: 0,
+                    part: 0,
+                    parts: 1,
                 }));
             }
         }
-        lists
+        (tasks, most_queries)
     }
 }
 
@@ -215,24 +221,28 @@ fn rows(batch: &Batch) -> Vec<u32> {
 }
 
 /// Cuts the contexts that are longer than a block's fair share, into at most `spare` parts in all. That fills the
-/// GPU for a small batch, and keeps one long context from holding up a large one. Returns tasks and merges.
-fn split(whole: &[Task], width: Width, spare: usize) -> (Vec<Task>, Vec<Task>) {
-    let fair_share = whole.iter().map(|task| (task.end - task.start) as usize).sum::<usize>().div_ceil(spare);
-    let (mut tasks, mut merges, mut partials) = (Vec::new(), Vec::new(), 0);
+/// GPU for a small batch, and keeps one long context from holding up a large one.
+/// The longest come first, so that the short ones fill the gaps at the end.
+fn split(whole: &[Task], spare: usize) -> Vec<Task> {
+    let length = |task: &Task| (task.end - task.start) as usize;
+    let fair_share = whole.iter().map(length).sum::<usize>().div_ceil(spare.max(1));
+    let mut tasks = Vec::with_capacity(whole.len());
+    let mut first_partial = 0;
     for &task in whole {
         let shortest = (KEYS_PER_QUERY * task.queries as usize).clamp(SHORTEST_PART, 512).max(fair_share);
-        let (keys, first_partial) = ((task.end - task.start) as usize, partials);
+        let keys = length(&task);
         if keys < 2 * shortest {
             tasks.push(task);
             continue;
         }
-        let part_len = keys.div_ceil(MAX_PARTS.min(keys / shortest)).next_multiple_of(width.keys);
-        for part in pieces(keys, part_len) {
-            let (start, end) = (task.start + part.start as u32, task.start + part.end as u32);
-            tasks.push(Task { start, end, partial: partials as i32, ..task });
-            partials += 1;
+        let part_len = keys.div_ceil(MAX_PARTS.min(keys / shortest)).next_multiple_of(STAGE_KEYS);
+        let parts = keys.div_ceil(part_len) as u8;
+        for (range, part) in pieces(keys, part_len).zip(0..) {
+            let [start, end] = [range.start, range.end].map(|key| task.start + key as u32);
+            tasks.push(Task { start, end, first_partial, part, parts, ..task });
         }
-        merges.push(Task { start: first_partial, end: partials, ..task });
+        first_partial += u16::from(parts);
     }
-    (tasks, merges)
+    tasks.sort_by_key(|task| Reverse(length(task)));
+    tasks
 }

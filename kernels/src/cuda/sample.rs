@@ -1,20 +1,20 @@
 //! Sampling on the device. Settings go up as words; only tokens and the scores that were asked for come back.
-//! The records mirror those in `cuda/sample.cuh`.
+//! The records mirror those in `cuda/choice.cuh`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 use paceline_core::{Sampled, Sampling, Scores, TokenId};
 
-use super::device::{CudaGpu, Module, uninitialised};
-use super::launch::{Address, Kernel, address, arguments};
+use super::candidate::{Candidate, Context, HotOperation};
+use super::device::uninitialised;
+use super::launch::{Address, Argument, address, arguments};
 use super::staging::Staging;
 use crate::choice::{exponent_scale, penalised, uniform};
 use crate::kernels::pieces;
-use crate::{Choice, Chosen, Setup};
+use crate::{Choice, Chosen, PLAIN, Shape};
 
 const NONE: i32 = -1;
 const RECORD_WORDS: usize = size_of::<Record>() / 4;
@@ -48,7 +48,6 @@ struct Adjustment {
 }
 
 pub struct Sampler {
-    choose: Kernel,
     /// Grows when masks and penalties need more room.
     settings: Staging,
     /// Each choice's token, and then the scores. It never moves, since graphs read the tokens.
@@ -56,18 +55,56 @@ pub struct Sampler {
     /// Room to work on logits, which grows to the largest that were seen.
     scratch: Tensor,
     pending: Vec<Record>,
-    gpu: Arc<CudaGpu>,
+}
+
+impl HotOperation for Sampler {
+    /// The vocabulary's size.
+    type Shape = usize;
+    type Needs = ();
+    type Call<'a> = Sample;
+
+    const CANDIDATES: &[&dyn Candidate<Self>] = &[&Chooser("bisect"), &Chooser(PLAIN)];
+
+    fn describe(vocab_size: usize) -> Shape {
+        Shape::Sampling { vocab_size }
+    }
+}
+
+pub struct Sample {
+    rows: usize,
+    vocab_size: usize,
+    arguments: [Argument; 6],
+}
+
+/// A kernel with a block for each row, in the module of that name.
+struct Chooser(&'static str);
+
+impl Candidate<Sampler> for Chooser {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn supports(&self, _: &Context, _: usize, _: usize) -> bool {
+        true
+    }
+
+    fn needs(&self, _: &Context, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch(&self, context: &Context, &Sample { rows, vocab_size, arguments }: &Sample) -> Result<()> {
+        let threads = (vocab_size / 16).clamp(64, 1024);
+        context.kernel(self.0, &format!("choose_{}", self.0))?.launch((rows, 1), threads, arguments)
+    }
 }
 
 impl Sampler {
-    pub fn new(gpu: &Arc<CudaGpu>, setup: &Setup) -> Result<Self> {
+    pub fn new(Context { gpu, setup, .. }: &Context) -> Result<Self> {
         Ok(Self {
-            choose: Kernel::load(gpu, &gpu.module(Module::Common, setup.dtype)?, "choose")?,
             settings: Staging::new(gpu, setup.max_rows * RECORD_WORDS)?,
             results: Staging::new(gpu, setup.max_rows * RESULT_WORDS)?,
             scratch: uninitialised(&gpu.device, DType::F32, &[1])?,
             pending: Vec::new(),
-            gpu: Arc::clone(gpu),
         })
     }
 
@@ -77,6 +114,7 @@ impl Sampler {
 
     pub fn start(
         &mut self,
+        context: &Context,
         choices: &[Choice],
         rows_at_once: usize,
         logits: &dyn Fn(Range<usize>) -> Result<Tensor>,
@@ -87,16 +125,17 @@ impl Sampler {
             let logits = logits(rows.clone())?;
             let vocab_size = logits.dim(1)?;
             if rows.start == 0 {
-                result_words = self.upload(choices, vocab_size)?;
+                result_words = self.upload(context, choices, vocab_size)?;
             }
             if self.scratch.elem_count() < logits.elem_count() {
-                self.scratch = uninitialised(&self.gpu.device, DType::F32, logits.dims())?;
+                self.scratch = uninitialised(&context.gpu.device, DType::F32, logits.dims())?;
             }
             let scratch = address(&self.scratch, DType::F32, self.scratch.dims())?;
             let logits = address(&logits, DType::F32, &[rows.len(), vocab_size])?;
             let (results, settings) = (self.results.address()?, self.settings.address()?);
             let arguments = arguments![results, scratch, logits, settings, rows.start, vocab_size];
-            self.choose.launch((rows.len(), 1), (vocab_size / 16).clamp(64, 1024), arguments)?;
+            let sample = Sample { rows: rows.len(), vocab_size, arguments };
+            context.choose::<Self>(vocab_size, rows.len())?.launch(context, &sample)?;
         }
         self.results.start_download(result_words)
     }
@@ -115,7 +154,7 @@ impl Sampler {
     }
 
     /// Returns how many words the results will take.
-    fn upload(&mut self, choices: &[Choice], vocab_size: usize) -> Result<usize> {
+    fn upload(&mut self, context: &Context, choices: &[Choice], vocab_size: usize) -> Result<usize> {
         let (mut words, mut result_words) = (vec![0; choices.len() * RECORD_WORDS], choices.len());
         for &choice in choices {
             let (mut record, top) = encode(choice, vocab_size, &mut words);
@@ -130,7 +169,7 @@ impl Sampler {
         }
         words[..choices.len() * RECORD_WORDS].copy_from_slice(bytemuck::cast_slice(&self.pending));
         if words.len() > self.settings.capacity() {
-            self.settings = Staging::new(&self.gpu, words.len().next_power_of_two())?;
+            self.settings = Staging::new(&context.gpu, words.len().next_power_of_two())?;
         }
         self.settings.upload(&words)?;
         Ok(result_words)

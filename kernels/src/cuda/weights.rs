@@ -1,32 +1,40 @@
 //! Matrices on the device, and how they get there.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, bail};
 
+use super::candidate::Context;
 use super::device::CudaGpu;
-use super::expect_aligned_rows;
+use super::inputs;
 use super::launch::Address;
-use super::memory::Buffer;
+use super::memory::{Buffer, Scratch};
 use super::packing::{Packing, STRIP, UNIT};
+use super::rowwise::expect_aligned_rows;
+use super::scales::{Scales, replace_negligible};
 use crate::kernels::pieces;
-use crate::{Format, MatrixSource, QuantisedSource, Source};
+use crate::matrix::Opaque;
+use crate::{Codes, Format, Matrix, MatrixSource, QuantisedSource, Source};
 
+/// The inputs, and the outputs, that share a scale in a block of FP8 weights as cuBLASLt takes them.
+pub const SCALE_BLOCK: usize = 128;
 /// The 16-bit values that loading holds on the host at a time, and the codes that each of its threads does.
 const LOAD_VALUES: usize = 4 << 20;
 const PACKED_VALUES: usize = 512 << 10;
 
-/// Mirrors the record in `cuda/strips.cuh`.
+/// Mirrors the record in `cuda/matrix.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Weights {
     pub data: Address,
+    pub scales: Address,
+    /// The input of each column, and then the column of each input.
     pub order: Address,
     pub outputs: u32,
-    first_output: u32,
+    pub first_output: u32,
     strip_bytes: u32,
     record_bytes: u32,
     pub group_units: u32,
@@ -38,8 +46,14 @@ impl Weights {
     pub fn starting_at(self, first_output: usize) -> Self {
         Self { first_output: first_output as u32, ..self }
     }
+
+    /// The column of each input; 0 if they are in order.
+    pub fn places(self) -> Address {
+        if self.order == 0 { 0 } else { self.order + 4 * Address::from(self.inputs) }
+    }
 }
 
+/// As in `cuda/plain_matmul.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Floats,
@@ -48,66 +62,98 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn of(source: Source) -> Self {
-        match source {
-            Source::Floats(_) => Self::Floats,
-            Source::Quantised(source) if matches!(source.format(), Format::Fp8 { .. }) => Self::Fp8,
-            Source::Quantised(_) => Self::Int4,
+    pub fn of(format: Option<Format>) -> Self {
+        match format {
+            None => Self::Floats,
+            Some(Format::Fp8 { .. }) => Self::Fp8,
+            Some(Format::Int4 { .. }) => Self::Int4,
         }
     }
 }
 
 /// What a [`crate::Matrix`] holds on a GPU.
 pub struct Stored {
+    pub format: Option<Format>,
     pub kind: Kind,
     pub weights: Weights,
+    /// The FP8 scales once more, without their repeats, if they are those of blocks.
+    pub block_scales: OnceLock<Buffer>,
     /// For inputs that are reordered or quantised first.
     pub input_room: Buffer,
-    pub bytes: usize,
+    bytes: usize,
     data: Buffer,
     _order: Option<Buffer>,
 }
 
-pub fn load(gpu: &CudaGpu, dtype: DType, sources: &[Source], input_room: &Buffer) -> Result<Vec<Stored>> {
-    let all = sources.iter().map(|&source| allocate(gpu, dtype, source, input_room)).collect::<Result<Vec<_>>>()?;
-    let mut to_pack = Vec::new();
+pub fn load(context: &Context, sources: &[Source], input_room: &Scratch) -> Result<Vec<Matrix>> {
+    let Context { gpu, setup, .. } = context;
+    let input_bytes = |&source: &Source| match source {
+        Source::Floats(_) => 0,
+        Source::Quantised(source) => {
+            let kind = Kind::of(Some(source.format()));
+            inputs::room(gpu, kind, source.input_order().is_some(), setup.max_rows, source.shape().1)
+        }
+    };
+    let input_room = input_room.at_least(gpu, sources.iter().map(input_bytes).max().unwrap_or(0))?;
+    let all =
+        sources.iter().map(|&source| allocate(gpu, setup.dtype, source, &input_room)).collect::<Result<Vec<_>>>()?;
+    let mut loaders = Vec::new();
     for (stored, &source) in all.iter().zip(sources) {
         match source {
-            Source::Floats(source) => fill_floats(gpu, dtype, &stored.data, source)?,
-            Source::Quantised(source) => {
-                let (outputs, inputs) = source.shape();
-                let rows_at_once = PACKED_VALUES.div_ceil(inputs).next_multiple_of(STRIP);
-                to_pack.extend(pieces(outputs, rows_at_once).map(|rows| (&stored.data, source, rows)));
-            }
+            Source::Floats(source) => fill_floats(gpu, setup.dtype, &stored.data, source)?,
+            Source::Quantised(source) => loaders.push(CodeLoader::new(stored, source)),
         }
     }
-    on_all_threads(to_pack, |(data, source, rows)| fill_strips(gpu, dtype, data, source, rows))?;
-    Ok(all)
+    let work = loaders.iter().flat_map(|loader| loader.pieces().map(move |rows| (loader, rows))).collect();
+    on_all_threads(work, |(loader, rows)| loader.fill(gpu, setup.dtype, rows))?;
+    let matrix = |stored: Stored| {
+        let Weights { outputs, inputs, .. } = stored.weights;
+        Matrix { outputs: outputs as usize, inputs: inputs as usize, bytes: stored.bytes, stored: Opaque::new(stored) }
+    };
+    Ok(all.into_iter().map(matrix).collect())
 }
 
 fn allocate(gpu: &CudaGpu, dtype: DType, source: Source, input_room: &Buffer) -> Result<Stored> {
     let (outputs, inputs) = source.shape();
     let mut weights = Weights { outputs: outputs as u32, inputs: inputs as u32, group_units: 1, ..Weights::default() };
-    let (bytes, order) = match source {
-        Source::Floats(_) => {
-            expect_aligned_rows(inputs)?;
-            (outputs * inputs * dtype.size_in_bytes(), None)
-        }
-        Source::Quantised(source) => {
-            source.format().check(inputs)?;
-            let packing = Packing { format: source.format(), inputs, dtype };
+    let (format, order) = match source {
+        Source::Floats(_) => (None, None),
+        Source::Quantised(source) => (Some(source.format()), source.input_order()),
+    };
+    if let Some(format) = format {
+        format.check(inputs)?;
+        weights.group_units = (format.group().min(inputs) / UNIT) as u32;
+    }
+    expect_aligned_rows(inputs)?;
+    let padded = outputs.next_multiple_of(STRIP);
+    let bytes = match format {
+        None => outputs * inputs * dtype.size_in_bytes(),
+        Some(Format::Fp8 { group }) => padded * (inputs + 4 * inputs.div_ceil(group)),
+        Some(Format::Int4 { group, zero_points }) => {
+            let packing = Packing { group, zero_points, inputs, dtype };
             weights.strip_bytes = packing.strip_bytes() as u32;
             weights.record_bytes = packing.record_bytes() as u32;
-            weights.group_units = (source.format().group().min(inputs) / UNIT) as u32;
-            (outputs.div_ceil(STRIP) * packing.strip_bytes(), source.input_order())
+            padded / STRIP * packing.strip_bytes()
         }
     };
-    if order.is_some_and(|order| order.len() != inputs || order.iter().any(|&input| input as usize >= inputs)) {
+    let kind = Kind::of(format);
+    let data = Buffer::new(gpu, bytes)?;
+    let order = order.map(|order| Buffer::holding(gpu, &with_places(order, inputs)?)).transpose()?;
+    weights.data = data.start;
+    weights.scales = if kind == Kind::Fp8 { data.start + (padded * inputs) as Address } else { 0 };
+    weights.order = order.as_ref().map_or(0, |order| order.start);
+    let input_room = input_room.clone();
+    Ok(Stored { format, kind, weights, block_scales: OnceLock::new(), input_room, bytes, data, _order: order })
+}
+
+/// An order of inputs, followed by its inverse.
+fn with_places(order: &[u32], inputs: usize) -> Result<Vec<u32>> {
+    let mut places: Vec<u32> = (0..order.len() as u32).collect();
+    places.sort_by_key(|&column| order[column as usize]);
+    if !places.iter().map(|&column| order[column as usize]).eq(0..inputs as u32) {
         bail!("a matrix has an order of inputs that does not fit its {inputs} columns");
     }
-    let (data, order) = (Buffer::new(gpu, bytes)?, order.map(|order| Buffer::holding(gpu, order)).transpose()?);
-    (weights.data, weights.order) = (data.start, order.as_ref().map_or(0, |order| order.start));
-    Ok(Stored { kind: Kind::of(source), weights, input_room: input_room.clone(), bytes, data, _order: order })
+    Ok([order, &places].concat())
 }
 
 fn fill_floats(gpu: &CudaGpu, dtype: DType, data: &Buffer, source: &dyn MatrixSource) -> Result<()> {
@@ -119,15 +165,50 @@ fn fill_floats(gpu: &CudaGpu, dtype: DType, data: &Buffer, source: &dyn MatrixSo
     })
 }
 
-fn fill_strips(
-    gpu: &CudaGpu,
-    dtype: DType,
-    data: &Buffer,
-    source: &dyn QuantisedSource,
-    rows: Range<usize>,
-) -> Result<()> {
-    let packing = Packing { format: source.format(), inputs: source.shape().1, dtype };
-    data.write(gpu, rows.start / STRIP * packing.strip_bytes(), &packing.pack(source.read(rows)?))
+/// Loads a quantised matrix in pieces, which any threads may take.
+struct CodeLoader<'a> {
+    stored: &'a Stored,
+    source: &'a dyn QuantisedSource,
+    fp8_scales: Mutex<Scales>,
+}
+
+impl<'a> CodeLoader<'a> {
+    fn new(stored: &'a Stored, source: &'a dyn QuantisedSource) -> Self {
+        let (outputs, inputs) = source.shape();
+        let scales = Scales::new(outputs, outputs.next_multiple_of(STRIP), inputs.div_ceil(source.format().group()));
+        Self { stored, source, fp8_scales: Mutex::new(scales) }
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
+        let (outputs, inputs) = self.source.shape();
+        pieces(outputs, PACKED_VALUES.div_ceil(inputs).next_multiple_of(STRIP))
+    }
+
+    fn fill(&self, gpu: &CudaGpu, dtype: DType, rows: Range<usize>) -> Result<()> {
+        let codes = self.source.read(rows.clone())?;
+        match self.source.format() {
+            Format::Fp8 { group } => self.fill_fp8(gpu, group, rows, codes),
+            Format::Int4 { group, zero_points } => {
+                let packing = Packing { group, zero_points, inputs: self.source.shape().1, dtype };
+                self.stored.data.write(gpu, rows.start / STRIP * packing.strip_bytes(), &packing.pack(codes))
+            }
+        }
+    }
+
+    fn fill_fp8(&self, gpu: &CudaGpu, group: usize, rows: Range<usize>, mut codes: Codes) -> Result<()> {
+        let Stored { weights, data, block_scales, .. } = self.stored;
+        let inputs = weights.inputs as usize;
+        replace_negligible(&mut codes, inputs, group);
+        codes.codes.resize(rows.len().next_multiple_of(STRIP) * inputs, 0);
+        data.write(gpu, rows.start * inputs, &codes.codes)?;
+        let mut scales = self.fp8_scales.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(all) = scales.add(rows, &codes.scales) else { return Ok(()) };
+        if let Some(blocks) = (group == SCALE_BLOCK).then(|| scales.of_blocks(&all)).flatten() {
+            let buffer = Buffer::holding(gpu, &blocks)?;
+            block_scales.get_or_init(|| buffer);
+        }
+        data.write(gpu, (weights.scales - weights.data) as usize, &all)
+    }
 }
 
 /// The first failure ends the work.

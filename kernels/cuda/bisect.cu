@@ -1,77 +1,9 @@
-// Chooses and scores one token for each row of logits, with one block for each row.
+// The candidate `bisect`, which chooses and scores one token for each row of logits.
 //
-// A thread owns every blockDim.x-th token. Nothing is sorted: top-k and top-p search for the weight at which to cut,
-// so tokens that tie there are all kept. The draw walks the kept tokens in the order of their ids, as the CPU's does.
-#pragma once
+// Nothing is sorted: top-k and top-p search for the weight at which to cut, so tokens that tie there are all kept. The
+// draw walks the kept tokens in the order of their ids, as the CPU's does.
 
-#include "element.cuh"
-#include "reduce.cuh"
-
-// These two mirror the records in src/cuda/sample.rs. Offsets count words, and -1 stands for none.
-struct Choice {
-    int given;
-    int top;
-    int scores;
-    int mask;
-    int adjustments;
-    int adjustment_count;
-    float repetition_penalty;
-    // log2(e) over the temperature; 0 for greedy.
-    float scale;
-    float min_p;
-    int top_k;
-    float top_p;
-    float uniform;
-};
-
-struct Adjustment {
-    int token;
-    float bias;
-    int repeated;
-    float penalty;
-};
-
-#define FOR_OWN_TOKENS(token) _Pragma("unroll 8") for (int token = threadIdx.x; token < vocab; token += blockDim.x)
-
-struct alignas(8) Candidate {
-    float logit;
-    int token;
-
-    __device__ static Candidate none() { return {-INFINITY, -1}; }
-    __device__ bool beats(Candidate other) const {
-        return logit > other.logit || (logit == other.logit && token < other.token);
-    }
-};
-
-__device__ inline Candidate best_of_block(Candidate own) {
-    return across_block(own, Candidate::none(), [](Candidate a, Candidate b) { return a.beats(b) ? a : b; });
-}
-
-// The best of this thread's tokens that rank below `limit`.
-__device__ inline Candidate own_best(const float* logits, int vocab, Candidate limit = {INFINITY, -1}) {
-    Candidate best = Candidate::none();
-    FOR_OWN_TOKENS(token) {
-        Candidate candidate = {logits[token], token};
-        if (candidate.logit > best.logit && limit.beats(candidate)) best = candidate;
-    }
-    return best;
-}
-
-__device__ inline void adjust(float* out, const float* logits, int vocab, const Choice& choice, const int* words) {
-    auto allows = [&](int token) { return choice.mask < 0 || (words[choice.mask + token / 32] >> token % 32 & 1); };
-    FOR_OWN_TOKENS(token) out[token] = allows(token) ? logits[token] : -INFINITY;
-    __syncthreads();
-    for (int index = threadIdx.x; index < choice.adjustment_count; index += blockDim.x) {
-        Adjustment change = reinterpret_cast<const Adjustment*>(words + choice.adjustments)[index];
-        float logit = logits[change.token] + change.bias;
-        if (change.repeated) {
-            logit = logit > 0 ? logit / choice.repetition_penalty : logit * choice.repetition_penalty;
-            logit = fminf(fmaxf(logit, -3.40282347e38f), 3.40282347e38f);
-        }
-        if (allows(change.token)) out[change.token] = logit - change.penalty;
-    }
-    __syncthreads();
-}
+#include "choice.cuh"
 
 // The tokens that may still be drawn: those whose weight is at least `floor`.
 struct Kept {
@@ -162,7 +94,7 @@ __device__ inline int draw(float* weights, const float* logits, int vocab, float
 }
 
 // Writes the token's log-probability, and then the id and log-probability of each of the `top` likeliest.
-__device__ inline void score(int* out, const float* logits, int vocab, int token, int top, Candidate own, Candidate best) {
+__device__ inline void score(int* out, const float* logits, int vocab, int token, int top, Scored own, Scored best) {
     float total = 0, top_logit = best.logit;
     FOR_OWN_TOKENS(other) total += power_of_2((logits[other] - top_logit) * LOG2_E);
     float log_total = logf(across_block(total, 0.0f, Sum()));
@@ -181,18 +113,18 @@ __device__ inline void score(int* out, const float* logits, int vocab, int token
 
 // Row r is choice `first + r`, whose token goes to that word of `results`; -1 if there is none. Blocks have 2 warps or more.
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    choose(int* results, float* scratch, const float* all_logits, const int* words, int first, int vocab) {
+    choose_bisect(int* results, float* scratch, const float* all_logits, const int* words, int first, int vocab) {
     const Choice choice = reinterpret_cast<const Choice*>(words)[first + blockIdx.x];
     const float* logits = all_logits + size_t(blockIdx.x) * vocab;
     float* work = scratch + size_t(blockIdx.x) * vocab;
 
-    Candidate own = Candidate::none();
+    Scored own = Scored::none();
     FOR_OWN_TOKENS(token) {
         // A logit that is no finite number wins, and so fails the row.
         float logit = fabsf(logits[token]) < INFINITY ? logits[token] : INFINITY;
         if (logit > own.logit) own = {logit, token};
     }
-    Candidate raw_best = best_of_block(own), best = raw_best;
+    Scored raw_best = best_of_block(own), best = raw_best;
     int token = choice.given;
     if (raw_best.logit == INFINITY) {
         token = -1;

@@ -3,12 +3,12 @@
 //! Every block reads all the inputs of its range, and blocks that share outputs read each other's sums. So wide and
 //! deep blocks read least, while narrow or shallow ones keep more multiprocessors busy.
 
-use super::packing::{STRIP, UNIT};
+use crate::cuda::packing::{STRIP, UNIT};
 
 /// The tokens of a warp in each kernel, with the most warps that it takes.
 pub const VARIANTS: [(usize, usize); 4] = [(8, 16), (16, 16), (32, 8), (64, 8)];
 /// The least that a supported GPU gives a block.
-pub const MAX_SHARED_BYTES: usize = 99 << 10;
+const MAX_SHARED_BYTES: usize = 99 << 10;
 /// For each multiprocessor: the sums of the largest block.
 pub const PARTIAL_BYTES: usize = 128 << 10;
 const STAGES: usize = 4;
@@ -47,8 +47,6 @@ pub struct Problem {
     /// Blocks along the tokens, and how many of them are likely to have any.
     pub visits: usize,
     pub likely_visits: usize,
-    /// What was read to prepare the inputs.
-    pub earlier_reads: usize,
     pub multiprocessors: usize,
 }
 
@@ -128,8 +126,7 @@ impl Problem {
     fn waste(&self, &Tiling { blocks: [columns, _, splits], .. }: &Tiling) -> f64 {
         let inputs = columns * self.tokens * self.inputs * self.widths.input_bytes;
         let sums = if splits > 1 { splits * self.tokens.next_multiple_of(2) * self.outputs * 4 } else { 0 };
-        let reads = inputs + sums + self.earlier_reads / self.likely_visits;
-        reads as f64 / ((self.outputs * self.inputs) as f64 * self.bytes_per_weight())
+        (inputs + sums) as f64 / ((self.outputs * self.inputs) as f64 * self.bytes_per_weight())
     }
 
     fn bytes_per_weight(&self) -> f64 {

@@ -1,0 +1,95 @@
+// The simple kernels that run whichever candidates are chosen. Like the other modules, it is compiled once for bf16,
+// and once with -DFLOAT16. Unless a kernel says otherwise, it has one block for each row.
+
+#include "e4m3.cuh"
+#include "matrix.cuh"
+#include "offload.cuh"
+#include "plan.cuh"
+#include "rowwise.cuh"
+
+extern "C" __global__ void embed(float* out, const Weights table, const Row* rows, const int* chosen, float scale) {
+    begin_short_kernel();
+    int token = rows[blockIdx.x].token, width = table.inputs;
+    // A choice that failed is -1, and nothing reads the row that follows it.
+    if (token < 0) token = max(chosen[-1 - token], 0);
+    size_t row = size_t(token) * width;
+    for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
+        float4 values;
+        if (table.scales) {
+            uchar4 codes = *reinterpret_cast<const uchar4*>(table.data + row + at);
+            values = {from_e4m3(codes.x), from_e4m3(codes.y), from_e4m3(codes.z), from_e4m3(codes.w)};
+            values = values * *table.scale(token, at);
+        } else {
+            values = load4(reinterpret_cast<const Element*>(table.data) + row + at);
+        }
+        store4(out + size_t(blockIdx.x) * width + at, values * scale);
+    }
+}
+
+extern "C" __global__ void rotations(float* out, const float* frequencies, const Row* rows, int half) {
+    begin_short_kernel();
+    float* cosines = out + size_t(blockIdx.x) * 2 * half;
+    for (int pair = threadIdx.x; pair < half; pair += blockDim.x) {
+        // Rounded to f32 as the models were trained.
+        float angle = __fmul_rn(rows[blockIdx.x].position, frequencies[pair]);
+        // The hardware's sine is accurate only within one turn. 2 pi is taken off as the sum of two floats.
+        float turns = rintf(angle * 0.159154943f);
+        angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+        cosines[pair] = __cosf(angle);
+        cosines[half + pair] = __sinf(angle);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    add_norm(Element* out, const int* places, const AddNorm norm, int width) {
+    norm.prefetch_weights(width);
+    begin_short_kernel();
+    float4 values[TURNS] = {};
+    norm.apply(values, width);
+    out += size_t(blockIdx.x) * width;
+    for_own_columns(width, [&](int turn, int at) { store4(out, places, at, values[turn]); });
+}
+
+// Blocks along y share a row.
+extern "C" __global__ void gate(Element* out, const int* places, const Element* gate_up, int width,
+                                Activation activation) {
+    begin_short_kernel();
+    int at = column_of_turn(blockIdx.y);
+    if (at < width) store4(out + size_t(blockIdx.x) * width, places, at, gated(gate_up, width, at, activation));
+}
+
+extern "C" __global__ void gather_rows(uint4* out, const uint4* input, const int* picks, int width) {
+    begin_short_kernel();
+    const uint4* row = input + size_t(picks[blockIdx.x]) * width;
+    for (int at = threadIdx.x; at < width; at += blockDim.x) out[size_t(blockIdx.x) * width + at] = row[at];
+}
+
+constexpr int REORDERED_ROWS = 16;
+
+// Puts inputs into the order of a matrix's columns. Block x has 16 rows, or one member of the experts, each of which
+// has its own order.
+extern "C" __global__ void reorder_inputs(Element* out, const Element* input, const int* order, const Weights* experts,
+                                          const int* choices, int rows, int width, int members_per_input) {
+    begin_short_kernel();
+    int column = blockIdx.y * blockDim.x + threadIdx.x, count = experts ? 1 : REORDERED_ROWS;
+    if (column >= width) return;
+    if (experts) order = experts[choices[blockIdx.x]].order;
+    int source = order ? order[column] : column, first = blockIdx.x * count;
+#pragma unroll 4
+    for (int row = first; row < min(first + count, rows); row++) {
+        out[size_t(row) * width + column] = input[size_t(row / members_per_input) * width + source];
+    }
+}
+
+extern "C" __global__ void sum_experts(Element* out, const Element* results, const float* shares, int chosen,
+                                       int width) {
+    begin_short_kernel();
+    for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
+        float4 sum = {};
+#pragma unroll 4
+        for (int member = blockIdx.x * chosen; member < (blockIdx.x + 1) * chosen; member++) {
+            sum = sum + load4(results + size_t(member) * width + at) * shares[member];
+        }
+        store4(out + size_t(blockIdx.x) * width + at, sum);
+    }
+}

@@ -1,0 +1,60 @@
+// What every matmul takes. The records mirror those in src/cuda/weights.rs and src/cuda/matmul/mod.rs.
+//
+// 16-bit and FP8 weights are [outputs][inputs], as cuBLASLt takes them. FP8 scales are [group of inputs][output], and
+// both they and the codes are padded to whole strips. INT4 weights are in the strips that strips.cuh describes.
+#pragma once
+
+#include "element.cuh"
+
+// The outputs of a strip, and the inputs of a unit.
+constexpr int STRIP = 32, UNIT = 32;
+
+struct Weights {
+    const char* data;
+    const float* scales;
+    // The input of each column; null if they are in order.
+    const int* order;
+    int outputs;
+    // Where the outputs start in a row of the result.
+    int first_output;
+    int strip_bytes;
+    int record_bytes;
+    int group_units;
+    int inputs;
+
+    __device__ int padded_outputs() const { return (outputs + STRIP - 1) / STRIP * STRIP; }
+
+    __device__ const float* scale(int output, int input) const {
+        return scales + input / (group_units * UNIT) * padded_outputs() + output;
+    }
+};
+
+// Where a matmul's results go, and what happens to them on the way.
+struct Output {
+    void* data;
+    const Element* bias;
+    // For a gated result, the column of each output; null if they stay in order.
+    const int* places;
+    Activation activation;
+    int width;
+    // The matrix has the gate's rows, and then as many of the up projection.
+    int gated;
+    // They stay floats.
+    int logits;
+    int padding;
+
+    __device__ int outputs_of(const Weights& weights) const { return gated ? weights.outputs / 2 : weights.outputs; }
+
+    __device__ float bias_of(const Weights& weights, int output) const {
+        return bias && output < weights.outputs ? float(bias[weights.first_output + output]) : 0;
+    }
+
+    __device__ void store(int row, int column, float value) const {
+        size_t at = size_t(row) * width + (places ? places[column] : column);
+        if (logits) {
+            static_cast<float*>(data)[at] = value;
+        } else {
+            static_cast<Element*>(data)[at] = value;
+        }
+    }
+};

@@ -1,0 +1,107 @@
+// Matmuls with a warp for each output, and the routing of experts with a thread for each row.
+#pragma once
+
+#include "e4m3.cuh"
+#include "matrix.cuh"
+#include "reduce.cuh"
+#include "routing.cuh"
+
+// As `Kind` in src/cuda/weights.rs.
+enum Kind : int { FLOATS, FP8, INT4 };
+
+// strips.cuh describes the layout.
+__device__ inline float int4_weight(const Weights& weights, int output, int input) {
+    const char* strip = weights.data + size_t(output / STRIP) * weights.strip_bytes;
+    int row = output % STRIP, unit = input / UNIT, column = input % UNIT;
+    int reader = row / 4 * 4 + column % 8 / 2, word = (unit * 32 + reader) * 4 + row / 2 % 2 * 2 + column / 16;
+    int nibble = row % 2 + column / 8 % 2 * 2 + column % 2 * 4;
+    int code = reinterpret_cast<const unsigned*>(strip)[word] >> 4 * nibble & 15;
+    const char* record = strip + weights.inputs * STRIP / 2 + unit / weights.group_units * weights.record_bytes;
+    int zero = weights.record_bytes > 2 * STRIP ? record[2 * STRIP + row / 2] >> row % 2 * 4 & 15 : 8;
+    return (code - zero) * float(reinterpret_cast<const Element*>(record)[row]);
+}
+
+__device__ inline float weight_at(const Weights& weights, Kind kind, int output, int input) {
+    size_t at = size_t(output) * weights.inputs + input;
+    if (kind == FLOATS) return reinterpret_cast<const Element*>(weights.data)[at];
+    if (kind == FP8) return from_e4m3(weights.data[at]) * *weights.scale(output, input);
+    return int4_weight(weights, output, input);
+}
+
+constexpr int PLAIN_ROWS = 8;
+
+// Each lane gets the sums of `output` with that many rows of `input`.
+__device__ inline void dot_products(float (&sums)[PLAIN_ROWS], const Output& out, const Weights& weights, Kind kind,
+                                    int output, const Element* input, int rows) {
+#pragma unroll 1
+    for (int column = lane(); column < weights.inputs; column += 32) {
+        float weight = weight_at(weights, kind, output, column);
+#pragma unroll
+        for (int row = 0; row < PLAIN_ROWS; row++) {
+            if (row >= rows) break;
+            sums[row] += weight * float(input[row * weights.inputs + column]);
+        }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < PLAIN_ROWS; row++) {
+        if (row >= rows) break;
+        sums[row] = across_lanes(sums[row], Sum()) + out.bias_of(weights, output);
+    }
+}
+
+__device__ inline void multiply_plainly(const Output& out, const Weights& weights, Kind kind, const Element* input,
+                                        int first_row, int rows) {
+    int outputs = out.outputs_of(weights), warps = blockDim.x / 32;
+    for (int output = blockIdx.y * warps + threadIdx.x / 32; output < outputs; output += gridDim.y * warps) {
+        float sums[PLAIN_ROWS] = {}, ups[PLAIN_ROWS] = {};
+        dot_products(sums, out, weights, kind, output, input, rows);
+        if (out.gated) dot_products(ups, out, weights, kind, outputs + output, input, rows);
+#pragma unroll
+        for (int row = 0; row < PLAIN_ROWS; row++) {
+            if (row >= rows || lane() > 0) break;
+            float value = out.gated ? out.activation(sums[row]) * ups[row] : sums[row];
+            out.store(first_row + row, weights.first_output + output, value);
+        }
+    }
+}
+
+// Block x has 8 rows.
+extern "C" __global__ void matmul_plain(const Output out, const Weights weights, Kind kind, const Element* input,
+                                        int rows) {
+    int first = blockIdx.x * PLAIN_ROWS;
+    multiply_plainly(out, weights, kind, input + size_t(first) * weights.inputs, first, min(PLAIN_ROWS, rows - first));
+}
+
+// Block x has one member.
+extern "C" __global__ void experts_plain(const Output out, const Weights* experts, Kind kind, const Element* input,
+                                         const int* choices, int members_per_input) {
+    const Weights weights = experts[choices[blockIdx.x]];
+    multiply_plainly(out, weights, kind, input + size_t(blockIdx.x / members_per_input) * weights.inputs, blockIdx.x, 1);
+}
+
+extern "C" __global__ void route_plain(const Routing routing) {
+    int row = blockIdx.x * blockDim.x + threadIdx.x;
+    if (row >= routing.rows) return;
+    const float* scores = routing.scores + size_t(row) * routing.experts;
+    int* choices = routing.choices + row * routing.chosen;
+    auto precedes = [&](int a, int b) {
+        return rank_of(scores[a]) > rank_of(scores[b]) || (rank_of(scores[a]) == rank_of(scores[b]) && a < b);
+    };
+    for (int choice = 0; choice < routing.chosen; choice++) {
+        int best = -1;
+        for (int expert = 0; expert < routing.experts; expert++) {
+            bool is_left = choice == 0 || precedes(choices[choice - 1], expert);
+            if (is_left && (best < 0 || precedes(expert, best))) best = expert;
+        }
+        choices[choice] = best;
+    }
+    auto weight = [&](int expert) { return power_of_2((scores[expert] - scores[choices[0]]) * LOG2_E); };
+    float total = 0;
+    for (int index = 0; index < (routing.normalise ? routing.chosen : routing.experts); index++) {
+        total += weight(routing.normalise ? choices[index] : index);
+    }
+    for (int choice = 0; choice < routing.chosen; choice++) {
+        routing.shares[row * routing.chosen + choice] = weight(choices[choice]) / total;
+    }
+}

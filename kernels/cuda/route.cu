@@ -1,0 +1,98 @@
+// The router's matmul, the choice of experts and the grouping by expert, in one kernel.
+//
+// Block x scores 16 experts for the 16 rows of block y. The last to finish with those rows chooses their experts, and
+// the last of all sorts the members.
+
+#include "routing.cuh"
+#include "stream.cuh"
+
+constexpr int MAX_EXPERTS = 1024, BLOCK_ROWS = 16;
+
+// A warp takes a row's best experts one after another, the earlier of equals first.
+__device__ inline void choose_experts(const Routing& routing, int row) {
+    const float* scores = routing.scores + size_t(row) * routing.experts;
+    int* choices = routing.choices + row * routing.chosen;
+    int last_rank = INT_MAX, last = -1;
+    float top = 0, total = 0;
+    auto weight = [&](int expert) { return power_of_2((scores[expert] - top) * LOG2_E); };
+#pragma unroll 1
+    for (int choice = 0; choice < routing.chosen; choice++) {
+        int best_rank = INT_MIN, best = INT_MAX;
+#pragma unroll 4
+        for (int expert = lane(); expert < routing.experts; expert += 32) {
+            int rank = rank_of(scores[expert]);
+            bool is_left = rank < last_rank || (rank == last_rank && expert > last);
+            if (is_left && (rank > best_rank || best == INT_MAX)) best_rank = rank, best = expert;
+        }
+        last_rank = __reduce_max_sync(ALL_LANES, best_rank);
+        last = __reduce_min_sync(ALL_LANES, best_rank == last_rank ? best : INT_MAX);
+        if (choice == 0) top = scores[last];
+        total += weight(last);
+        if (lane() == choice % 32) choices[choice] = last;
+    }
+    if (!routing.normalise) {
+        total = 0;
+        for (int expert = lane(); expert < routing.experts; expert += 32) total += weight(expert);
+        total = across_lanes(total, Sum());
+    }
+    for (int choice = lane(); choice < routing.chosen; choice += 32) {
+        routing.shares[row * routing.chosen + choice] = __fdividef(weight(choices[choice]), total);
+    }
+}
+
+// Calls `action` with each member and its expert. A thread asks for several at once, so that it waits only once.
+template <typename Action>
+__device__ inline void for_own_members(const Routing& routing, Action action) {
+    constexpr int AT_ONCE = 8;
+    int count = routing.rows * routing.chosen;
+#pragma unroll 1
+    for (int first = threadIdx.x; first < count; first += AT_ONCE * blockDim.x) {
+        int experts[AT_ONCE];
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; turn++) {
+            int member = first + turn * blockDim.x;
+            experts[turn] = member < count ? routing.choices[member] : -1;
+        }
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; turn++) {
+            if (experts[turn] >= 0) action(first + turn * blockDim.x, experts[turn]);
+        }
+    }
+}
+
+// The order of an expert's members varies, which no result depends on.
+__device__ inline void group_by_expert(const Routing& routing) {
+    __shared__ int counts[MAX_EXPERTS], next_places[MAX_EXPERTS];
+    for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) counts[expert] = 0;
+    for (int visit = threadIdx.x; visit < routing.max_visits; visit += blockDim.x) routing.visits[visit] = {};
+    __syncthreads();
+    for_own_members(routing, [&](int, int expert) { atomicAdd(&counts[expert], 1); });
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) {
+        // The size of a visit is a power of 2.
+        int size = routing.visit_size, shift = 31 - __clz(size), own = counts[expert], first = 0, visit = 0;
+        if (own == 0) continue;
+#pragma unroll 8
+        for (int earlier = 0; earlier < expert; earlier++) {
+            first += counts[earlier];
+            visit += (counts[earlier] + size - 1) >> shift;
+        }
+        next_places[expert] = first;
+#pragma unroll 1
+        for (int at = 0; at < own; at += size) routing.visits[visit++] = {expert, first + at, min(size, own - at)};
+    }
+    __syncthreads();
+    for_own_members(routing, [&](int member, int expert) { routing.members[atomicAdd(&next_places[expert], 1)] = member; });
+}
+
+extern "C" __global__ void __launch_bounds__(STREAM_WARPS * 32, 2)
+    route_and_group(const Routing routing, const Weights router, const Element* input) {
+    int first_row = blockIdx.y * BLOCK_ROWS, rows = min(BLOCK_ROWS, routing.rows - first_row);
+    Output scores = {routing.scores + size_t(first_row) * routing.experts};
+    scores.width = routing.experts;
+    scores.logits = true;
+    multiply_streaming<Element, BLOCK_ROWS / 8>(scores, router, input + size_t(first_row) * router.inputs, rows);
+    if (!block_arrives_last(routing.arrivals + 1 + blockIdx.y, gridDim.x)) return;
+    for (int row = threadIdx.x / 32; row < rows; row += STREAM_WARPS) choose_experts(routing, first_row + row);
+    if (block_arrives_last(routing.arrivals, gridDim.y)) group_by_expert(routing);
+}

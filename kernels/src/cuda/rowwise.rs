@@ -1,0 +1,113 @@
+//! The norm and the gate, which write their results as the next matmul takes them.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+
+use bytemuck::{Pod, Zeroable};
+use candle_core::{DType, Result, bail};
+
+use super::candidate::Context;
+use super::inputs::Inputs;
+use super::launch::{Address, Argument, address, arguments};
+use crate::{Activation, AddNorm, Norm};
+
+/// As in `cuda/rowwise.cuh`.
+const TURNS: usize = 4;
+const MAX_THREADS: usize = 1024;
+/// What a block keeps in registers.
+const MAX_NORM_WIDTH: usize = 4 * TURNS * MAX_THREADS;
+/// Up to here a row's latency counts, and above it how many rows a multiprocessor holds.
+const FEW_ROWS: usize = 64;
+const GATE_THREADS: usize = 256;
+
+/// Mirrors the record in `cuda/element.cuh`.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct NormRecord {
+    weight: Address,
+    epsilon: f32,
+    padding: u32,
+}
+
+/// Mirrors the record in `cuda/rowwise.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct AddNormRecord {
+    residual: Address,
+    delta: Address,
+    delta_norm: NormRecord,
+    norm: NormRecord,
+}
+
+impl NormRecord {
+    pub fn new(norm: Option<&Norm>, width: usize) -> Result<Self> {
+        let Some(&Norm { ref weight, epsilon }) = norm else { return Ok(Self::default()) };
+        Ok(Self { weight: address(weight, DType::F32, &[width])?, epsilon, padding: 0 })
+    }
+}
+
+/// The `Activation` of `cuda/element.cuh`.
+pub fn factors(activation: Activation) -> [f32; 2] {
+    const GELU: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * LOG2_E;
+    match activation {
+        Activation::Silu => [LOG2_E, 0.0],
+        Activation::GeluTanh => [GELU, GELU * 0.044_715],
+    }
+}
+
+pub fn expect_aligned_rows(width: usize) -> Result<()> {
+    if !width.is_multiple_of(8) {
+        bail!("a layer is {width} wide; on a GPU, widths must be multiples of 8");
+    }
+    Ok(())
+}
+
+/// For a kernel whose threads move 4 values of a row at a time.
+pub fn row_threads(width: usize) -> Result<usize> {
+    expect_aligned_rows(width)?;
+    Ok((width / 4).min(MAX_THREADS))
+}
+
+/// For a kernel that keeps a row in registers.
+pub fn threads_in_turns(rows: usize, width: usize) -> Result<usize> {
+    let most = row_threads(width)?;
+    Ok(if rows <= FEW_ROWS { most } else { most.min(width.div_ceil(4 * TURNS)) })
+}
+
+/// The norm's own room for its result.
+pub fn normed(context: &Context, input: AddNorm) -> Result<Inputs> {
+    let (rows, width) = input.residual.dims2()?;
+    Ok(Inputs::elements(address(input.normed, context.setup.dtype, &[rows, width])?, rows, width))
+}
+
+pub fn add_norm(context: &Context, to: Inputs, input: AddNorm) -> Result<()> {
+    let Inputs { rows, width, .. } = to;
+    if width > MAX_NORM_WIDTH {
+        bail!("the hidden size is {width}; on a GPU it may be at most {MAX_NORM_WIDTH}");
+    }
+    let record = Argument::of(AddNormRecord {
+        residual: address(input.residual, DType::F32, &[rows, width])?,
+        delta: input.delta.map_or(Ok(0), |delta| address(delta, context.setup.dtype, &[rows, width]))?,
+        delta_norm: NormRecord::new(input.delta_norm, width)?,
+        norm: NormRecord::new(Some(input.norm), width)?,
+    });
+    let grid = (to.padded_rows(), 1);
+    let threads = threads_in_turns(rows, width)?;
+    if to.is_quantised() {
+        let arguments = arguments![to.quantised_argument(), record, width];
+        return context.kernel("quantise", "add_norm_quantised")?.launch(grid, threads, arguments);
+    }
+    context.kernel("basic", "add_norm")?.launch(grid, threads, arguments![to.start, to.places, record, width])
+}
+
+pub fn gate(context: &Context, to: Inputs, gate_up: Address, activation: Activation) -> Result<()> {
+    let Inputs { rows, width, .. } = to;
+    let activation = Argument::of(factors(activation));
+    if to.is_quantised() {
+        let arguments = arguments![to.quantised_argument(), gate_up, width, activation];
+        let threads = threads_in_turns(rows, width)?;
+        return context.kernel("quantise", "gate_quantised")?.launch((to.padded_rows(), 1), threads, arguments);
+    }
+    let threads = row_threads(width)?.min(GATE_THREADS);
+    let arguments = arguments![to.start, to.places, gate_up, width, activation];
+    context.kernel("basic", "gate")?.launch((rows, width.div_ceil(4 * threads)), threads, arguments)
+}
