@@ -1,8 +1,37 @@
 //! The KV pool, as the scheduler and the runner both see it.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::BlockId;
+
+/// What a layer keeps of the tokens that it has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CacheKind {
+    /// The keys and values of the whole context.
+    Full,
+    /// Those of a sliding window of this many positions, the token's own among them.
+    Window(usize),
+}
+
+impl CacheKind {
+    /// The first position that a token at `position` attends to.
+    pub fn first_seen(self, position: usize) -> usize {
+        match self {
+            Self::Full => 0,
+            Self::Window(window) => (position + 1).saturating_sub(window),
+        }
+    }
+
+    /// The most blocks that one token reads; `None` if that grows with the context.
+    pub fn most_blocks(self, block_size: usize) -> Option<usize> {
+        match self {
+            Self::Full => None,
+            Self::Window(window) => Some(window.saturating_sub(1).div_ceil(block_size) + 1),
+        }
+    }
+}
 
 /// The size of the KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,9 +105,19 @@ impl LayerGroups {
         self.full + self.sliding
     }
 
+    pub fn kind(self, group: usize) -> CacheKind {
+        if group < self.full { CacheKind::Full } else { CacheKind::Window(self.window) }
+    }
+
+    /// Each kind that the model has, with its groups.
+    pub fn by_kind(self) -> impl Iterator<Item = (CacheKind, Range<usize>)> {
+        let kinds = [(CacheKind::Full, 0..self.full), (CacheKind::Window(self.window), self.full..self.count())];
+        kinds.into_iter().filter(|(_, groups)| !groups.is_empty())
+    }
+
     /// The first position that a token at `position` sees in `group`.
     pub fn first_seen(self, group: usize, position: usize) -> usize {
-        if group < self.full { 0 } else { (position + 1).saturating_sub(self.window) }
+        self.kind(group).first_seen(position)
     }
 }
 

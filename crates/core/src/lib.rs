@@ -11,7 +11,7 @@ mod step;
 mod text_file;
 
 pub use amounts::{parse_dollars, parse_time, parse_time_or_seconds};
-pub use cache::{BlockCopy, BlockTable, CacheShape, LayerGroups};
+pub use cache::{BlockCopy, BlockTable, CacheKind, CacheShape, LayerGroups};
 pub use ids::{BlockId, RequestId, SequenceId, TokenId};
 pub use output::{Delta, EndReason, Output, Part};
 pub use runner::{Runner, RunnerError};
