@@ -16,6 +16,8 @@ const KEYS_VARIABLE: &str = "PACELINE_API_KEY";
 const VLLM_KEY_VARIABLE: &str = "VLLM_API_KEY";
 /// For the log, the model's files and the runtime.
 const OTHER_FILES: usize = 64;
+/// Where files are few, one in this many is kept for connections past the limit.
+const FILES_PER_SPARE: usize = 8;
 
 #[derive(Args)]
 #[command(next_help_heading = "Access and limits")]
@@ -26,6 +28,9 @@ pub struct HttpFlags {
     /// A file with a key on each line
     #[arg(long, env = "PACELINE_API_KEY_FILE", value_name = "FILE")]
     api_key_file: Option<PathBuf>,
+    /// Let different keys reuse each other's cached prefixes; a key can then find out what another has sent
+    #[arg(long)]
+    share_prefix_cache: bool,
     /// Web origins whose pages may call the API, such as https://example.com or *; with commas, or as a JSON list
     #[arg(long, value_parser = origins, value_name = "LIST")]
     allowed_origins: Option<Origins>,
@@ -59,13 +64,16 @@ impl HttpFlags {
     pub fn options(&self) -> Result<HttpOptions> {
         let usual = HttpOptions::default();
         let cors = |Origins(origins)| Cors { origins, credentials: self.allow_credentials };
+        let (max_connections, spare_connections) = self.fit_connections(&usual)?;
         Ok(HttpOptions {
             api_keys: self.api_keys()?,
             cors: self.allowed_origins.clone().map(cors),
-            max_connections: self.fit_connections(usual.max_connections)?,
+            max_connections,
+            spare_connections,
             read_timeout: self.read_timeout.unwrap_or(usual.read_timeout),
             keep_alive: self.keep_alive_timeout.unwrap_or(usual.keep_alive),
             access_log: !self.no_access_log,
+            share_prefix_cache: self.share_prefix_cache,
         })
     }
 
@@ -99,16 +107,18 @@ impl HttpFlags {
         Ok(keys)
     }
 
-    /// Raises the limit of open files as far as the connections need.
-    fn fit_connections(&self, usual: usize) -> Result<usize> {
-        let (wanted, others) = (self.max_connections.unwrap_or(usual), HttpOptions::SPARE_CONNECTIONS + OTHER_FILES);
-        let files = rlimit::increase_nofile_limit((wanted + others) as u64).context("the limit of open files")?;
-        let room = (files as usize).saturating_sub(others).max(1);
+    /// Raises the limit of open files as far as needed. Returns the limit of connections, and the spare ones past it.
+    fn fit_connections(&self, usual: &HttpOptions) -> Result<(usize, usize)> {
+        let wanted = self.max_connections.unwrap_or(usual.max_connections);
+        let needed = (wanted + usual.spare_connections + OTHER_FILES).max(usual.spare_connections * FILES_PER_SPARE);
+        let files = rlimit::increase_nofile_limit(needed as u64).context("the limit of open files")? as usize;
+        let spare = (files / FILES_PER_SPARE).clamp(1, usual.spare_connections);
+        let room = files.saturating_sub(spare + OTHER_FILES).max(1);
         ensure!(
             room >= wanted || self.max_connections.is_none(),
             "--max-connections is {wanted}, but the limit of {files} open files (`ulimit -Hn`) leaves room for {room}",
         );
-        Ok(wanted.min(room))
+        Ok((wanted.min(room), spare))
     }
 }
 

@@ -54,7 +54,7 @@ impl Default for Sampling {
 
 /// The tokens that may be sampled: one bit each, lowest bit first. Cheap to clone.
 ///
-/// Another thread may still be computing it, so that only the sampler waits for it, and holds no lock meanwhile.
+/// Another thread may still be computing it, so that this overlaps the forward pass.
 #[derive(Clone, Debug)]
 pub struct TokenMask(Arc<OnceLock<Vec<u32>>>);
 
@@ -76,6 +76,11 @@ impl TokenMask {
     pub fn promised(vocab_size: usize) -> (Self, MaskPromise) {
         let mask = Self(Arc::default());
         (mask.clone(), MaskPromise { mask, vocab_size })
+    }
+
+    /// Whether [`Self::words`] returns at once.
+    pub fn is_ready(&self) -> bool {
+        self.0.get().is_some()
     }
 
     /// Waits for a mask that is promised.

@@ -26,7 +26,7 @@ impl Delivery {
 }
 
 pub enum Mail {
-    /// Unbounded, so that a client that stops reading holds up no one. `max_tokens` bounds what piles up.
+    /// Unbounded, so that a client that stops reading holds up no one. A `Backlog` bounds what piles up.
     Open(RequestId, UnboundedSender<Message>),
     Step(Vec<Delivery>),
     Close(RequestId),

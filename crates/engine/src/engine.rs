@@ -2,21 +2,25 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use paceline_core::{GpuSensors, Output, RequestId, Runner, SequenceId};
+use paceline_core::{GpuSensors, Output, Runner, SequenceId};
 use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::runtime::Handle;
-use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::mpsc;
 
-use crate::courier::{Courier, Mail, Message};
+use crate::backlog::Backlog;
+use crate::choice::{Choice, MakeOutput};
+use crate::courier::{Courier, Mail};
+use crate::handles::{Preparing, Updates};
 use crate::metrics::{Metrics, Readings};
 use crate::observer::Observer;
-use crate::state::{Choice, Shared, State};
+use crate::state::{Shared, State};
 use crate::stats::{Live, Setup, Snapshot};
-use crate::{ExplainedRequest, Failure, Identity, Stats, Update, step_loop};
+use crate::{ExplainedRequest, Failure, Identity, Stats, step_loop};
 
 const DROP_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -70,6 +74,7 @@ impl Engine {
                 scheduler,
                 observer,
                 choices: Default::default(),
+                late_masks: Vec::new(),
                 courier: Courier::start(runtime),
                 draining: false,
                 stopped: None,
@@ -77,6 +82,7 @@ impl Engine {
             }),
             work: Condvar::new(),
             metrics,
+            preparing: AtomicUsize::new(0),
             epoch: Instant::now(),
         });
         let for_thread = Arc::clone(&shared);
@@ -84,27 +90,38 @@ impl Engine {
         Ok(Self { shared, hung_after: options.hung_after, setup })
     }
 
+    /// For a request that reached the server at `arrived`.
+    pub fn preparing(&self, arrived: Instant) -> Preparing {
+        Preparing::new(&self.shared, arrived)
+    }
+
     /// Queues a request that reached the server at `arrived`. `output` makes each choice's [`Output`].
     pub fn submit(
         &self,
         request: &Request,
         arrived: Instant,
-        output: impl Fn(usize) -> Box<dyn Output>,
+        output: impl Fn(usize) -> Box<dyn Output> + Send + Sync + 'static,
     ) -> Result<Updates, SubmitError> {
-        let outputs: Vec<_> = (0..request.choices()).map(output).collect();
+        let output: MakeOutput = Arc::new(output);
+        let backlog = Arc::new(Backlog::new(self.shared.metrics.clients.unsent_bytes.clone()));
+        let choices: Vec<_> = (0..request.choices()).map(|number| Choice::new(&output, number, &backlog)).collect();
         let (sender, receiver) = mpsc::unbounded_channel();
 
         let mut state = self.shared.state.lock();
         state.accepts()?;
+        let preparing = arrived.elapsed();
         let added = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch));
         let id = added.inspect_err(|refusal| state.observer.record_refusal(refusal, self.shared.now()))?;
-        for (choice, output) in outputs.into_iter().enumerate() {
-            state.choices.insert(SequenceId { request: id, choice }, Choice { output, prompt_scores: Vec::new() });
+        state.scheduler.note_preparing(id, preparing);
+        for (number, choice) in choices.into_iter().enumerate() {
+            state.choices.insert(SequenceId { request: id, choice: number }, choice);
         }
         state.courier.send(Mail::Open(id, sender));
         state.note_load(self.shared.now());
         self.shared.work.notify_one();
-        Ok(Updates { receiver, request: id, shared: Arc::clone(&self.shared) })
+        // Or else a burst of arrivals could keep the lock from the engine's thread.
+        MutexGuard::unlock_fair(state);
+        Ok(Updates { receiver, request: id, backlog, shared: Arc::clone(&self.shared) })
     }
 
     /// Counts a request that never entered the queue.
@@ -125,6 +142,9 @@ impl Engine {
     pub fn metrics(&self) -> String {
         self.shared.metrics.render(|| {
             let (state, uptime) = (self.shared.state.lock(), self.shared.now());
+            let clients = &self.shared.metrics.clients;
+            clients.preparing.set(self.shared.preparing.load(Relaxed) as f64);
+            clients.paused.set(state.scheduler.paused_requests() as f64);
             Readings { load: state.scheduler.load(uptime), offload_usage: state.scheduler.offload_usage(), uptime }
         })
     }
@@ -143,6 +163,7 @@ impl Engine {
             step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             recent: state.observer.recent.newest_first().cloned().collect(),
             slowest: state.observer.recent.slowest.since(now.saturating_sub(window).as_secs()),
+            preparing: self.shared.preparing.load(Relaxed),
             closed: state.accepts().err(),
             scheduler: state.scheduler.snapshot(),
         };
@@ -181,6 +202,13 @@ impl Engine {
         }
     }
 
+    /// Opens the request log's path anew, since its file may have been moved away.
+    pub fn reopen_log(&self) {
+        if let Some(log) = &self.shared.state.lock().observer.log {
+            log.reopen();
+        }
+    }
+
     /// Refuses new requests, and lets the others finish.
     pub fn drain(&self) {
         self.shared.state.lock().draining = true;
@@ -201,30 +229,5 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.shut_down(DROP_PATIENCE);
-    }
-}
-
-/// A request's updates, in order. Dropping this cancels the request.
-pub struct Updates {
-    receiver: UnboundedReceiver<Message>,
-    request: RequestId,
-    shared: Arc<Shared>,
-}
-
-impl Updates {
-    /// `None` once the request has ended.
-    pub async fn next(&mut self) -> Option<Result<Update, Failure>> {
-        self.receiver.recv().await
-    }
-
-    /// [`Self::next`] for callers outside an async runtime.
-    pub fn blocking_next(&mut self) -> Option<Result<Update, Failure>> {
-        self.receiver.blocking_recv()
-    }
-}
-
-impl Drop for Updates {
-    fn drop(&mut self) {
-        self.shared.cancel(self.request);
     }
 }

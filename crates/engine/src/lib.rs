@@ -1,8 +1,11 @@
 //! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the
 //! scheduler's events into metrics, statistics, the request log and each client's updates.
 
+mod backlog;
+mod choice;
 mod courier;
 mod engine;
+mod handles;
 mod metrics;
 mod observer;
 mod record;
@@ -14,11 +17,13 @@ mod units;
 mod update;
 mod warm_up;
 
-pub use engine::{Engine, Options, SubmitError, Updates};
+pub use engine::{Engine, Options, SubmitError};
+pub use handles::{Preparing, Updates};
 pub use metrics::Identity;
 pub use paceline_scheduler::{
     Config, CostModel, Load, Pace, Prompt, Refusal, Request, Speculation, Tier, Timeline, TokenTime, Work,
 };
+pub use record::Waits;
 pub use stats::{ExplainedRequest, LONGEST_WINDOW, Stats};
 pub use units::dollars;
 pub use update::{Failure, Update};

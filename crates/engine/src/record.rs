@@ -26,11 +26,13 @@ pub struct RequestSummary {
     on_target: Option<bool>,
     prompt_tokens: usize,
     cached_tokens: usize,
+    unread_tokens: usize,
     output_tokens: usize,
     reasoning_tokens: usize,
     queue_ahead: usize,
     preemptions: usize,
     queue_ms: Option<f64>,
+    wait_ms: Waits,
     ttft_ms: Option<f64>,
     first_visible_ms: Option<f64>,
     expected_ttft_ms: Option<f64>,
@@ -45,6 +47,18 @@ pub struct RequestDetail {
     #[serde(flatten)]
     summary: RequestSummary,
     choices: Vec<ChoiceTokens>,
+}
+
+/// Parts of a request's time before its first step, by their cause, in milliseconds.
+#[derive(Debug, Serialize)]
+pub struct Waits {
+    preparing: f64,
+}
+
+impl Waits {
+    pub fn new(timeline: &Timeline) -> Self {
+        Self { preparing: ms(timeline.preparing) }
+    }
 }
 
 /// Each token's time since the request's arrival, and the sequences in its step.
@@ -88,11 +102,13 @@ impl Record {
             on_target: timeline.on_target,
             prompt_tokens: timeline.prompt_tokens,
             cached_tokens: timeline.cached_tokens,
+            unread_tokens: timeline.unread_tokens,
             output_tokens: timeline.output_tokens(),
             reasoning_tokens: timeline.reasoning_tokens,
             queue_ahead: timeline.queue_ahead,
             preemptions: timeline.preemptions,
             queue_ms: timeline.queue_time().map(ms),
+            wait_ms: Waits::new(timeline),
             ttft_ms: timeline.time_to_first_token().map(ms),
             first_visible_ms: timeline.time_to_first_visible_token().map(ms),
             expected_ttft_ms: timeline.predicted_ttft.map(ms),

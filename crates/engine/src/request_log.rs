@@ -17,11 +17,16 @@ const FORMAT_VERSION: u32 = 1;
 const BACKLOG_BYTES: usize = 16 << 20;
 
 pub struct RequestLog {
-    sender: mpsc::Sender<Arc<Record>>,
+    sender: mpsc::Sender<Order>,
     backlog_bytes: Arc<AtomicUsize>,
     overflow_warning: Once,
     /// Disconnects when the thread ends.
     ended: mpsc::Receiver<()>,
+}
+
+enum Order {
+    Append(Arc<Record>),
+    Reopen,
 }
 
 #[derive(Serialize)]
@@ -33,26 +38,37 @@ struct Line {
 
 impl RequestLog {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().append(true).create(true).open(path).map_err(|error| {
-            io::Error::new(error.kind(), format!("cannot open {} (--request-log): {error}", path.display()))
-        })?;
-        let has_lines = file.metadata()?.len() > 0;
-        Self::start(Lines { file, mid_line: has_lines && last_byte(path).is_ok_and(|byte| byte != b'\n') })
+        let path = path.to_owned();
+        Self::start(Lines::open(&path)?, move || Lines::open(&path))
     }
 
     /// The thread ends when the log is dropped and its lines are written.
-    fn start(mut lines: Lines<impl Write + Send + 'static>) -> io::Result<Self> {
-        let (sender, records) = mpsc::channel::<Arc<Record>>();
+    fn start<W: Write + Send + 'static>(
+        mut lines: Lines<W>,
+        reopen: impl Fn() -> io::Result<Lines<W>> + Send + 'static,
+    ) -> io::Result<Self> {
+        let (sender, orders) = mpsc::channel();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let backlog = Arc::clone(&backlog_bytes);
         let (running, ended) = mpsc::channel();
         thread::Builder::new().name("request-log".into()).spawn(move || {
-            let (_running, warning) = (running, Once::new());
-            for record in records {
-                if let Err(error) = lines.append(&Line { format_version: FORMAT_VERSION, request: record.detail() }) {
-                    warning.call_once(|| tracing::warn!("the request log is losing lines (--request-log): {error}"));
+            let _running = running;
+            let warning = Once::new();
+            for order in orders {
+                match order {
+                    Order::Append(record) => {
+                        let line = Line { format_version: FORMAT_VERSION, request: record.detail() };
+                        if let Err(error) = lines.append(&line) {
+                            let warn = || tracing::warn!("the request log is losing lines (--request-log): {error}");
+                            warning.call_once(warn);
+                        }
+                        backlog.fetch_sub(record.bytes(), Relaxed);
+                    }
+                    Order::Reopen => match reopen() {
+                        Ok(reopened) => lines = reopened,
+                        Err(error) => tracing::warn!("the request log stays in its old file: {error}"),
+                    },
                 }
-                backlog.fetch_sub(record.bytes(), Relaxed);
             }
         })?;
         Ok(Self { sender, backlog_bytes, overflow_warning: Once::new(), ended })
@@ -66,12 +82,18 @@ impl RequestLog {
         }
     }
 
+    /// Lines that wait still go to the old file.
+    pub fn reopen(&self) {
+        // The thread lives as long as the sender does.
+        let _ = self.sender.send(Order::Reopen);
+    }
+
     /// Never waits.
     pub fn append(&self, record: &Arc<Record>) {
         if self.backlog_bytes.load(Relaxed) < BACKLOG_BYTES {
             self.backlog_bytes.fetch_add(record.bytes(), Relaxed);
             // The thread lives as long as the sender does.
-            let _ = self.sender.send(Arc::clone(record));
+            let _ = self.sender.send(Order::Append(Arc::clone(record)));
         } else {
             self.overflow_warning
                 .call_once(|| tracing::warn!("the request log is losing lines (--request-log): its disk is too slow"));
@@ -89,6 +111,16 @@ fn last_byte(path: &Path) -> io::Result<u8> {
 struct Lines<W> {
     file: W,
     mid_line: bool,
+}
+
+impl Lines<File> {
+    fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().append(true).create(true).open(path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot open {} (--request-log): {error}", path.display()))
+        })?;
+        let has_lines = file.metadata()?.len() > 0;
+        Ok(Self { file, mid_line: has_lines && last_byte(path).is_ok_and(|byte| byte != b'\n') })
+    }
 }
 
 impl<W: Write> Lines<W> {
@@ -129,7 +161,7 @@ mod tests {
     fn a_stuck_disk_costs_lines_and_neither_time_nor_unbounded_memory() {
         // One line is more than a pipe holds, so the first write waits for the reader.
         let ((reader, file), record) = (io::pipe().unwrap(), record(200_000));
-        let log = RequestLog::start(Lines { file, mid_line: false }).unwrap();
+        let log = RequestLog::start(Lines { file, mid_line: false }, || unreachable!()).unwrap();
         (0..1000).for_each(|_| log.append(&record));
         drop(log);
         assert_eq!(BufReader::new(reader).lines().count(), BACKLOG_BYTES.div_ceil(record.bytes()));

@@ -2,12 +2,14 @@
 //! so that arrivals, cancellations and scrapes take effect at once.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
-use paceline_core::{EndReason, Output, RequestId, RowOutput, Scores, SequenceId, StepOutput, TokenMask};
+use paceline_core::{EndReason, RequestId, SequenceId, StepOutput, TokenMask};
 use paceline_scheduler::{Event, HotMap, RowResult, Scheduler, Timeline, TokenTime};
 use parking_lot::{Condvar, Mutex};
 
+use crate::choice::Choice;
 use crate::courier::{Courier, Delivery, Mail};
 use crate::metrics::Metrics;
 use crate::observer::Observer;
@@ -22,6 +24,8 @@ pub struct Shared {
     /// Wakes the engine's thread for a new request, or to stop.
     pub work: Condvar,
     pub metrics: Arc<Metrics>,
+    /// The requests that have arrived, and have been neither queued nor answered.
+    pub preparing: AtomicUsize,
     /// The scheduler's time zero.
     pub epoch: Instant,
 }
@@ -31,6 +35,8 @@ pub struct State {
     pub observer: Observer,
     /// One for each live sequence.
     pub choices: HotMap<SequenceId, Choice>,
+    /// The sequences that sit steps out, and what each waits for.
+    pub late_masks: Vec<(SequenceId, TokenMask)>,
     pub courier: Courier,
     /// Requests that have been accepted go on, and no others are.
     pub draining: bool,
@@ -38,12 +44,6 @@ pub struct State {
     pub stopped: Option<Failure>,
     /// When the engine's thread last came for work or ended a step; `None` while it sleeps.
     pub busy_since: Option<Duration>,
-}
-
-pub struct Choice {
-    pub output: Box<dyn Output>,
-    /// Kept for the choice's first update.
-    pub prompt_scores: Vec<Scores>,
 }
 
 impl Shared {
@@ -60,6 +60,15 @@ impl Shared {
             state.courier.send(Mail::Close(request));
             state.scheduler.abort(request, EndReason::Cancelled, self.now());
             state.record_events(self.now());
+        }
+    }
+
+    /// For a request whose client has caught up. One that is not paused is left alone.
+    pub fn resume(&self, request: RequestId) {
+        let mut state = self.state.lock();
+        if state.stopped.is_none() {
+            state.scheduler.resume(request, self.now());
+            self.work.notify_one();
         }
     }
 
@@ -82,7 +91,23 @@ impl State {
     }
 
     pub fn masks(&mut self, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
-        rows.iter().map(|&id| self.choices.warm(id)?.output.mask()).collect()
+        rows.iter().map(|&id| self.choices.warm(id)?.mask()).collect()
+    }
+
+    /// For a row of the step in flight that is sampled without its `mask`.
+    pub fn sit_out(&mut self, id: SequenceId, mask: TokenMask) {
+        if let Some(choice) = self.choices.get_mut(&id) {
+            choice.sits_out = true;
+            self.scheduler.await_mask(id);
+            self.late_masks.push((id, mask));
+        }
+    }
+
+    /// Lets the sequences go on whose masks have come.
+    pub fn check_late_masks(&mut self) {
+        for (id, _) in self.late_masks.extract_if(.., |(_, mask)| mask.is_ready()) {
+            self.scheduler.mask_is_ready(id);
+        }
     }
 
     /// Commits a step that ended at `now`. Metrics are recorded first, so that a client that has its
@@ -96,6 +121,10 @@ impl State {
             let update = &mut deliveries.push_mut(Delivery { request: id.request, update, failure: None }).update;
             if let Some(choice) = self.choices.get_mut(&id) {
                 choice.read(output, update);
+                // Only what earlier steps have left counts, so one large update pauses nothing.
+                if choice.backlog.is_full() {
+                    self.scheduler.pause(id.request);
+                }
             }
             results.push(RowResult {
                 tokens: update.tokens.iter().map(|sampled| sampled.token).collect(),
@@ -105,6 +134,9 @@ impl State {
         }
         for (delivery, end) in deliveries.iter_mut().zip(self.scheduler.commit(&results, now)) {
             delivery.update.end = end;
+            if end.is_some() {
+                self.end_choice(delivery, now);
+            }
         }
         for (request, timeline) in self.record_events(now) {
             let last = deliveries.iter_mut().rfind(|row| row.request == request && row.update.end.is_some());
@@ -145,34 +177,26 @@ impl State {
         })
     }
 
+    /// Gives a row's update the rest of its text, or its failure, once the commit has ended its sequence.
+    fn end_choice(&mut self, Delivery { request, update, failure }: &mut Delivery, now: Duration) {
+        let id = SequenceId { request: *request, choice: update.choice };
+        let choice = self.choices.get_mut(&id).expect("the choice of a row that was live");
+        *failure = choice.finish(update).map(Box::new);
+        if failure.is_some() {
+            self.scheduler.mark_failed(*request, now);
+        }
+    }
+
     /// Adds what is known only after the commit.
-    fn finish(&mut self, Delivery { request, update, failure }: &mut Delivery) {
+    fn finish(&mut self, Delivery { request, update, .. }: &mut Delivery) {
         let id = SequenceId { request: *request, choice: update.choice };
         let choice = self.choices.get_mut(&id).expect("the choice of a row that was live");
         update.prompt_scores = std::mem::take(&mut choice.prompt_scores);
-        if let Some(end) = update.end {
-            choice.output.flush(&mut update.delta);
-            let cause = || choice.output.failure().map_or(Failure::NoToken, Failure::Output);
-            *failure = (end == EndReason::Error).then(cause).map(Box::new);
+        choice.backlog.add(update);
+        if update.end.is_some() {
             self.choices.remove(&id);
         }
         let timeline = update.timeline.as_deref().or_else(|| self.scheduler.timeline(*request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
-    }
-}
-
-impl Choice {
-    /// Feeds a row's tokens to its output, up to the one that ends it.
-    fn read(&mut self, row: RowOutput, update: &mut Update) {
-        self.prompt_scores.extend(row.scores);
-        update.end = row.failed.then_some(EndReason::Error);
-        let mut taken = 0;
-        // The tokens after a row's first were drawn without the mask that the first may have brought on.
-        while taken < row.tokens.len() && update.end.is_none() && (taken == 0 || self.output.mask().is_none()) {
-            update.end = self.output.push(row.tokens[taken].token, &mut update.delta);
-            taken += 1;
-        }
-        update.tokens = row.tokens;
-        update.tokens.truncate(taken);
     }
 }

@@ -1,21 +1,27 @@
 //! The engine's thread: plan, run, commit.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use paceline_core::{Runner, RunnerError, SequenceId, Step, TokenMask};
 
 use crate::Failure;
+use crate::choice::panic_message;
 use crate::state::Shared;
+
+/// A step waits for its masks half as long as it has taken so far, within these bounds.
+const SHORTEST_MASK_WAIT: Duration = Duration::from_millis(1);
+const LONGEST_MASK_WAIT: Duration = Duration::from_millis(10);
+const MASK_POLL_IN_STEP: Duration = Duration::from_micros(20);
+const MASK_POLL_WHEN_IDLE: Duration = Duration::from_micros(500);
 
 /// Runs until the engine is stopped, the runner fails or something panics.
 pub fn run(shared: &Shared, runner: &mut dyn Runner) {
     let cause = match panic::catch_unwind(AssertUnwindSafe(|| run_steps(shared, runner))) {
         Ok(Ok(())) => return,
         Ok(Err(error)) => error.to_string(),
-        Err(payload) => {
-            let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
-            format!("it panicked: {}", message.unwrap_or("no message"))
-        }
+        Err(payload) => format!("it panicked: {}", panic_message(&*payload)),
     };
     shared.stop(Failure::EngineStopped(cause));
 }
@@ -30,6 +36,7 @@ fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError
             Next::Stop => return Ok(()),
         };
         let rows = step.as_ref().map(|step| step.rows.iter().map(|row| row.sequence).collect::<Vec<_>>());
+        let begun = Instant::now();
         if let Some(step) = step {
             runner.submit(step)?;
         }
@@ -37,7 +44,8 @@ fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError
             complete(shared, runner, &earlier)?;
         }
         if let Some(rows) = rows {
-            runner.sample(&masks(shared, &rows))?;
+            let patience = (begun.elapsed() / 2).clamp(SHORTEST_MASK_WAIT, LONGEST_MASK_WAIT);
+            runner.sample(&masks(shared, &rows, patience))?;
             if runner.overlaps_steps() {
                 in_flight = Some(rows);
             } else {
@@ -59,6 +67,7 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
     while state.stopped.is_none() {
         let now = shared.now();
         state.busy_since = Some(now);
+        state.check_late_masks();
         let step = state.scheduler.plan(now);
         state.record_events(now);
         match step {
@@ -66,15 +75,32 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
             None if step_in_flight => return Next::AfterStepInFlight,
             None => state.busy_since = None,
         }
-        shared.work.wait(&mut state);
+        if state.late_masks.is_empty() {
+            shared.work.wait(&mut state);
+        } else {
+            shared.work.wait_for(&mut state, MASK_POLL_WHEN_IDLE);
+        }
     }
     Next::Stop
 }
 
-fn masks(shared: &Shared, rows: &[SequenceId]) -> Vec<Option<TokenMask>> {
+/// Waits for masks that are being computed, but only for `patience`. A row whose mask takes longer sits the step out.
+fn masks(shared: &Shared, rows: &[SequenceId], patience: Duration) -> Vec<Option<TokenMask>> {
     let mut state = shared.state.lock();
-    let masks = state.masks(rows);
+    let mut masks = state.masks(rows);
     state.scheduler.note_masks(rows, &masks);
+    drop(state);
+
+    let deadline = Instant::now() + patience;
+    while !masks.iter().flatten().all(TokenMask::is_ready) && Instant::now() < deadline {
+        thread::sleep(MASK_POLL_IN_STEP);
+    }
+    for (&id, mask) in rows.iter().zip(&mut masks) {
+        if let Some(late) = mask.take_if(|mask| !mask.is_ready()) {
+            shared.state.lock().sit_out(id, late);
+            shared.metrics.clients.late_masks.increment(1);
+        }
+    }
     masks
 }
 

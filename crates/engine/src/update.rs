@@ -1,11 +1,11 @@
-use paceline_core::{Delta, EndReason, Sampled, Scores};
+use paceline_core::{Delta, EndReason, Part, Sampled, Scores};
 use paceline_scheduler::Timeline;
 
 /// What one step added to one choice. A choice's first update comes with its first token.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Update {
     pub choice: usize,
-    /// On a choice's first update, if asked for: the scores of its prompt from the second token on.
+    /// On the first update of a prompt's first choice, if asked for: the prompt's scores from its second token on.
     pub prompt_scores: Vec<Scores>,
     pub tokens: Vec<Sampled>,
     pub delta: Delta,
@@ -17,6 +17,17 @@ pub struct Update {
 }
 
 impl Update {
+    /// Roughly the memory that it holds.
+    pub(crate) fn bytes(&self) -> usize {
+        const USUAL_TEXT_BYTES: usize = 16;
+        let scores = self.tokens.iter().filter_map(|sampled| sampled.scores.as_ref()).chain(&self.prompt_scores);
+        size_of::<Self>()
+            + size_of_val(&*self.tokens)
+            + size_of_val(&*self.prompt_scores)
+            + scores.map(|scores| size_of_val(&*scores.top)).sum::<usize>()
+            + self.delta.parts.capacity() * (size_of::<Part>() + USUAL_TEXT_BYTES)
+    }
+
     /// Appends a later update of the same choice.
     pub fn extend(&mut self, later: Self) {
         self.prompt_scores.extend(later.prompt_scores);
@@ -39,4 +50,6 @@ pub enum Failure {
     /// The request's own rules for its reply, such as a grammar, cannot be followed.
     #[error("{0}")]
     Output(String),
+    #[error("reading the reply panicked, which is a fault of the server: {0}")]
+    Panicked(String),
 }

@@ -27,7 +27,7 @@ fn reply(bytes: &[u8]) {
     let [format, phase, rest @ ..] = bytes else { return };
     let mut pieces: Vec<&[u8]> = rest.split(|&byte| byte == b'~').collect();
     let said = pieces.pop().unwrap_or_default();
-    let stops = pieces.iter().filter_map(|stop| String::from_utf8(stop.to_vec()).ok()).filter(|stop| !stop.is_empty());
+    let stops = pieces.iter().filter_map(|stop| String::from_utf8(stop.to_vec()).ok());
     let formats = [None, Some(ToolFormat::Hermes), Some(ToolFormat::Llama), Some(ToolFormat::MistralList)];
     let kind = if format & 8 == 0 { formats[*format as usize % 4] } else { Some(ToolFormat::QwenXml) };
     let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null, strict: false }]);

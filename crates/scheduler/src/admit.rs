@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use paceline_core::SequenceId;
 
+use crate::pace::Pacer;
 use crate::queue::{Class, Ticket};
 use crate::sequence::{Rank, Sequence, shares_unwritten};
-use crate::{Event, HotMap, Scheduler};
+use crate::{Event, HotMap, Scheduler, Work};
 
 /// Why the head of the queue is not admitted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +59,8 @@ impl Scheduler {
     /// better class. False if that has to wait for the step in flight.
     pub(crate) fn admit(&mut self, now: Duration) -> bool {
         self.held_back = None;
+        // The work of a step for the streams that run, once it is needed.
+        let mut streams = None;
         while let Some(best) = self.queue.best_class() {
             let outranks = self.running.last().is_some_and(|last| last.class > best);
             if !outranks && self.running.len() >= self.config.max_running {
@@ -65,7 +68,7 @@ impl Scheduler {
                 break;
             }
             let (id, overdue) = self.queue.head((!outranks).then_some(now)).expect("a waiting sequence");
-            while let Some(obstacle) = self.obstacle(id) {
+            while let Some(obstacle) = self.obstacle(id, &mut streams) {
                 if overdue || self.running.last().is_none_or(|last| last.class <= best) {
                     self.held_back = Some(obstacle);
                     return true;
@@ -73,8 +76,10 @@ impl Scheduler {
                 if self.preempt_least_important(now).is_none() {
                     return false;
                 }
+                streams = None;
             }
             self.start(id, overdue);
+            streams = streams.map(|streams| streams + self.stream_work(&self.pacer(), id));
         }
         true
     }
@@ -93,7 +98,7 @@ impl Scheduler {
         self.queue.push(id, ticket);
     }
 
-    fn obstacle(&mut self, id: SequenceId) -> Option<HeldBack> {
+    fn obstacle(&mut self, id: SequenceId, streams: &mut Option<Work>) -> Option<HeldBack> {
         if self.running.len() >= self.config.max_running {
             return Some(HeldBack::Slots);
         }
@@ -102,10 +107,17 @@ impl Scheduler {
             return Some(HeldBack::Blocks);
         }
         let (pacer, newcomer) = (self.pacer(), &self.sequences[&id]);
-        let running = self.running.iter().map(|rank| &self.sequences[&rank.id]);
-        let streams = running.filter(|sequence| sequence.streams()).map(|sequence| pacer.decoding(sequence.len()));
-        let paced = newcomer.streams() && pacer.gap.is_some();
-        (paced && !pacer.has_room(streams.sum(), newcomer.reading())).then_some(HeldBack::Pace)
+        if !newcomer.streams() || pacer.gap.is_none() {
+            return None;
+        }
+        let of_running = || self.running.iter().map(|rank| self.stream_work(&pacer, rank.id)).sum();
+        (!pacer.has_room(*streams.get_or_insert_with(of_running), newcomer.reading())).then_some(HeldBack::Pace)
+    }
+
+    /// What the sequence adds to each step once it decodes.
+    fn stream_work(&self, pacer: &Pacer, id: SequenceId) -> Work {
+        let sequence = &self.sequences[&id];
+        if sequence.streams() { pacer.decoding(sequence.len()) } else { Work::default() }
     }
 
     fn start(&mut self, id: SequenceId, overdue: bool) {

@@ -44,6 +44,14 @@ impl InFlight {
     pub fn has_drafts(&self) -> bool {
         self.rows.iter().any(|row| row.drafts.is_some_and(|drafts| drafts > 0))
     }
+
+    /// If the sequence's row draws, treats it as if it ended before its last input, and returns that position.
+    pub fn withdraw_draw(&mut self, sequence: SequenceId) -> Option<usize> {
+        let row = self.rows.iter_mut().find(|row| row.sequence == sequence)?;
+        row.drafts.take()?;
+        row.end -= 1;
+        Some(row.end)
+    }
 }
 
 impl Scheduler {
@@ -153,10 +161,9 @@ impl Scheduler {
         let timeline = &mut self.requests.get_mut(&row.sequence.request)?.timeline;
 
         let prompt_read = row.end >= sequence.text.prompt.len();
-        if prompt_read && std::mem::take(&mut sequence.reports_prompt) {
-            let cached = sequence.cached_tokens.unwrap_or(0);
-            timeline.cached_tokens += cached;
-            self.events.push(Event::PromptRead { tokens: sequence.text.prompt.len(), cached });
+        sequence.furthest = sequence.furthest.max(row.end);
+        if prompt_read && sequence.reports_prompt {
+            self.events.extend(sequence.report_prompt(timeline));
         }
         for &token in &result.tokens {
             sequence.text.output.push(token);
@@ -196,6 +203,8 @@ impl Scheduler {
 
         let full = prompt_read && sequence.text.output.len() >= sequence.max_tokens;
         if prompt_read {
+            let followers = std::mem::take(&mut sequence.followers);
+            self.enqueue_followers(row.sequence, followers);
             self.settle_promise(row.sequence.request, time.at);
         }
         let reason = result.end.or(full.then_some(EndReason::Length))?;

@@ -11,7 +11,7 @@ pub enum Event {
     Started {
         queue: Duration,
     },
-    /// One of a request's prompts is wholly in the KV cache.
+    /// One of a request's prompts is wholly in the KV cache, or has been given up after this many tokens.
     PromptRead {
         tokens: usize,
         cached: usize,

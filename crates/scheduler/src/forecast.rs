@@ -10,9 +10,14 @@ use crate::pace::{Leeway, Pacer, Reading};
 use crate::queue::Class;
 use crate::{Scheduler, Work};
 
-/// Bounds the time that an arrival holds the scheduler. Like steps are taken several at a time.
+/// Like steps are taken several at a time, as one stride.
 const MAX_STRIDES: usize = 256;
 const MAX_STRIDE_STEPS: usize = 16;
+/// Bounds the time that an arrival holds the scheduler, however many slots there are. A stride takes one unit for each
+/// sequence that decodes, and more for the others.
+const MAX_EFFORT: usize = 1 << 16;
+const EFFORT_OF_READING: usize = 8;
+const EFFORT_OF_ADMISSION: usize = 16;
 
 pub(crate) struct Forecast {
     first_tokens: HashMap<RequestId, Duration>,
@@ -62,6 +67,9 @@ struct Future<'a> {
     spare_blocks: usize,
     readers: Vec<Flow>,
     decoders: Vec<Flow>,
+    /// The work of a step once all that run decode.
+    streams: Work,
+    effort: usize,
     /// None that runs is of a worse class.
     worst_class: Option<Class>,
     forecast: Forecast,
@@ -96,9 +104,20 @@ impl Scheduler {
 
     fn future(&self, start: Duration, free_blocks: usize) -> Future<'_> {
         let forecast = Forecast { first_tokens: HashMap::default(), reached: start, start_at_once: Vec::new() };
-        let (readers, decoders, worst_class) = Default::default();
+        let (readers, decoders, streams, effort, worst_class) = Default::default();
         let (slots, spare_blocks) = (self.config.max_running, self.spare_blocks(1));
-        Future { pacer: self.pacer(), slots, free_blocks, spare_blocks, readers, decoders, worst_class, forecast }
+        Future {
+            pacer: self.pacer(),
+            slots,
+            free_blocks,
+            spare_blocks,
+            readers,
+            decoders,
+            streams,
+            effort,
+            worst_class,
+            forecast,
+        }
     }
 
     fn flow(&self, id: SequenceId) -> Flow {
@@ -125,9 +144,12 @@ impl Future<'_> {
             while let Some(flow) = waiting.next_if(|flow| self.make_room(flow)) {
                 self.forecast.start_at_once.extend((stride == 0).then_some(flow.standing.id.request));
                 self.free_blocks = self.free_blocks.saturating_sub(flow.blocks);
+                self.effort += EFFORT_OF_ADMISSION;
                 self.add(flow);
             }
-            if self.running() == 0 || self.forecast.reached > horizon || done(&self.forecast) {
+            self.effort += self.decoders.len() + EFFORT_OF_READING * self.readers.len();
+            let is_out_of_sight = self.forecast.reached > horizon || self.effort > MAX_EFFORT;
+            if self.running() == 0 || is_out_of_sight || done(&self.forecast) {
                 break;
             }
             self.stride();
@@ -146,32 +168,43 @@ impl Future<'_> {
     fn add(&mut self, flow: Flow) {
         self.worst_class = self.worst_class.max(Some(flow.standing.class));
         match (flow.prompt.remaining, flow.outputs) {
-            (0, 0) => self.free_blocks += flow.blocks,
+            (0, 0) => {
+                self.free_blocks += flow.blocks;
+                return;
+            }
             (0, _) => self.decoders.push(flow),
             _ => self.readers.push(flow),
         }
+        if flow.streams {
+            self.streams = self.streams + flow.decode_work(&self.pacer);
+        }
+    }
+
+    fn count_streams(&mut self) {
+        self.streams = self.flows().filter(|flow| flow.streams).map(|flow| flow.decode_work(&self.pacer)).sum();
     }
 
     fn make_room(&mut self, newcomer: &Flow) -> bool {
         while !self.fits(newcomer) {
-            let outranked = self.worst_class.filter(|&worst| worst > newcomer.standing.class).and_then(|_| {
-                let ranks = self.flows().map(|flow| (flow.standing.class, flow.standing.id));
-                ranks.max().filter(|&(class, _)| class > newcomer.standing.class)
-            });
+            let may_outrank = self.worst_class > Some(newcomer.standing.class) && self.effort <= MAX_EFFORT;
+            let ranks = self.flows().map(|flow| (flow.standing.class, flow.standing.id));
+            let outranked =
+                may_outrank.then(|| ranks.max()).flatten().filter(|&(class, _)| class > newcomer.standing.class);
             let Some((_, id)) = outranked else { return self.running() == 0 };
             for flows in [&mut self.readers, &mut self.decoders] {
                 let preempted = flows.extract_if(.., |flow| flow.standing.id == id);
                 self.free_blocks += preempted.map(|flow| flow.blocks).sum::<usize>();
             }
+            self.count_streams();
+            self.effort += self.running();
         }
         true
     }
 
     fn fits(&self, newcomer: &Flow) -> bool {
-        let streams = self.flows().filter(|flow| flow.streams).map(|flow| flow.decode_work(&self.pacer));
         self.running() < self.slots
             && newcomer.blocks + self.spare_blocks * self.running() <= self.free_blocks
-            && (!newcomer.streams || self.pacer.gap.is_none() || self.pacer.has_room(streams.sum(), newcomer.prompt))
+            && (!newcomer.streams || self.pacer.gap.is_none() || self.pacer.has_room(self.streams, newcomer.prompt))
     }
 
     /// Repeats the next step until a prompt is read or a reply ends.
@@ -201,6 +234,7 @@ impl Future<'_> {
                 self.free_blocks += self.decoders.swap_remove(index).blocks;
             }
         }
+        self.count_streams();
         for (mut flow, chunk) in readers.into_iter().zip(chunks) {
             flow.prompt.position += chunk * steps;
             flow.prompt.remaining -= chunk * steps;

@@ -5,6 +5,7 @@
 //! [`Scheduler::commit`], with at most two steps between the two.
 
 mod admit;
+mod arrival;
 mod blocks;
 mod budget;
 mod commit;
@@ -28,6 +29,7 @@ mod sequence;
 mod shelf;
 mod snapshot;
 mod speculate;
+mod suspend;
 mod tables;
 mod tenants;
 mod text;

@@ -11,7 +11,7 @@ pub struct Request {
     /// One for each choice of a prompt.
     pub seeds: Vec<u64>,
     pub sampling: Sampling,
-    /// Score the prompt's own tokens, beside this many of the likeliest.
+    /// Score each prompt's own tokens, beside this many of the likeliest. Only its first choice gets the scores.
     pub score_prompt: Option<usize>,
     pub tier: Tier,
     /// Within a tier, lower goes first.

@@ -1,22 +1,20 @@
-//! The scheduler's state, and how requests enter and leave it.
+//! The scheduler's state, and how requests leave it.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use paceline_core::{BlockId, CacheShape, EndReason, RequestId, Row, SequenceId, Step};
 use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
 
 use crate::blocks::BlockPool;
 use crate::commit::InFlight;
 use crate::keep::Marks;
-use crate::key::Key;
 use crate::lengths::Lengths;
 use crate::pace::Pacer;
 use crate::promise::Caution;
 use crate::queue::Queue;
 use crate::sequence::{Rank, Sequence};
-use crate::{CostModel, Event, HeldBack, HotMap, Pace, Refusal, Request, Speculation, Timeline};
+use crate::{CostModel, Event, HeldBack, HotMap, Pace, Speculation, Timeline};
 
 /// Copying a block is weighed against computing it this deep in a context.
 const USUAL_DEPTH: usize = 1024;
@@ -79,6 +77,8 @@ pub struct Scheduler {
     pub(crate) held_back: Option<HeldBack>,
     /// The requests that are expected to get their first token in time, and do not have it yet.
     pub(crate) promised: BTreeSet<RequestId>,
+    /// The requests whose clients are behind with reading.
+    pub(crate) paused: BTreeSet<RequestId>,
     pub(crate) caution: Caution,
     pub(crate) costs: CostModel,
     pub(crate) lengths: Lengths,
@@ -90,12 +90,12 @@ pub struct Scheduler {
     pub(crate) steps_without_drafts: usize,
     /// The rows of the last step, if sequences still ran after it.
     pub(crate) busy_after: Option<usize>,
-    next_request: u64,
+    pub(crate) next_request: u64,
 }
 
 pub(crate) struct LiveRequest {
     pub timeline: Timeline,
-    live_choices: usize,
+    pub live_choices: usize,
 }
 
 impl Scheduler {
@@ -109,6 +109,7 @@ impl Scheduler {
             running: BTreeSet::new(),
             held_back: None,
             promised: BTreeSet::new(),
+            paused: BTreeSet::new(),
             caution: Caution::USUAL,
             costs,
             lengths: Lengths::default(),
@@ -122,65 +123,22 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request that reached the server at `arrived`.
-    pub fn add(&mut self, request: &Request, arrived: Duration) -> Result<RequestId, Refusal> {
-        request.check(self.pool.shape.longest_sequence())?;
-        let waiting = self.queue.len();
-        let blocked = self.held_back.is_some_and(|cause| cause != HeldBack::Slots) && waiting > 0;
-        let free_slots = if blocked { 0 } else { self.config.max_running - self.running.len() };
-        if waiting >= self.config.max_queue.saturating_add(free_slots) {
-            return Err(Refusal::QueueFull { waiting });
-        }
-        if self.config.max_in_flight.is_some_and(|most| waiting + self.running.len() + request.choices() > most) {
-            return Err(Refusal::QueueFull { waiting });
-        }
-        let unranked = self.config.first_come_first_served.then(|| request.unranked());
-
-        let id = RequestId(self.next_request);
-        self.next_request += 1;
-        let timeline = Timeline {
-            reply_id: request.reply_id.clone(),
-            trace_id: request.trace_id.clone(),
-            tier: request.tier,
-            tenant: request.tenant.clone(),
-            arrived,
-            queue_ahead: waiting,
-            prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
-            max_tokens: request.prompts.iter().map(|prompt| prompt.max_tokens).max().unwrap_or(0),
-            choices: smallvec![Vec::new(); request.choices()],
-            ..Timeline::default()
-        };
-        self.requests.insert(id, LiveRequest { timeline, live_choices: request.choices() });
-        let request = unranked.as_ref().unwrap_or(request);
-        let verdict = self.judge(id, arrived.max(self.last_commit), |scheduler| scheduler.add_sequences(id, request));
-        if verdict.is_err() {
-            (0..request.choices()).for_each(|choice| _ = self.remove(SequenceId { request: id, choice }));
-            self.promised.remove(&id);
-            self.requests.remove(&id);
-        }
-        verdict.map(|()| id)
-    }
-
-    fn add_sequences(&mut self, id: RequestId, request: &Request) {
-        let (root, arrived) = (Key::root(&request.cache_salt), self.requests[&id].timeline.arrived);
-        for id in (0..request.choices()).map(|choice| SequenceId { request: id, choice }) {
-            let account = self.queue.tenants.join(request.tier, &request.tenant, &request.user);
-            let mut sequence = Sequence::new(id, request, account, root, arrived);
-            if sequence.reports_prompt {
-                sequence.hash_prompt(&self.pool);
-            }
-            if self.config.pace.is_set() {
-                sequence.expect_hits(&self.pool);
-            }
-            self.sequences.insert(id, sequence);
-            self.enqueue(id);
-        }
-    }
-
     /// Ends what is left of a request, wherever it is. One that has ended is left alone.
     pub fn abort(&mut self, request: RequestId, reason: EndReason, now: Duration) {
         for id in self.sequences_of(request).collect::<Vec<_>>() {
             self.end(id, reason, now);
+        }
+    }
+
+    /// Makes `request` count as an error, even if the last commit has ended it.
+    pub fn mark_failed(&mut self, request: RequestId, now: Duration) {
+        let ended = self.events.iter_mut().find_map(|event| match event {
+            Event::Ended { request: ended, timeline } if *ended == request => Some(&mut **timeline),
+            _ => None,
+        });
+        if let Some(timeline) = ended.or_else(|| Some(&mut self.requests.get_mut(&request)?.timeline)) {
+            timeline.ended = Some((now, EndReason::Error));
+            timeline.on_target = timeline.on_target.map(|_| false);
         }
     }
 
@@ -189,11 +147,13 @@ impl Scheduler {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
         self.note_broken_promises(now);
         (self.pool.now, self.pool.offloads) = (now, self.restoring_pays());
-        if !self.grow_tables(now) || !self.admit(now) || !self.speculate() {
+        if !self.evict_paused() || !self.grow_tables(now) || !self.admit(now) || !self.speculate() {
             return None;
         }
         let rows = self.share_budget(now);
         if rows.is_empty() {
+            // What runs is waiting for masks, which says nothing about the host's time between steps.
+            self.busy_after.take_if(|_| self.in_flight.is_empty());
             return None;
         }
         if let Some(sequences) = self.busy_after.take() {
@@ -269,8 +229,12 @@ impl Scheduler {
         self.pool.now = now;
         self.keep_context(&sequence, reason);
         self.release(id, sequence.tables.take());
+        self.enqueue_followers(id, sequence.followers);
 
         let live = self.requests.get_mut(&id.request).expect("a live sequence's request");
+        if sequence.reports_prompt {
+            self.events.extend(sequence.report_prompt(&mut live.timeline));
+        }
         let greatest = live.timeline.ended.map_or(reason, |(_, earlier)| earlier.max(reason));
         live.timeline.ended = Some((now, greatest));
         live.live_choices -= 1;
@@ -278,12 +242,13 @@ impl Scheduler {
             let mut timeline = Box::new(std::mem::take(&mut live.timeline));
             timeline.on_target = self.config.pace.was_held(&timeline);
             self.promised.remove(&id.request);
+            self.paused.remove(&id.request);
             self.requests.remove(&id.request);
             self.events.push(Event::Ended { request: id.request, timeline });
         }
     }
 
-    fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
+    pub(crate) fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
         let sequence = self.sequences.remove(&id)?;
         self.queue.remove(id);
         self.queue.tenants.leave(sequence.account);

@@ -65,6 +65,18 @@ impl Tenants {
         account.places().map(|place| self.balances[place].sequences >= 2 * FLOOD_FACTOR)
     }
 
+    /// The live sequences of a tenant, in all tiers.
+    pub fn sequences_of(&self, tenant: &Arc<str>) -> usize {
+        let place = |tier| self.places.get(&(Circle::Tier(tier), Arc::clone(tenant)));
+        let places = [Tier::Priority, Tier::Default, Tier::Flex].into_iter().filter_map(place);
+        places.map(|&place| self.balances[place].sequences).sum()
+    }
+
+    /// The most live sequences that a tenant has in one tier.
+    pub fn most_sequences(&self) -> usize {
+        self.balances.iter().map(|(_, balance)| balance.sequences).max().unwrap_or(0)
+    }
+
     /// Once for each new sequence.
     pub fn join(&mut self, tier: Tier, tenant: &Arc<str>, user: &Arc<str>) -> Account {
         let tenant = self.join_circle(Circle::Tier(tier), tenant);

@@ -14,6 +14,8 @@ pub struct Timeline {
     pub tier: Tier,
     pub tenant: Arc<str>,
     pub arrived: Duration,
+    /// From its arrival to the queue: reading, rendering, tokenising and compiling.
+    pub preparing: Duration,
     /// At its arrival, where a target is set and it was expected within that.
     pub predicted_ttft: Option<Duration>,
     /// Sequences that were waiting when it arrived.
@@ -27,6 +29,8 @@ pub struct Timeline {
     pub reasoning_tokens: usize,
     /// Each prompt counts once, however many choices it has.
     pub prompt_tokens: usize,
+    /// What was left of its prompts when it was cut short. These are taken out of `prompt_tokens`.
+    pub unread_tokens: usize,
     /// Those of `prompt_tokens` that came from the prefix cache.
     pub cached_tokens: usize,
     /// The most that any of its choices may generate.

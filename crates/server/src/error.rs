@@ -144,7 +144,7 @@ impl From<Failure> for ApiError {
         let status = match failure {
             Failure::Output(_) => StatusCode::BAD_REQUEST,
             Failure::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
-            Failure::EngineStopped(_) | Failure::NoToken => StatusCode::INTERNAL_SERVER_ERROR,
+            Failure::EngineStopped(_) | Failure::NoToken | Failure::Panicked(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, failure.to_string())
     }

@@ -4,6 +4,7 @@
 mod error;
 mod http;
 mod lifecycle;
+mod quota;
 mod reply;
 mod request;
 mod routes;

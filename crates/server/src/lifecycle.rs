@@ -16,8 +16,8 @@ use crate::http::{Gate, accept};
 use crate::{HttpOptions, Service};
 
 const HTTP_THREADS: usize = 2;
-/// For parsing and tokenizing. A limit keeps a burst of large prompts from taking much memory at once.
-const REQUEST_THREADS: usize = 8;
+/// For preparing requests and writing large replies. It is well above what the lanes of preparation can take.
+const REQUEST_THREADS: usize = 64;
 const BACKLOG: u32 = 4096;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const DRAIN_INTERVAL: Duration = Duration::from_millis(10);
@@ -32,20 +32,23 @@ pub struct Server {
 }
 
 impl Server {
-    /// For an engine and its server.
+    /// For an engine and its server. From now on SIGHUP does not end the process, which may still have to load a model.
     pub fn runtime() -> io::Result<Runtime> {
-        Builder::new_multi_thread()
+        let runtime = Builder::new_multi_thread()
             .worker_threads(HTTP_THREADS)
             .max_blocking_threads(REQUEST_THREADS)
             .enable_all()
-            .build()
+            .build()?;
+        // The handler outlives its listener.
+        runtime.block_on(async { signal(SignalKind::hangup()).map(drop) })?;
+        Ok(runtime)
     }
 
     /// Serves until it is dropped.
     pub fn start(runtime: Runtime, socket: TcpSocket, service: Service, options: HttpOptions) -> io::Result<Self> {
         let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
         let (address, service, closing) = (listener.local_addr()?, Arc::new(service), watch::Sender::new(false));
-        runtime.spawn(accept(listener, Gate::router(&service, &options), options, closing.clone()));
+        runtime.spawn(accept(listener, Gate::router(&service, &options), options, service.overload, closing.clone()));
         Ok(Self { runtime, service, address, closing })
     }
 
@@ -53,13 +56,21 @@ impl Server {
         self.address
     }
 
-    /// From now on, SIGTERM and SIGINT do not end the process, but arrive here.
+    /// From now on, SIGTERM and SIGINT do not end the process, but arrive here. SIGHUP reopens the request log.
     pub fn signals(&self) -> io::Result<mpsc::Receiver<()>> {
         let (_context, (sender, receiver)) = (self.runtime.enter(), mpsc::channel());
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let (mut signals, sender) = (signal(kind)?, sender.clone());
             self.runtime.spawn(async move { while signals.recv().await.is_some() && sender.send(()).is_ok() {} });
         }
+        let mut hangups = signal(SignalKind::hangup())?;
+        let service = Arc::clone(&self.service);
+        self.runtime.spawn(async move {
+            while hangups.recv().await.is_some() {
+                service.engine.reopen_log();
+                tracing::info!("got SIGHUP, which reopens the request log and stops nothing");
+            }
+        });
         Ok(receiver)
     }
 

@@ -8,6 +8,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::error::{ApiError, excerpt};
+use crate::request::Preparation;
 use crate::routes::{ResponseStore, StoreLimits};
 
 #[derive(Clone, Debug)]
@@ -51,6 +52,7 @@ pub struct Service {
     pub(crate) model: ServedModel,
     pub(crate) overload: Overload,
     pub(crate) responses: ResponseStore,
+    pub(crate) preparation: Preparation,
     pub(crate) started: u64,
     seeds: Mutex<StdRng>,
 }
@@ -66,6 +68,7 @@ impl Service {
             model,
             overload,
             responses: ResponseStore::new(StoreLimits::default()),
+            preparation: Preparation::default(),
             started: unix_seconds(),
             seeds,
         }

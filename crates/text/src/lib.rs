@@ -1,11 +1,13 @@
 //! Between text and tokens: the tokenizer, chat templates, incremental decoding, stop strings, grammars,
 //! and the parsers of tool calls and reasoning.
 
+mod cancellation;
 mod chat;
 mod control;
 mod defaults;
 mod files;
 mod grammar;
+mod long_text;
 mod marker;
 mod output;
 mod pieces;
@@ -22,12 +24,14 @@ mod utf8;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+pub use cancellation::Cancellation;
 pub use chat::{Chat, ChatPrompt, Ending};
 pub use defaults::{GenerationDefaults, GenerationOptions, GenerationSource};
-pub use grammar::{Grammar, GrammarError, Shape};
+pub use grammar::{COMPILE_STACK_BYTES, Grammar, GrammarSource, Shape};
 pub use output::TextOutput;
 pub use reasoning::{Phase, ReasoningFormat, ThinkingRules};
 pub use rules::{OutputRules, Reading};
+pub use stops::StopStrings;
 pub use tokenizer::Tokenizer;
 pub use tools::{CallRules, Tool, ToolFormat};
 pub use utf8::Utf8Stream;
@@ -81,8 +85,11 @@ pub struct ModelText {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TextError {
-    #[error("the text has more than {limit} tokens")]
-    TooLong { limit: usize },
+    /// Unless it is `exact`, the count is a lower bound.
+    #[error("the text has {}{tokens} tokens, which is too many", if *exact { "" } else { "at least " })]
+    TooLong { tokens: usize, exact: bool },
+    #[error("the text goes on for more than {} bytes without the end of a word", long_text::MAX_UNBROKEN_BYTES)]
+    Unbroken,
     #[error("{0}")]
     Invalid(String),
 }

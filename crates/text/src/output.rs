@@ -6,7 +6,7 @@ use paceline_core::{Delta, EndReason, Output, Part, TokenId, TokenMask};
 
 use crate::reasoning::Thinking;
 use crate::steering::Steering;
-use crate::stops::StopScanner;
+use crate::stops::{StopScanner, StopStrings};
 use crate::tools::CallParser;
 use crate::{OutputRules, Phase, Tokenizer, Utf8Stream};
 
@@ -104,7 +104,8 @@ impl Output for TextOutput {
         // A stop string would cut short what the grammar promises.
         let in_checked_call =
             rules.reading.grammar.is_some() && self.calls.as_ref().is_some_and(CallParser::is_in_call);
-        let stops = if rules.reading.has_free_text() && !in_checked_call { &rules.stop_strings[..] } else { &[] };
+        let stops =
+            if rules.reading.has_free_text() && !in_checked_call { &rules.stop_strings } else { StopStrings::NONE };
         let mut text = String::new();
         if self.steering.may_stop()
             && let Some(stop) = self.scanner.cut_at_stop(stops, rules.include_stop, &mut text)

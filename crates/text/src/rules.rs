@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use paceline_core::{TokenId, TokenMask};
 
-use crate::{CallRules, Grammar, ThinkingRules, Tokenizer};
+use crate::{CallRules, Grammar, StopStrings, ThinkingRules, Tokenizer};
 
 #[derive(Default)]
 pub struct OutputRules {
-    /// None of them is empty. They apply to the answer, where no grammar shapes it.
-    pub stop_strings: Vec<String>,
+    /// They apply to the answer, where no grammar shapes it.
+    pub stop_strings: StopStrings,
     pub stop_tokens: Vec<TokenId>,
     /// The model's own end tokens. They end a reply whose grammar allows nothing more, even if they are no stop tokens.
     pub eos_tokens: Vec<TokenId>,

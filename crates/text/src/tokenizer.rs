@@ -2,19 +2,16 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use anyhow::{Context, anyhow};
 use paceline_core::{TokenId, read_text_file};
-use tokenizers::{Decoder, Encoding, Model, OffsetType, PreTokenizer};
+use tokenizers::{Decoder, Encoding, Model, OffsetType, PreTokenizer, Token};
 
-use crate::TextError;
+use crate::long_text::{self, LongestTokens};
 use crate::pieces::Spelling;
+use crate::{Cancellation, TextError};
 
-/// Text longer than this is counted in parts first, so that one that cannot fit is refused early.
-const COUNT_FIRST_ABOVE: usize = 128 << 10;
-const PART_BYTES: usize = 32 << 10;
-/// More tokens than cutting a text in two can add.
-const TOKENS_PER_CUT: usize = 64;
 /// For each thread. A word can take 8 KB, so the library's 10,000 would let clients fill hundreds of megabytes.
 const CACHED_WORDS: usize = 1000;
 
@@ -22,6 +19,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     spelling: Spelling,
     control_tokens: HashMap<TokenId, String>,
+    /// Made for the first long text, since it reads the whole vocabulary.
+    longest_tokens: OnceLock<LongestTokens>,
 }
 
 impl Tokenizer {
@@ -36,7 +35,7 @@ impl Tokenizer {
         Self::parse(&serde_json::json!({"model": model, "decoder": {"type": "ByteFallback"}}).to_string())
     }
 
-    fn parse(json: &str) -> anyhow::Result<Self> {
+    pub(crate) fn parse(json: &str) -> anyhow::Result<Self> {
         let mut inner: tokenizers::Tokenizer = serde_json::from_str(json)?;
         // Some files keep the settings of a training run, which would cut prompts silently.
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
@@ -45,11 +44,11 @@ impl Tokenizer {
         inner.with_model(model);
         let special = inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
         let control_tokens = special.map(|(id, token)| (TokenId(id), token.content)).collect();
-        Ok(Self { spelling: Spelling::of(&inner), control_tokens, inner })
+        Ok(Self { spelling: Spelling::of(&inner), control_tokens, inner, longest_tokens: OnceLock::new() })
     }
 
-    /// `add_special_tokens` adds what the tokenizer puts around a text, such as a first token. The result
-    /// may be longer than `limit`, but a text that is far longer is refused without reading all of it.
+    /// `add_special_tokens` adds what the tokenizer puts around a text, such as a first token. A text of
+    /// more than `limit` tokens is refused, and one that is far longer without tokenising all of it.
     pub fn encode(&self, text: &str, add_special_tokens: bool, limit: usize) -> Result<Vec<TokenId>, TextError> {
         self.encode_marked(text, None, add_special_tokens, limit)
     }
@@ -62,22 +61,34 @@ impl Tokenizer {
         add_special_tokens: bool,
         limit: usize,
     ) -> Result<Vec<TokenId>, TextError> {
-        let encode = |text: &str, add_special_tokens| {
-            let encoding = self.run_pipeline(text, mark, add_special_tokens);
-            encoding.map_err(|error| TextError::Invalid(format!("the text cannot be tokenized: {error}")))
+        Cancellation::check()?;
+        let encode = |text: &str, add_special_tokens| ids(self.run_pipeline(text, mark, add_special_tokens));
+        let tokens = if text.len() <= long_text::PART_BYTES {
+            encode(text, add_special_tokens)?
+        } else {
+            self.surround(long_text::encode(text, limit, self, |part| encode(part, false))?, add_special_tokens)?
         };
-        if text.len() > COUNT_FIRST_ABOVE {
-            let (mut rest, mut at_least) = (text, 0);
-            while !rest.is_empty() {
-                let part;
-                (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
-                at_least += encode(part, false)?.len().saturating_sub(TOKENS_PER_CUT);
-                if at_least > limit {
-                    return Err(TextError::TooLong { limit });
-                }
-            }
-        }
-        Ok(encode(text, add_special_tokens)?.get_ids().iter().copied().map(TokenId).collect())
+        if tokens.len() > limit { Err(TextError::TooLong { tokens: tokens.len(), exact: true }) } else { Ok(tokens) }
+    }
+
+    /// Adds what the tokenizer puts around a text, which it shows on a stand-in of one token.
+    fn surround(&self, tokens: Vec<TokenId>, add_special_tokens: bool) -> Result<Vec<TokenId>, TextError> {
+        const STAND_IN: TokenId = TokenId(u32::MAX);
+        let stand_in = Encoding::from_tokens(vec![Token::new(STAND_IN.0, String::new(), (0, 0))], 0);
+        let around = ids(self.inner.post_process(stand_in, None, add_special_tokens))?;
+        Ok(around.split(|&token| token == STAND_IN).collect::<Vec<_>>().join(&*tokens))
+    }
+
+    pub(crate) fn longest_tokens(&self) -> &LongestTokens {
+        self.longest_tokens.get_or_init(|| {
+            let vocabulary = self.inner.get_vocab(true).into_values().map(|id| self.bytes(TokenId(id)));
+            // Such a token swallows the white space beside it.
+            let strips = self.inner.get_added_tokens_decoder().values().any(|token| token.lstrip || token.rstrip);
+            LongestTokens::new(vocabulary, |text| match strips && text.trim().is_empty() {
+                true => 0,
+                false => self.inner.encode_fast(text, false).map_or(0, |encoding| encoding.len()),
+            })
+        })
     }
 
     fn run_pipeline(&self, text: &str, mark: Option<char>, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
@@ -147,4 +158,9 @@ impl Tokenizer {
     pub(crate) fn control_texts(&self) -> impl Iterator<Item = &str> {
         self.control_tokens.values().map(String::as_str)
     }
+}
+
+fn ids(encoding: tokenizers::Result<Encoding>) -> Result<Vec<TokenId>, TextError> {
+    let encoding = encoding.map_err(|error| TextError::Invalid(format!("the text cannot be tokenized: {error}")))?;
+    Ok(encoding.get_ids().iter().copied().map(TokenId).collect())
 }

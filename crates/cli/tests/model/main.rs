@@ -72,7 +72,7 @@ impl Output for NoText {
 }
 
 fn submit(engine: &Engine, request: &Request, no_repeats: bool) -> Updates {
-    engine.submit(request, std::time::Instant::now(), |_| Box::new(NoText { no_repeats, last: None })).unwrap()
+    engine.submit(request, std::time::Instant::now(), move |_| Box::new(NoText { no_repeats, last: None })).unwrap()
 }
 
 fn gather(mut updates: Updates) -> Update {

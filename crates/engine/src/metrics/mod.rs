@@ -3,6 +3,7 @@
 mod buckets;
 mod bulk;
 mod catalogue;
+mod clients;
 mod gpu;
 mod registry;
 mod vllm;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use self::catalogue::{FRACTIONAL_COUNTERS, Own};
+use self::clients::ClientSeries;
 use self::gpu::GpuGauges;
 use self::registry::Registry;
 use self::vllm::Vllm;
@@ -45,6 +47,7 @@ pub struct Readings {
 }
 
 pub struct Metrics {
+    pub clients: ClientSeries,
     own: Own,
     vllm: Option<Vllm>,
     gpu: Option<GpuGauges>,
@@ -61,7 +64,16 @@ impl Metrics {
         let (own, gpu) = (Own::new(&registry, setup), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
         let vllm = vllm_names.then(|| Vllm::new(&recorder, setup));
         let hourly_cost = setup.hourly_cost.unwrap_or(0.0);
-        Self { own, vllm, gpu, exporter: Mutex::new(recorder.handle()), steps: AtomicUsize::new(0), hourly_cost }
+        let clients = ClientSeries::new(&registry);
+        Self {
+            clients,
+            own,
+            vllm,
+            gpu,
+            exporter: Mutex::new(recorder.handle()),
+            steps: AtomicUsize::new(0),
+            hourly_cost,
+        }
     }
 
     pub fn record(&self, event: &Event) {

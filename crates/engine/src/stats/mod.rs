@@ -52,6 +52,8 @@ pub struct Snapshot {
     pub slowest: Vec<Arc<Record>>,
     /// Why the engine takes no new requests.
     pub closed: Option<Failure>,
+    /// The requests that are on their way to the queue.
+    pub preparing: usize,
     pub scheduler: paceline_scheduler::Snapshot,
 }
 

@@ -27,6 +27,7 @@ pub struct Stats {
     targets: Targets,
     running: usize,
     waiting: usize,
+    preparing: usize,
     oldest_wait_ms: f64,
     requests: Requests,
     ttft_ms: Percentiles,
@@ -117,6 +118,7 @@ impl Stats {
             targets: Targets { ttft_ms: setup.pace.ttft.map(ms), tokens_per_second: setup.pace.tokens_per_second },
             running: load.running,
             waiting: load.waiting,
+            preparing: snapshot.preparing,
             oldest_wait_ms: ms(load.oldest_wait),
             requests: Requests {
                 ended: tally.ended,

@@ -43,6 +43,7 @@ fn paced_report(pace: Pace, history: &History, window_ms: u64, now_ms: u64) -> V
         recent: Vec::new(),
         slowest: Vec::new(),
         closed: None,
+        preparing: 0,
         scheduler: Scheduler::new(Config::default(), cache, CostModel::default()).snapshot(),
     };
     json!(Stats::new(&snapshot, &setup))

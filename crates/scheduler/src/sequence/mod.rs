@@ -10,7 +10,6 @@ use paceline_core::{BlockId, Draw, History, Input, Row, Sampling, Scoring, Seque
 
 use self::prefix::Prefix;
 pub use self::prefix::shares_unwritten;
-use crate::Request;
 use crate::blocks::BlockPool;
 use crate::key::Key;
 use crate::lookup::Lookup;
@@ -19,6 +18,7 @@ use crate::queue::Class;
 use crate::tables::Tables;
 use crate::tenants::Account;
 use crate::text::Text;
+use crate::{Event, Request, Timeline};
 
 /// Of the sequences that run, the one with the highest rank is preempted first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,13 +37,22 @@ pub struct Sequence {
     pub max_tokens: usize,
     /// The first choice of a prompt reports that prompt's tokens, once.
     pub reports_prompt: bool,
+    /// The later choices that stay out of the queue until this one has scored their prompt. They then find it in the
+    /// prefix cache, and the client has its scores first.
+    pub followers: usize,
+    /// It is one of those.
+    pub follows: bool,
     /// Prompt tokens that the prefix cache gave it before any preemption.
     pub cached_tokens: Option<usize>,
     /// Of an admitted prompt's first choice: whether it goes on with an earlier request's conversation.
     pub returning: Option<bool>,
     /// Positions that are in the cache, or will be after the steps in flight.
     pub planned: usize,
+    /// The most positions that it has had in the cache after a step.
+    pub furthest: usize,
     pub draws_in_flight: usize,
+    /// It gets no row until the mask for its next token is ready.
+    pub awaits_mask: bool,
     /// When it last got a token.
     pub last_token: Option<Duration>,
     /// Guesses at the next tokens.
@@ -62,6 +71,7 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(id: SequenceId, request: &Request, account: Account, root: Key, arrived: Duration) -> Self {
         let (prompt, choice) = (&request.prompts[id.choice / request.seeds.len()], id.choice % request.seeds.len());
+        let scored = request.score_prompt.filter(|_| choice == 0);
         Self {
             rank: Rank { class: Class { tier: request.tier, priority: request.priority }, id },
             account,
@@ -70,10 +80,14 @@ impl Sequence {
             text: Text { prompt: Arc::clone(&prompt.tokens), output: Vec::new() },
             max_tokens: prompt.max_tokens,
             reports_prompt: choice == 0,
+            followers: if scored.is_some() { request.seeds.len() - 1 } else { 0 },
+            follows: request.score_prompt.is_some() && choice > 0,
             cached_tokens: None,
             returning: None,
             planned: 0,
+            furthest: 0,
             draws_in_flight: 0,
+            awaits_mask: false,
             last_token: None,
             drafts: Vec::new(),
             lookup: None,
@@ -82,8 +96,20 @@ impl Sequence {
             prefix: Prefix::new(root),
             sampling: request.sampling.clone(),
             seed: request.seeds[choice],
-            unscored: request.score_prompt.map_or((0..0, 0), |top| (0..prompt.tokens.len() - 1, top)),
+            unscored: scored.map_or((0..0, 0), |top| (0..prompt.tokens.len() - 1, top)),
         }
+    }
+
+    /// Counts as much of its prompt as has been read, in the timeline and in an event alike.
+    pub fn report_prompt(&mut self, timeline: &mut Timeline) -> Option<Event> {
+        self.reports_prompt = false;
+        let tokens = self.furthest.min(self.text.prompt.len());
+        let cached = self.cached_tokens.unwrap_or(0).min(tokens);
+        let unread = self.text.prompt.len() - tokens;
+        timeline.prompt_tokens -= unread;
+        timeline.unread_tokens += unread;
+        timeline.cached_tokens += cached;
+        (tokens > 0).then_some(Event::PromptRead { tokens, cached })
     }
 
     /// The tokens that the host knows.
@@ -93,6 +119,9 @@ impl Sequence {
 
     /// The inputs that it could be given now. The last may be a token that is still being drawn.
     pub fn remaining(&self) -> usize {
+        if self.awaits_mask {
+            return 0;
+        }
         let draws_again = self.draws_in_flight > 0 && self.text.output.len() + self.draws_in_flight < self.max_tokens;
         // Drafts in flight put `planned` ahead of all this, so nothing is built on a guess.
         (self.len() + usize::from(draws_again)).saturating_sub(self.planned)

@@ -15,6 +15,9 @@ enum Action {
         stop_after: usize,
     },
     Cancel(u64),
+    DelayMasks(u64),
+    Pause(u64),
+    GoOn(u64),
     /// Guesses that are right this far, and then wrong.
     Propose {
         request: u64,
@@ -61,6 +64,9 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         4 => add,
         1 => (0..12u64).prop_map(Action::Cancel),
+        1 => (0..12u64).prop_map(Action::DelayMasks),
+        1 => (0..12u64).prop_map(Action::Pause),
+        2 => (0..12u64).prop_map(Action::GoOn),
         3 => (0..8u64, 0..4usize).prop_map(|(request, right)| Action::Propose { request, right }),
         5 => (1..6usize).prop_map(Action::Turns),
     ]
@@ -116,10 +122,14 @@ fn check((config, cache): (Config, CacheShape), actions: &[Action], overlap: boo
                 ),
             },
             Action::Cancel(request) => world.cancel(RequestId(*request)),
+            Action::DelayMasks(request) => world.delay_masks(RequestId(*request)),
+            Action::Pause(request) => world.scheduler.pause(RequestId(*request)),
+            Action::GoOn(request) => world.go_on(RequestId(*request)),
             Action::Propose { request, right } => propose(&mut world, RequestId(*request), *right),
             Action::Turns(turns) => (0..*turns).for_each(|_| _ = world.turn()),
         }
     }
+    (0..12).for_each(|request| world.go_on(RequestId(request)));
     world.finish();
     for (id, request, stop_after) in accepted {
         check_request(&world, id, request, stop_after);
@@ -142,7 +152,10 @@ fn propose(world: &mut World, request: RequestId, right: usize) {
 fn check_request(world: &World, id: RequestId, request: &Request, stop_after: usize) {
     let timeline = &world.ended[&id];
     let cancelled = timeline.ended.unwrap().1 == EndReason::Cancelled;
-    assert!(timeline.cached_tokens < timeline.prompt_tokens);
+    let sent: usize = request.prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    assert_eq!(timeline.prompt_tokens + timeline.unread_tokens, sent);
+    assert!(timeline.cached_tokens < sent && timeline.cached_tokens <= timeline.prompt_tokens);
+    assert!(cancelled || timeline.unread_tokens == 0);
     for (index, times) in timeline.choices.iter().enumerate() {
         let choice = &world.choices[&SequenceId { request: id, choice: index }];
         let reply = choice.solo.reply();
@@ -152,8 +165,8 @@ fn check_request(world: &World, id: RequestId, request: &Request, stop_after: us
         if !cancelled {
             let reason = if stop_after <= reply.len() { EndReason::Stop } else { EndReason::Length };
             assert_eq!((choice.received.len(), choice.end), (reply.len().min(stop_after), Some(reason)));
-            let scored =
-                if request.score_prompt.is_some() { &choice.solo.tokens[1..choice.solo.prompt_len] } else { &[] };
+            let is_scored = request.score_prompt.is_some() && index % request.seeds.len() == 0;
+            let scored = if is_scored { &choice.solo.tokens[1..choice.solo.prompt_len] } else { &[] };
             assert_eq!(choice.scored, scored);
         }
     }
@@ -182,6 +195,10 @@ fn check_events(world: &World) {
         occurrences(|event| matches!(event, Event::Preempted)),
         timelines().map(|line| line.preemptions).sum::<usize>()
     );
+    let read =
+        |event: &Event| if let Event::PromptRead { tokens, cached } = *event { [tokens, cached] } else { [0, 0] };
+    assert_eq!(world.count(|event| Some(read(event)[0])), timelines().map(|line| line.prompt_tokens).sum::<usize>());
+    assert_eq!(world.count(|event| Some(read(event)[1])), timelines().map(|line| line.cached_tokens).sum::<usize>());
     let output =
         world.count(|event| if let Event::Stepped { output_tokens, .. } = event { Some(*output_tokens) } else { None });
     assert_eq!(output, timelines().map(|line| line.output_tokens()).sum::<usize>());

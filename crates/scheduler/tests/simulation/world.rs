@@ -1,6 +1,6 @@
 //! Drives a scheduler as the engine does, and checks what must hold after every step.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use paceline_core::{CacheShape, EndReason, LayerGroups, RequestId, SequenceId, Step, TokenId, TokenMask};
@@ -22,11 +22,14 @@ pub struct World {
     pub stop_reason: EndReason,
     /// Every row has a mask.
     pub masked: bool,
+    /// The requests whose masks are not ready.
+    late_masks: BTreeSet<RequestId>,
     config: Config,
     groups: LayerGroups,
     overlap: bool,
     device: Device,
-    in_flight: VecDeque<Step>,
+    /// Each with the sequences whose draws were taken back.
+    in_flight: VecDeque<(Step, Vec<SequenceId>)>,
 }
 
 pub struct Choice {
@@ -55,6 +58,7 @@ impl World {
             step_time: Box::new(|_| STEP_TIME),
             stop_reason: EndReason::Stop,
             masked: false,
+            late_masks: BTreeSet::new(),
             config,
             groups: cache.groups,
             overlap,
@@ -84,8 +88,19 @@ impl World {
         self.take_events();
     }
 
+    pub fn delay_masks(&mut self, request: RequestId) {
+        self.late_masks.insert(request);
+    }
+
+    /// Ends [`Self::delay_masks`] and a pause.
+    pub fn go_on(&mut self, request: RequestId) {
+        self.late_masks.remove(&request);
+        self.choices.keys().filter(|id| id.request == request).for_each(|&id| self.scheduler.mask_is_ready(id));
+        self.scheduler.resume(request, self.now);
+    }
+
     pub fn is_busy(&self) -> bool {
-        !self.in_flight.is_empty() || self.scheduler.load(self.now) != Load::default()
+        !self.in_flight.is_empty() || self.scheduler.request_count() > 0
     }
 
     /// One turn of the engine's loop; false if there was nothing to do.
@@ -97,11 +112,18 @@ impl World {
             let rows: Vec<SequenceId> = step.rows.iter().map(|row| row.sequence).collect();
             self.scheduler.note_masks(&rows, &vec![self.masked.then(|| TokenMask::all_except(&[], 1)); rows.len()]);
         }
-        let stays_in_flight = usize::from(self.overlap && planned.is_some());
-        self.in_flight.extend(planned);
-        let busy = !self.in_flight.is_empty();
-        while self.in_flight.len() > stays_in_flight {
+        let busy = planned.is_some() || !self.in_flight.is_empty();
+        if !self.in_flight.is_empty() {
             self.complete();
+        }
+        if let Some(step) = planned {
+            let rows = step.rows.iter().map(|row| row.sequence);
+            let late: Vec<SequenceId> = rows.filter(|id| self.late_masks.contains(&id.request)).collect();
+            late.iter().for_each(|&id| self.scheduler.await_mask(id));
+            self.in_flight.push_back((step, late));
+            if !self.overlap {
+                self.complete();
+            }
         }
         self.take_events();
         busy
@@ -116,12 +138,13 @@ impl World {
 
     /// Steps run as late as they can, so that a block that is freed too early has been reused by then.
     fn complete(&mut self) {
-        let step = self.in_flight.pop_front().unwrap();
+        let (step, late) = self.in_flight.pop_front().unwrap();
         let mut results = Vec::new();
         self.device.copy(&step);
         for row in &step.rows {
             let choice = self.choices.get_mut(&row.sequence).unwrap();
             let mut tokens = self.device.run(row, &choice.solo);
+            tokens.retain(|_| !late.contains(&row.sequence));
             if self.scheduler.is_live(row.sequence) {
                 if let Some(scoring) = &row.scoring {
                     assert_eq!(row.position + scoring.first, choice.scored.len());

@@ -14,12 +14,13 @@ use futures_util::StreamExt;
 use super::HttpOptions;
 use super::access_log::Entry;
 use super::activity::until_sent;
-use super::connections::OverLimit;
+use super::connections::{OverLimit, too_many_connections};
 use super::keys::Keys;
 use crate::error::ApiError;
 use crate::{Service, routes};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_REQUEST_ID_BYTES: usize = 256;
 /// A body gets another second for each so many bytes.
 const SLOWEST_BODY_RATE: f64 = 16384.0;
@@ -30,6 +31,21 @@ pub struct Arrival {
     pub at: Instant,
     pub request_id: Arc<str>,
     pub key_name: Option<String>,
+    shares_prefixes: bool,
+}
+
+impl Arrival {
+    /// Who shares limits with this request. Those without a key count as one client.
+    pub fn client(&self) -> &str {
+        self.key_name.as_deref().unwrap_or_default()
+    }
+
+    /// The salt for the prefix cache, from the request's own. A cache hit tells what another request began with, so
+    /// each key has salts of its own.
+    pub fn cache_salt(&self, given: &str) -> String {
+        let owner = if self.shares_prefixes { "" } else { self.client() };
+        format!("{owner} {}", blake3::hash(given.as_bytes()))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -45,14 +61,16 @@ pub struct Gate {
     read_timeout: Duration,
     max_connections: usize,
     access_log: bool,
+    share_prefix_cache: bool,
 }
 
 impl Gate {
     /// The routes behind the gate.
     pub fn router(service: &Arc<Service>, options: &HttpOptions) -> Router {
-        let HttpOptions { read_timeout, max_connections, access_log, .. } = *options;
+        let HttpOptions { read_timeout, max_connections, access_log, share_prefix_cache, .. } = *options;
         let keys = Keys::new(&options.api_keys);
-        let gate = Self { service: Arc::clone(service), keys, read_timeout, max_connections, access_log };
+        let gate =
+            Self { service: Arc::clone(service), keys, read_timeout, max_connections, access_log, share_prefix_cache };
         let router = routes::router(Arc::clone(service)).layer(middleware::from_fn_with_state(Arc::new(gate), pass));
         // Outside, since a browser's preflight has no key, and its page should be able to read a refusal.
         options.cors.iter().fold(router, |router, cors| router.layer(cors.layer()))
@@ -65,9 +83,7 @@ impl Gate {
         }
         let key_name = self.keys.check(request.headers())?;
         if request.extensions().get::<OverLimit>().is_some() {
-            let message =
-                format!("the server has its limit of {} connections (--max-connections)", self.max_connections);
-            return Err(ApiError::new(self.service.overload.status(), message).with_code("too_many_connections"));
+            return Err(too_many_connections(self.max_connections, self.service.overload));
         }
         Ok(key_name)
     }
@@ -78,7 +94,13 @@ async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -
     let mut entry = gate.access_log.then(|| Entry::new(&request, &request_id, at));
     let mut response = match gate.admit(&request) {
         Ok(key_name) => {
-            request.extensions_mut().insert(Arrival { at, request_id: Arc::clone(&request_id), key_name });
+            let shares_prefixes = gate.share_prefix_cache;
+            request.extensions_mut().insert(Arrival {
+                at,
+                request_id: Arc::clone(&request_id),
+                key_name,
+                shares_prefixes,
+            });
             next.run(request.map(|body| in_time(body, at, gate.read_timeout))).await
         }
         Err(error) => {
@@ -89,7 +111,9 @@ async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -
             error.for_route(path).into_response()
         }
     };
-    response.headers_mut().extend(HeaderValue::from_str(&request_id).map(|id| (REQUEST_ID, id)));
+    for name in [REQUEST_ID, ANTHROPIC_REQUEST_ID] {
+        response.headers_mut().extend(HeaderValue::from_str(&request_id).map(|id| (name, id)));
+    }
     entry.iter_mut().for_each(|entry| entry.note(&response));
     until_sent(response, entry)
 }

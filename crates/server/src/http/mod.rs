@@ -5,6 +5,7 @@ mod activity;
 mod connections;
 mod gate;
 mod keys;
+mod spare;
 
 use std::time::Duration;
 
@@ -20,11 +21,15 @@ pub struct HttpOptions {
     pub api_keys: Vec<String>,
     pub cors: Option<Cors>,
     pub max_connections: usize,
+    /// Connections past the limit that are still answered: probes and scrapes as usual, others with a refusal.
+    pub spare_connections: usize,
     /// For a request's headers, and again for its body, which gets more time as it grows.
     pub read_timeout: Duration,
     /// For a connection that is idle, or whose client does not read.
     pub keep_alive: Duration,
     pub access_log: bool,
+    /// Let requests with different keys reuse each other's prefixes.
+    pub share_prefix_cache: bool,
 }
 
 #[derive(Clone)]
@@ -34,21 +39,18 @@ pub struct Cors {
     pub credentials: bool,
 }
 
-impl HttpOptions {
-    /// Connections past the limit that are still answered: probes and scrapes as usual, others with a refusal.
-    pub const SPARE_CONNECTIONS: usize = 128;
-}
-
 impl Default for HttpOptions {
     fn default() -> Self {
         Self {
             api_keys: Vec::new(),
             cors: None,
             max_connections: 32768,
+            spare_connections: 128,
             read_timeout: Duration::from_secs(30),
             // A proxy must be the one that closes, and Google's load balancers wait 600 s.
             keep_alive: Duration::from_secs(620),
             access_log: true,
+            share_prefix_cache: false,
         }
     }
 }
@@ -64,6 +66,6 @@ impl Cors {
             .allow_methods(AllowMethods::mirror_request())
             .allow_headers(AllowHeaders::mirror_request())
             .allow_credentials(self.credentials)
-            .expose_headers([gate::REQUEST_ID, header::RETRY_AFTER])
+            .expose_headers([gate::REQUEST_ID, gate::ANTHROPIC_REQUEST_ID, header::RETRY_AFTER])
     }
 }

@@ -19,7 +19,7 @@ pub use self::stream::{Events, stream};
 pub use self::timings::Timings;
 use crate::Service;
 use crate::error::ApiError;
-use crate::request::{Fields, Generation, blocking};
+use crate::request::{Generation, Lanes, blocking};
 use crate::service::unix_seconds;
 
 /// On a response, for the log.
@@ -30,16 +30,21 @@ pub struct ReplyId(pub Arc<str>);
 pub trait Writer: Sized + Send + 'static {
     const ID_PREFIX: &str;
     /// What its route has read for it.
-    type Settings;
+    type Settings: Send;
 
-    /// `fields` are the request's, which has been accepted.
-    fn new(context: Context, fields: &Fields, settings: Self::Settings) -> Self;
+    /// For a request that has been accepted.
+    fn new(context: Context, settings: Self::Settings) -> Self;
 
     /// Each of `choices` is all of one choice's updates together.
     fn whole(self, choices: Vec<Update>, timeline: &Timeline) -> Response;
 
     /// The update that has the timeline is the last.
     fn update(&mut self, update: Update, events: &mut Events);
+
+    /// How many of its prompt's tokens, and of their alternatives, the events for `update` will list.
+    fn listed_tokens(&self, _update: &Update) -> usize {
+        0
+    }
 
     /// For a stream that has had nothing to send for a while. Proxies and clients close a silent one.
     fn keep_alive(&mut self, events: &mut Events) {
@@ -54,12 +59,13 @@ pub trait Writer: Sized + Send + 'static {
 pub struct Context {
     pub generation: Generation,
     pub service: Arc<Service>,
+    pub lanes: Lanes,
     pub created: u64,
 }
 
 impl Context {
-    pub fn new(generation: Generation, service: Arc<Service>) -> Self {
-        Self { generation, service, created: unix_seconds() }
+    pub fn new(generation: Generation, service: Arc<Service>, lanes: Lanes) -> Self {
+        Self { generation, service, lanes, created: unix_seconds() }
     }
 
     pub fn timings(&self, timeline: &Timeline) -> Timings {

@@ -1,6 +1,5 @@
 //! Server-sent events.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -12,11 +11,15 @@ use serde::Serialize;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::{Writer, next_update};
+use crate::error::ApiError;
+use crate::request::Lanes;
 
 /// Room for a usual chunk.
 const USUAL_BYTES: usize = 512;
 /// Updates that are waiting already share a write of about this size.
 const MAX_GATHERED_BYTES: usize = 32 << 10;
+/// A chunk that lists more tokens is written on another thread, since it would hold up other streams.
+const LARGE_CHUNK_TOKENS: usize = 4096;
 /// A stream that has sent nothing between two ticks sends a sign of life, so it is never silent for twice this long.
 const KEEP_ALIVE_TICK: Duration = Duration::from_secs(4);
 
@@ -44,16 +47,17 @@ impl Events {
 }
 
 /// The body owns `updates`, so a connection that closes cancels the request.
-pub fn stream(writer: impl Writer, updates: Updates) -> Response {
+pub fn stream(writer: impl Writer, updates: Updates, lanes: Lanes) -> Response {
     let mut ticks = tokio::time::interval_at(Instant::now() + KEEP_ALIVE_TICK, KEEP_ALIVE_TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let stream = OpenStream { writer, updates, ticks, has_sent_since_tick: false };
+    let stream = OpenStream { writer, updates, lanes, ticks, has_sent_since_tick: false };
     // Boxed, since it is moved at each write.
     let events = futures_util::stream::unfold(Some(Box::new(stream)), async |open| {
-        let mut open = open?;
-        let mut events = Events(Vec::with_capacity(USUAL_BYTES));
-        let goes_on = open.write_some(&mut events).await;
-        Some((Ok::<_, Infallible>(events.0), goes_on.then_some(open)))
+        Some(match open?.write_some().await {
+            Ok((events, open)) => (Ok(events.0), open),
+            // The writer has panicked and is gone, so the connection is cut.
+            Err(error) => (Err(error.body().to_string()), None),
+        })
     });
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
@@ -67,14 +71,16 @@ pub fn stream(writer: impl Writer, updates: Updates) -> Response {
 struct OpenStream<W> {
     writer: W,
     updates: Updates,
+    lanes: Lanes,
     /// One timer for the stream costs less than one for each token.
     ticks: Interval,
     has_sent_since_tick: bool,
 }
 
 impl<W: Writer> OpenStream<W> {
-    /// Waits only while there is nothing to send. Returns whether the stream goes on.
-    async fn write_some(&mut self, events: &mut Events) -> bool {
+    /// Waits only while there is nothing to send. Returns itself if the stream goes on.
+    async fn write_some(mut self: Box<Self>) -> Result<(Events, Option<Box<Self>>), ApiError> {
+        let mut events = Events(Vec::with_capacity(USUAL_BYTES));
         while events.0.len() < MAX_GATHERED_BYTES {
             let next = match events.0.is_empty() {
                 true => self.next_unless_silent().await,
@@ -82,25 +88,34 @@ impl<W: Writer> OpenStream<W> {
             };
             match next {
                 None if events.0.is_empty() => {
-                    self.writer.keep_alive(events);
-                    return true;
+                    self.writer.keep_alive(&mut events);
+                    return Ok((events, Some(self)));
                 }
                 None => break,
                 Some(Ok(update)) => {
                     let is_last = update.timeline.is_some();
-                    self.writer.update(update, events);
+                    let listed = self.writer.listed_tokens(&update);
+                    let lanes = (listed > LARGE_CHUNK_TOKENS).then(|| self.lanes.clone());
+                    let write = move || {
+                        self.writer.update(update, &mut events);
+                        (self, events)
+                    };
+                    (self, events) = match lanes {
+                        Some(lanes) => lanes.run(listed, write).await?,
+                        None => write(),
+                    };
                     if is_last {
-                        return false;
+                        return Ok((events, None));
                     }
                 }
                 Some(Err(failure)) => {
-                    self.writer.fail(failure.into(), events);
-                    return false;
+                    self.writer.fail(failure.into(), &mut events);
+                    return Ok((events, None));
                 }
             }
         }
         self.has_sent_since_tick = true;
-        true
+        Ok((events, Some(self)))
     }
 
     async fn next_unless_silent(&mut self) -> Option<Result<Update, Failure>> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use paceline_engine::{Timeline, dollars};
+use paceline_engine::{Timeline, Waits, dollars};
 use serde::Serialize;
 
 #[derive(Debug, Serialize)]
@@ -12,6 +12,7 @@ pub struct Timings {
     predicted_n: usize,
     queue_ahead: usize,
     queue_ms: Option<f64>,
+    wait_ms: Waits,
     prompt_ms: Option<f64>,
     ttft_ms: Option<f64>,
     first_visible_ms: Option<f64>,
@@ -52,6 +53,7 @@ impl Timings {
             predicted_n,
             queue_ahead: timeline.queue_ahead,
             queue_ms: timeline.queue_time().map(ms),
+            wait_ms: Waits::new(timeline),
             prompt_ms: timeline.prefill_time().map(ms),
             ttft_ms: timeline.time_to_first_token().map(ms),
             first_visible_ms: timeline.time_to_first_visible_token().map(ms),
@@ -91,6 +93,7 @@ mod tests {
         let at = Duration::from_millis;
         let timeline = Timeline {
             arrived: at(1000),
+            preparing: at(30),
             queue_ahead: 3,
             started: Some(at(1200)),
             first_token: Some(at(1250)),
@@ -104,7 +107,7 @@ mod tests {
             ..Timeline::default()
         };
         let expected = json!({
-            "cache_n": 32, "prompt_n": 8, "predicted_n": 4, "queue_ahead": 3,
+            "cache_n": 32, "prompt_n": 8, "predicted_n": 4, "queue_ahead": 3, "wait_ms": {"preparing": 30.0},
             "queue_ms": 200.0, "prompt_ms": 50.0, "ttft_ms": 250.0, "predicted_ms": 500.0, "predicted_per_second": 6.0,
             "itl_p50_ms": 20.0, "itl_p99_ms": 470.0, "itl_max_ms": 470.0, "preemptions": 1,
             "first_visible_ms": 280.0, "on_target": false, "cost_usd": 0.0025,

@@ -4,7 +4,7 @@ use paceline_core::TokenId;
 use paceline_text::{Chat, Ending, Phase, Reading};
 use serde_json::{Map, Value};
 
-use super::{Ask, Constraint, Dialect, Fields, Limit, PromptInput, Thinking, Tools, compile};
+use super::{Ask, Constraint, Dialect, Fields, Limit, PromptInput, Thinking, Tools, grammar};
 use crate::Service;
 use crate::error::ApiError;
 
@@ -37,7 +37,7 @@ impl Conversation {
         let answer = answer.filter(|_| !self.tools.is_required());
         let calls = self.tools.rules(service.text.tool_format(), fields.flag("stream")?, answer.is_some());
         let checked_calls = calls.as_ref().filter(|calls| calls.tools.iter().any(|tool| tool.strict));
-        let grammar = compile(service, answer, checked_calls)?;
+        let grammar = grammar(service, answer, checked_calls)?;
         let thinking = service.text.thinking_rules(phase, self.thinking.budget, self.thinking.hidden);
         Ok(Ask {
             dialect,
@@ -46,7 +46,8 @@ impl Conversation {
             logprobs: None,
             echo: false,
             default_max_tokens: None,
-            reading: Reading { thinking, calls, grammar, new_text: self.ending == Ending::NewTurn },
+            reading: Reading { thinking, calls, grammar: None, new_text: self.ending == Ending::NewTurn },
+            grammar,
         })
     }
 

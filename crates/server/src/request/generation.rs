@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use paceline_engine::{Prompt, Request};
-use paceline_text::{OutputRules, Reading};
+use paceline_text::{Grammar, OutputRules, Reading};
 
+use super::reply_size::Listing;
 use super::sampling::{MAX_COUNT, output_rules, sampling};
 use super::unsupported::refuse_unsupported;
-use super::{Fields, PromptInput, standing};
+use super::{Fields, PendingGrammar, PromptInput, standing};
 use crate::Service;
 use crate::error::ApiError;
 use crate::http::Arrival;
@@ -49,11 +50,8 @@ pub struct Ask {
     /// `None` fills the context.
     pub default_max_tokens: Option<usize>,
     pub reading: Reading,
-}
-
-pub struct Caller {
-    pub reply_id: Arc<str>,
-    pub arrival: Arrival,
+    /// Goes into `reading` once it is compiled.
+    pub grammar: Option<PendingGrammar>,
 }
 
 /// A request that has passed every check.
@@ -61,6 +59,7 @@ pub struct Generation {
     pub request: Request,
     pub rules: Arc<OutputRules>,
     pub presentation: Presentation,
+    pub listing: Listing,
     pub prompts: Vec<PromptInput>,
 }
 
@@ -76,16 +75,21 @@ pub struct Presentation {
 }
 
 impl Generation {
-    pub fn new(fields: &Fields, service: &Service, model: &str, ask: Ask, caller: Caller) -> Result<Self, ApiError> {
+    pub fn new(
+        fields: &Fields,
+        service: &Service,
+        model: &str,
+        ask: Ask,
+        arrival: &Arrival,
+        reply_id: Arc<str>,
+    ) -> Result<Self, ApiError> {
         let choices = fields.count("n", 1..=ask.dialect.max_choices)?.unwrap_or(1);
         if choices * ask.prompts.len() > MAX_CHOICES {
             return Err(ApiError::field("n", format_args!("times the number of prompts may be at most {MAX_CHOICES}")));
         }
         refuse_unsupported(fields, choices)?;
-        let prompts: Vec<Prompt> =
+        let mut prompts: Vec<Prompt> =
             ask.prompts.iter().map(|input| fit(input, fields, service, &ask)).collect::<Result<_, _>>()?;
-        let max_tokens = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
-        let rules = OutputRules { reading: ask.reading, ..output_rules(fields, service, &ask.dialect, max_tokens)? };
         let stream_options = fields.object("stream_options")?;
         let presentation = Presentation {
             model: model.to_owned(),
@@ -96,10 +100,14 @@ impl Generation {
             token_ids: fields.flag("return_token_ids")?,
             token_timings: fields.flag("token_timings")?,
         };
-        let [tenant, user] = standing::names(fields, caller.arrival.key_name.as_deref())?;
+        let listing = Listing::new(&presentation, ask.logprobs);
+        listing.fit(&mut prompts, choices, ask.dialect.max_tokens.iter().all(|name| fields.raw(name).is_none()))?;
+        let max_tokens = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
+        let rules = OutputRules { reading: ask.reading, ..output_rules(fields, service, &ask.dialect, max_tokens)? };
+        let [tenant, user] = standing::names(fields, arrival.key_name.as_deref())?;
         let request = Request {
-            reply_id: caller.reply_id,
-            trace_id: caller.arrival.request_id,
+            reply_id,
+            trace_id: Arc::clone(&arrival.request_id),
             tier: standing::tier(fields)?,
             tenant,
             user,
@@ -107,10 +115,14 @@ impl Generation {
             sampling: sampling(fields, service, ask.logprobs)?,
             score_prompt: ask.logprobs.filter(|_| ask.echo),
             priority: fields.integer("priority", i64::MIN.into()..=i64::MAX.into())?.unwrap_or(0) as i64,
-            cache_salt: fields.string("cache_salt")?.unwrap_or_default(),
+            cache_salt: arrival.cache_salt(&fields.string("cache_salt")?.unwrap_or_default()),
             seeds: seeds(fields, service, choices)?,
         };
-        Ok(Self { request, rules: Arc::new(rules), presentation, prompts: ask.prompts })
+        Ok(Self { request, rules: Arc::new(rules), presentation, listing, prompts: ask.prompts })
+    }
+
+    pub fn set_grammar(&mut self, grammar: Arc<Grammar>) {
+        Arc::get_mut(&mut self.rules).expect("rules that no output has yet").reading.grammar = Some(grammar);
     }
 
     pub fn prompt_of(&self, choice: usize) -> &PromptInput {

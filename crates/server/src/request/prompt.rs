@@ -48,7 +48,8 @@ impl Limit {
         match encode(limit) {
             Ok(tokens) if tokens.len() <= limit => Ok(tokens),
             Ok(tokens) => Err(too_long(tokens.len(), true)),
-            Err(TextError::TooLong { .. }) => Err(too_long(limit + 1, false)),
+            Err(TextError::TooLong { tokens, exact }) => Err(too_long(tokens, exact)),
+            Err(unbroken @ TextError::Unbroken) => Err(ApiError::too_long(param, unbroken.to_string())),
             Err(TextError::Invalid(message)) => Err(ApiError::bad_request(message).about(param)),
         }
     }

@@ -1,7 +1,7 @@
 //! The fields that say how tokens are chosen, and what stops them.
 
 use paceline_core::{Sampling, TokenId};
-use paceline_text::{OutputRules, Reading};
+use paceline_text::{OutputRules, Reading, StopStrings};
 
 use super::{Dialect, Fields, token_ids};
 use crate::Service;
@@ -82,7 +82,7 @@ pub fn output_rules(
     })
 }
 
-fn stop_strings(fields: &Fields, name: &str) -> Result<Vec<String>, ApiError> {
+fn stop_strings(fields: &Fields, name: &str) -> Result<StopStrings, ApiError> {
     let expected = "a string or a list of strings";
     let mut stops: Vec<String> = match fields.raw(name) {
         Some(text) if text.starts_with('"') => fields.get(name, expected)?.into_iter().collect(),
@@ -95,5 +95,5 @@ fn stop_strings(fields: &Fields, name: &str) -> Result<Vec<String>, ApiError> {
             format_args!("takes up to {MAX_STOP_STRINGS} strings of up to {MAX_STOP_BYTES} bytes"),
         ));
     }
-    Ok(stops)
+    Ok(stops.into_iter().collect())
 }

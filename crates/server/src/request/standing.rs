@@ -12,7 +12,7 @@ const MAX_TENANT_BYTES: usize = 256;
 pub fn tier(fields: &Fields) -> Result<Tier, ApiError> {
     match fields.string("service_tier")?.as_deref() {
         None | Some("auto" | "default" | "scale" | "standard_only") => Ok(Tier::Default),
-        Some("priority") => Ok(Tier::Priority),
+        Some("priority" | "fast" | "ultrafast") => Ok(Tier::Priority),
         Some("flex") => Ok(Tier::Flex),
         Some(_) => Err(fields.wrong("service_tier", "\"auto\", \"default\", \"priority\" or \"flex\"")),
     }

@@ -1,9 +1,6 @@
 //! The fields that give an answer its shape.
 
-use std::sync::Arc;
-
-use axum::http::StatusCode;
-use paceline_text::{CallRules, Grammar, GrammarError, Shape};
+use paceline_text::{CallRules, GrammarSource, Shape};
 use serde_json::{Value, json};
 
 use super::{Fields, refuse_any};
@@ -38,22 +35,37 @@ pub fn constraint(fields: &Fields, format: Fields) -> Result<Option<Constraint>,
     Ok(given.pop())
 }
 
+/// A grammar that is still to be compiled.
+pub struct PendingGrammar {
+    pub(super) source: GrammarSource,
+    pub(super) origin: Origin,
+}
+
+/// The fields that a grammar came from.
+pub(super) struct Origin {
+    param: String,
+    with_tools: bool,
+}
+
+impl Origin {
+    pub fn unusable(&self, cause: &str) -> ApiError {
+        let others = if self.with_tools { "with `tools` " } else { "" };
+        ApiError::field(&self.param, format_args!("{others}cannot be used: {cause}"))
+    }
+}
+
 /// A grammar for a reply that is `answer` or `calls`, if either is given.
-pub fn compile(
+pub fn grammar(
     service: &Service,
     answer: Option<Constraint>,
     calls: Option<&CallRules>,
-) -> Result<Option<Arc<Grammar>>, ApiError> {
+) -> Result<Option<PendingGrammar>, ApiError> {
     let (param, shape) = answer.map(|answer| (answer.param, answer.shape)).unzip();
-    let others = if param.is_some() && calls.is_some() { "with `tools` " } else { "" };
+    let with_tools = param.is_some() && calls.is_some();
     let Some(param) = param.or(calls.map(|_| "tools".into())) else { return Ok(None) };
-    match service.text.compile(shape, calls, service.model.vocab_size) {
-        Ok(grammar) => Ok(Some(grammar)),
-        Err(GrammarError::Unusable(cause)) => {
-            Err(ApiError::field(&param, format_args!("{others}cannot be used: {cause}")))
-        }
-        Err(busy @ GrammarError::Busy) => Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, busy.to_string())),
-    }
+    let origin = Origin { param, with_tools };
+    let source = service.text.write_grammar(shape, calls).map_err(|cause| origin.unusable(&cause))?;
+    Ok(Some(PendingGrammar { source, origin }))
 }
 
 fn from_format(format: &Fields) -> Result<Option<Constraint>, ApiError> {

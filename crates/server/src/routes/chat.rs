@@ -1,32 +1,28 @@
 //! `/v1/chat/completions`
 
-use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
-use axum::{Extension, Json};
 use paceline_core::Part;
 use paceline_engine::Update;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::generate::generate;
-use super::{Arrived, Shared};
+use super::tokenize::Rendered;
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{ChatLogprobs, Choices, Context, Format};
-use crate::request::{Ask, Dialect, Fields, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format, with_fields};
+use crate::request::{Ask, Dialect, Fields, Incoming, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format};
 
-pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<ChatFormat>>(service, arrival, body, |fields, service, _| Ok((read(fields, service)?, ()))).await
+pub async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    generate::<Choices<ChatFormat>>(incoming, |fields, service, _| Ok((read(fields, service)?, ()))).await
 }
 
-pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, service.overload, move |fields| {
-        service.model.name_for(fields.string("model")?.as_deref())?;
+pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
+    let rendered = incoming.answer(|fields, service, _| {
         let limit = Limit::Context(service.model.context_len);
-        Ok(Json(json!({"token_ids": chat_conversation(fields)?.tokens(fields, &service, limit)?})))
-    })
-    .await
+        Ok(Rendered { token_ids: chat_conversation(fields)?.tokens(fields, service, limit)? })
+    });
+    rendered.await
 }
 
 fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {

@@ -1,40 +1,34 @@
 //! `/v1/completions`
 
-use axum::body::Body;
-use axum::extract::State;
 use axum::response::Response;
-use axum::{Extension, Json};
 use paceline_core::TokenId;
 use paceline_engine::Update;
 use paceline_text::{Reading, Tokenizer, Utf8Stream};
 use serde::Serialize;
-use serde_json::{Value, json};
 
 use super::generate::generate;
-use super::{Arrived, Shared};
+use super::tokenize::Rendered;
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{Choices, Context, Format, TextLogprobs};
 use crate::request::{
-    Ask, Dialect, Fields, MAX_TOP_LOGPROBS, PromptInput, compile, completion_prompts, refuse_calls, response_format,
-    with_fields,
+    Ask, Dialect, Fields, Incoming, MAX_TOP_LOGPROBS, PromptInput, completion_prompts, grammar, refuse_calls,
+    response_format,
 };
 
 /// OpenAI's default.
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<Choices<TextFormat>>(service, arrival, body, |fields, service, _| Ok((read(fields, service)?, ()))).await
+pub async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    generate::<Choices<TextFormat>>(incoming, |fields, service, _| Ok((read(fields, service)?, ()))).await
 }
 
-pub async fn render(State(service): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, service.overload, move |fields| {
-        service.model.name_for(fields.string("model")?.as_deref())?;
-        Ok(Json(
-            completion_prompts(fields, &service)?.iter().map(|prompt| json!({"token_ids": *prompt.tokens})).collect(),
-        ))
-    })
-    .await
+pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
+    let rendered = incoming.answer(|fields, service, _| {
+        let prompts = completion_prompts(fields, service)?.into_iter();
+        Ok(prompts.map(|prompt| Rendered { token_ids: prompt.tokens.to_vec() }).collect::<Vec<_>>())
+    });
+    rendered.await
 }
 
 fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
@@ -43,9 +37,18 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
         if fields.raw("logprobs") == Some("false") { None } else { fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)? };
     let (echo, prompts) = (fields.flag("echo")?, completion_prompts(fields, service)?);
     refuse_calls(fields, "tools", "tool_choice", " by /v1/completions")?;
-    let reading = Reading { grammar: compile(service, response_format(fields)?, None)?, ..Reading::default() };
+    let grammar = grammar(service, response_format(fields)?, None)?;
     let (dialect, default_max_tokens) = (Dialect::COMPLETIONS, Some(DEFAULT_MAX_TOKENS));
-    Ok(Ask { dialect, param: "prompt", prompts, logprobs, echo, default_max_tokens, reading })
+    Ok(Ask {
+        dialect,
+        param: "prompt",
+        prompts,
+        logprobs,
+        echo,
+        default_max_tokens,
+        reading: Reading::default(),
+        grammar,
+    })
 }
 
 #[derive(Default)]

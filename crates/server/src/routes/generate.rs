@@ -2,49 +2,63 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
 use axum::response::Response;
+use paceline_engine::Updates;
 use paceline_text::TextOutput;
 
 use crate::Service;
 use crate::error::ApiError;
 use crate::http::Arrival;
 use crate::reply::{self, Context, ReplyId, Writer};
-use crate::request::{Ask, Caller, Fields, Generation, with_fields};
+use crate::request::{Ask, Fields, Generation, Incoming, Lanes, blocking, compile};
 
 /// Reads the part of a request that is its route's own.
 type Read<Settings> = fn(&Fields, &Service, &Arrival) -> Result<(Ask, Settings), ApiError>;
 
 /// Headers go out only once the queue has accepted the request, so a stream can still get a 4xx.
-pub async fn generate<W: Writer>(
-    service: Arc<Service>,
-    arrival: Arrival,
-    body: Body,
-    read: Read<W::Settings>,
-) -> Result<Response, ApiError> {
-    let (arrived, reply_id) =
-        (arrival.at, Arc::<str>::from(format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>())));
-    let caller = Caller { reply_id: Arc::clone(&reply_id), arrival };
-    let (for_work, rejection) = (Arc::clone(&service), Rejection(Some(service)));
-    let accepted = with_fields(body, for_work.overload, move |fields| {
-        let service = &*for_work;
+pub async fn generate<W: Writer>(mut incoming: Incoming, read: Read<W::Settings>) -> Result<Response, ApiError> {
+    let service = Arc::clone(&incoming.service);
+    let rejection = Rejection(Some(Arc::clone(&service)));
+    let checked = incoming.with_fields(move |fields, service, arrival| {
         let model = service.model.name_for(fields.string("model")?.as_deref())?;
-        let (ask, settings) = read(fields, service, &caller.arrival)?;
-        let generation = Generation::new(fields, service, model, ask, caller)?;
-        let tokenizer = &service.text.tokenizer;
-        let updates = service.engine.submit(&generation.request, arrived, |choice| {
-            Box::new(TextOutput::new(tokenizer, &generation.rules, &generation.prompt_of(choice).tokens))
-        });
-        let updates = updates.map_err(|error| ApiError::from_submit(error, service.overload))?;
-        rejection.withdraw();
-        let (stream, choices) = (generation.presentation.stream, generation.request.choices());
-        Ok((W::new(Context::new(generation, Arc::clone(&for_work)), fields, settings), updates, stream, choices))
+        let (mut ask, settings) = read(fields, service, arrival)?;
+        let grammar = ask.grammar.take();
+        let reply_id = format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>()).into();
+        Ok((Generation::new(fields, service, model, ask, arrival, reply_id)?, grammar, settings))
     });
-    let (writer, updates, stream, choices) = accepted.await?;
+    let (mut generation, grammar, settings) = checked.await?;
+    if let Some(grammar) = grammar {
+        generation.set_grammar(compile(&service, incoming.arrival.client(), grammar).await?);
+    }
+
+    let lanes = Lanes::new(&service, &incoming.arrival);
+    let reply_id = ReplyId(Arc::clone(&generation.request.reply_id));
+    let is_stream = generation.presentation.stream;
+    let choices = generation.request.choices();
+    let turn = service.preparation.entrance.acquire(incoming.arrival.client()).await;
+    let context = Context::new(generation, service, lanes.clone());
+    let accepted = blocking(move || {
+        let updates = submit(&context, &incoming.arrival)?;
+        rejection.withdraw();
+        drop((turn, incoming));
+        Ok::<_, ApiError>((W::new(context, settings), updates))
+    });
+    let (writer, updates) = accepted.await??;
     let mut response =
-        if stream { reply::stream(writer, updates) } else { reply::whole(writer, updates, choices).await? };
-    response.extensions_mut().insert(ReplyId(reply_id));
+        if is_stream { reply::stream(writer, updates, lanes) } else { reply::whole(writer, updates, choices).await? };
+    response.extensions_mut().insert(reply_id);
     Ok(response)
+}
+
+fn submit(Context { generation, service, .. }: &Context, arrival: &Arrival) -> Result<Updates, ApiError> {
+    let tokenizer = Arc::clone(&service.text.tokenizer);
+    let rules = Arc::clone(&generation.rules);
+    let prompts = generation.request.prompts.clone();
+    let per_prompt = generation.request.seeds.len();
+    let updates = service.engine.submit(&generation.request, arrival.at, move |choice| {
+        Box::new(TextOutput::new(&tokenizer, &rules, &prompts[choice / per_prompt].tokens))
+    });
+    updates.map_err(|error| ApiError::from_submit(error, service.overload))
 }
 
 /// Counts a request as rejected when it is dropped, so also if its client has left meanwhile.

@@ -1,8 +1,7 @@
 //! Follows one sequence through its grammar. Each mask is computed on another thread, during the next forward pass.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -10,11 +9,12 @@ use llguidance::Matcher;
 use paceline_core::{TokenId, TokenMask};
 use parking_lot::Mutex;
 
+use super::workers::Job;
 use super::{Grammar, cause};
 
-const MAX_WORKERS: usize = 8;
-const WORKER_STACK_BYTES: usize = 64 << 20;
-/// A whole step waits for its slowest mask. So a request's masks may take this long on average,
+/// A mask that takes longer than this puts its grammar among the slow ones, until the next shows otherwise.
+const SLOW_MASK_TIME: Duration = Duration::from_millis(10);
+/// A sequence keeps its slot while it waits for a mask. So a request's masks may take this long on average,
 const MASK_TIME: Duration = Duration::from_millis(20);
 /// and may run this far ahead of that.
 const MASK_TIME_AHEAD: Duration = Duration::from_secs(2);
@@ -67,8 +67,12 @@ impl Guide {
     pub fn advance(&mut self, token: TokenId, words: impl FnOnce(&Allowed) -> Vec<u32> + Send + 'static) -> TokenMask {
         let (mask, promise) = TokenMask::promised(self.grammar.vocab_size);
         self.next = Arc::default();
-        let (grammar, matcher, next) = (Arc::clone(&self.grammar), Arc::clone(&self.matcher), Arc::clone(&self.next));
-        self.grammar.workers.run(move || {
+        let grammar = Arc::clone(&self.grammar);
+        let matcher = Arc::clone(&self.matcher);
+        let next = Arc::downgrade(&self.next);
+        let work = Box::new(move || {
+            // The sequence may have ended meanwhile.
+            let Some(next) = next.upgrade() else { return };
             let allowed = grammar.credit.spend(|| {
                 let mut matcher = matcher.lock();
                 let matcher = matcher.get_or_insert_with(|| grammar.start.lock().clone());
@@ -79,6 +83,9 @@ impl Guide {
                 promise.keep(words(allowed));
             }
         });
+        let grammar = Arc::clone(&self.grammar);
+        let is_slow = Box::new(move || grammar.credit.was_slow.load(Relaxed));
+        self.grammar.workers.run(Job { client: Arc::clone(&self.grammar.client), is_slow, work });
         mask
     }
 
@@ -92,44 +99,24 @@ impl Guide {
     }
 }
 
-/// How far a request's masks are ahead of their time.
+/// The time that a request's masks take.
 #[derive(Default)]
-pub struct TimeCredit(Mutex<Duration>);
+pub struct TimeCredit {
+    /// How far they are ahead of what they may take.
+    ahead: Mutex<Duration>,
+    was_slow: AtomicBool,
+}
 
 impl TimeCredit {
     fn spend<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-        ensure!(*self.0.lock() <= MASK_TIME_AHEAD, "it is too complex, and takes over {MASK_TIME:?} for a token");
+        ensure!(*self.ahead.lock() <= MASK_TIME_AHEAD, "it is too complex, and takes over {MASK_TIME:?} for a token");
         let started = Instant::now();
         let result = work();
         // One long pause says more about the machine than about the grammar.
         let took = started.elapsed().min(MASK_TIME_AHEAD / 2);
-        let mut ahead = self.0.lock();
+        self.was_slow.store(took > SLOW_MASK_TIME, Relaxed);
+        let mut ahead = self.ahead.lock();
         *ahead = (*ahead + took).saturating_sub(MASK_TIME);
         result
-    }
-}
-
-type Job = Box<dyn FnOnce() + Send>;
-
-/// The threads end when the last clone is dropped.
-#[derive(Clone)]
-pub struct Workers(Sender<Job>);
-
-impl Workers {
-    pub fn start() -> std::io::Result<Self> {
-        let (sender, receiver) = mpsc::channel::<Job>();
-        let receiver = Arc::new(Mutex::new(receiver));
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS) {
-            let receiver = Arc::clone(&receiver);
-            let jobs = std::iter::from_fn(move || receiver.lock().recv().ok());
-            let builder = thread::Builder::new().name("masks".into()).stack_size(WORKER_STACK_BYTES);
-            builder.spawn(move || jobs.for_each(|job| job()))?;
-        }
-        Ok(Self(sender))
-    }
-
-    fn run(&self, job: impl FnOnce() + Send + 'static) {
-        // A job that is dropped leaves a mask that allows no token, which fails its request.
-        let _ = self.0.send(Box::new(job));
     }
 }

@@ -5,26 +5,23 @@ mod guide;
 mod schema;
 mod source;
 mod vocabulary;
+mod workers;
 mod xml;
 
-use std::sync::{Arc, mpsc};
-use std::thread;
-use std::time::Duration;
+use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::{Matcher, ParserFactory};
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use self::guide::TimeCredit;
 pub(crate) use self::guide::{Allowed, Guide};
-use self::guide::{TimeCredit, Workers};
-use crate::{CallRules, ModelText, Tokenizer};
+use self::workers::Workers;
+use crate::{CallRules, Cancellation, ModelText, Tokenizer};
 
-const COMPILE_TIME: Duration = Duration::from_secs(5);
-/// A compilation cannot be stopped. While this many run on past their time, no other begins.
-const MAX_OVERDUE: usize = 2;
 /// The compiler recurses for each property and each reference. Only the pages that it touches take memory.
-const COMPILE_STACK_BYTES: usize = 256 << 20;
+pub const COMPILE_STACK_BYTES: usize = 256 << 20;
 /// Each optional property of an object takes four.
 const MAX_OPEN_WAYS: usize = 8200;
 const TRIAL_TOKENS: usize = 3;
@@ -40,13 +37,8 @@ pub enum Shape {
     Lark(String),
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum GrammarError {
-    #[error("{0}")]
-    Unusable(String),
-    #[error("the server is busy with other requests' grammars; try again shortly")]
-    Busy,
-}
+/// A grammar that is written out, and not compiled yet.
+pub struct GrammarSource(TopLevelGrammar);
 
 /// One request's compiled grammar.
 pub struct Grammar {
@@ -55,27 +47,32 @@ pub struct Grammar {
     first: Allowed,
     credit: TimeCredit,
     workers: Workers,
+    /// Whose turn its masks take on the workers.
+    client: Arc<str>,
     vocab_size: usize,
 }
 
 pub(crate) struct Compiler {
-    factory: Arc<ParserFactory>,
+    factory: ParserFactory,
     workers: Workers,
-    overdue: Mutex<Vec<thread::JoinHandle<()>>>,
     vocab_size: usize,
 }
 
 impl ModelText {
-    /// A grammar for a reply that is an `answer`, or is `calls`. `vocab_size` is the model's, and never changes.
-    pub fn compile(
+    /// A grammar for a reply that is an `answer`, or is `calls`. An error says why it cannot be used.
+    pub fn write_grammar(&self, answer: Option<Shape>, calls: Option<&CallRules>) -> Result<GrammarSource, String> {
+        source::write(answer, calls, self).map(GrammarSource)
+    }
+
+    /// This may take minutes, and needs [`COMPILE_STACK_BYTES`]. `vocab_size` is the model's, and never changes.
+    pub fn compile_source(
         &self,
-        answer: Option<Shape>,
-        calls: Option<&CallRules>,
+        source: GrammarSource,
         vocab_size: usize,
-    ) -> Result<Arc<Grammar>, GrammarError> {
-        let source = source::write(answer, calls, self).map_err(GrammarError::Unusable)?;
+        client: Arc<str>,
+    ) -> Result<Arc<Grammar>, String> {
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.tokenizer, vocab_size).map_err(cause));
-        compiler.as_ref().map_err(|cause| GrammarError::Unusable(cause.clone()))?.compile(source).map(Arc::new)
+        compiler.as_ref().map_err(String::clone)?.compile(source.0, client).map(Arc::new).map_err(cause)
     }
 }
 
@@ -84,40 +81,24 @@ impl Compiler {
         let mut factory = ParserFactory::new_simple(&vocabulary::environment(tokenizer, vocab_size))?;
         let limits = factory.quiet().limits_mut();
         (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_OPEN_WAYS);
-        Ok(Self { factory: Arc::new(factory), workers: Workers::start()?, overdue: Mutex::default(), vocab_size })
+        Ok(Self { factory, workers: Workers::start()?, vocab_size })
     }
 
-    fn compile(&self, source: TopLevelGrammar) -> Result<Grammar, GrammarError> {
-        let mut overdue = self.overdue.lock();
-        overdue.retain(|thread| !thread.is_finished());
-        if overdue.len() >= MAX_OVERDUE {
-            return Err(GrammarError::Busy);
-        }
-        drop(overdue);
-
-        let (factory, vocab_size, (sender, receiver)) = (Arc::clone(&self.factory), self.vocab_size, mpsc::channel());
-        let compile = move || {
-            let mut matcher = Matcher::new(Ok(factory.create_parser(source)?));
-            let first = Allowed::after(&mut matcher, vocab_size)?;
-            try_out(matcher.clone(), first.clone(), vocab_size)?;
-            Ok((matcher, first))
-        };
-        let builder = thread::Builder::new().name("grammar".into()).stack_size(COMPILE_STACK_BYTES);
-        let thread =
-            builder.spawn(move || _ = sender.send(compile().map_err(cause))).map_err(|_| GrammarError::Busy)?;
-        let Ok(compiled) = receiver.recv_timeout(COMPILE_TIME) else {
-            self.overdue.lock().push(thread);
-            return Err(GrammarError::Unusable(format!("it is too complex to compile in {COMPILE_TIME:?}")));
-        };
-        let (start, first) = compiled.map_err(GrammarError::Unusable)?;
-        let (credit, workers) = (TimeCredit::default(), self.workers.clone());
-        Ok(Grammar { start: Mutex::new(start), first, credit, workers, vocab_size })
+    fn compile(&self, source: TopLevelGrammar, client: Arc<str>) -> anyhow::Result<Grammar> {
+        let vocab_size = self.vocab_size;
+        let mut matcher = Matcher::new(Ok(self.factory.create_parser(source)?));
+        Cancellation::check()?;
+        let first = Allowed::after(&mut matcher, vocab_size)?;
+        try_out(matcher.clone(), first.clone(), vocab_size)?;
+        let workers = self.workers.clone();
+        Ok(Grammar { start: Mutex::new(matcher), first, credit: TimeCredit::default(), workers, client, vocab_size })
     }
 }
 
 /// Takes a few steps, so that most grammars that would fail during a reply are refused before it.
 fn try_out(mut matcher: Matcher, mut allowed: Allowed, vocab_size: usize) -> anyhow::Result<()> {
     for _ in 0..TRIAL_TOKENS {
+        Cancellation::check()?;
         let Some(index) = allowed.words.iter().position(|&word| word != 0) else { break };
         matcher.consume_token(32 * index as u32 + allowed.words[index].trailing_zeros())?;
         allowed = Allowed::after(&mut matcher, vocab_size)?;

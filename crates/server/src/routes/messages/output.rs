@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::reply::{Block, Blocks, Change, Context, Events, Usage, Writer};
-use crate::request::Fields;
 
 /// Clients send a thinking block back only if it is signed. Nothing here checks it.
 const SIGNATURE: &str = "unsigned";
@@ -50,7 +49,7 @@ impl Writer for MessageWriter {
     const ID_PREFIX: &str = "msg_";
     type Settings = ();
 
-    fn new(context: Context, _fields: &Fields, (): ()) -> Self {
+    fn new(context: Context, (): ()) -> Self {
         Self { blocks: Blocks::new(Usage::new(&context.generation)), context, begun: false }
     }
 

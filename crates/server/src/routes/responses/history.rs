@@ -1,5 +1,6 @@
 //! The items of a request's conversation, with those that it refers to taken from the store.
 
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -48,6 +49,19 @@ pub fn items(fields: &Fields, store: &ResponseStore, key: &str) -> Result<Vec<It
         }
     }
     if history.items.is_empty() { Err(fields.wrong("input", EXPECTED)) } else { Ok(history.items) }
+}
+
+/// At most this much of what [`items`] returns comes from the store.
+pub fn referred_bytes(fields: &Fields, store: &ResponseStore, key: &str) -> usize {
+    #[derive(Deserialize)]
+    struct WithId {
+        id: String,
+    }
+    let previous = fields.string("previous_response_id").ok().flatten().and_then(|id| store.response(key, &id));
+    let of_previous = previous.map_or(0, |previous| previous.items.iter().map(|piece| piece.json.len()).sum());
+    let given: Vec<&RawValue> = fields.get("input", "").ok().flatten().unwrap_or_default();
+    let stored = |item: &RawValue| store.item(key, &serde_json::from_str::<WithId>(item.get()).ok()?.id);
+    of_previous + given.into_iter().filter_map(stored).map(|piece| piece.json.len()).sum::<usize>()
 }
 
 /// A reference may leave its `type` out.

@@ -7,49 +7,48 @@ mod output;
 mod store;
 mod tools;
 
-use axum::body::Body;
 use axum::extract::{Path, State};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde_json::{Map, Value, json};
 
 use self::output::{ResponseWriter, Settings};
 pub use self::store::{ResponseStore, StoreLimits};
 use super::generate::generate;
+use super::tokenize::Rendered;
 use super::{Arrived, Shared};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 use crate::http::Arrival;
-use crate::request::{Ask, Dialect, Fields, Limit, blocking, constraint, refuse_any, with_fields};
+use crate::request::{Ask, Dialect, Fields, Incoming, Lanes, Limit, constraint, refuse_any};
 
 const DIALECT: Dialect = Dialect { max_tokens: &["max_output_tokens"], max_choices: 1, ..Dialect::COMPLETIONS };
 
-pub async fn create(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Response, ApiError> {
-    generate::<ResponseWriter>(service, arrival, body, read).await
+pub async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    generate::<ResponseWriter>(incoming.referring(referred_bytes), read).await
 }
 
-pub async fn render(State(service): Shared, Extension(arrival): Arrived, body: Body) -> Result<Json<Value>, ApiError> {
-    with_fields(body, service.overload, move |fields| {
-        service.model.name_for(fields.string("model")?.as_deref())?;
-        let items = history::items(fields, &service.responses, owner(&arrival))?;
+pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
+    let rendered = incoming.referring(referred_bytes).answer(|fields, service, arrival| {
+        let items = history::items(fields, &service.responses, arrival.client())?;
         let (conversation, _) = input::conversation(fields, items)?;
-        let limit = Limit::Context(service.model.context_len);
-        Ok(Json(json!({"token_ids": conversation.tokens(fields, &service, limit)?})))
-    })
-    .await
+        Ok(Rendered { token_ids: conversation.tokens(fields, service, Limit::Context(service.model.context_len))? })
+    });
+    rendered.await
 }
 
 pub async fn retrieve(
     State(service): Shared,
     Extension(arrival): Arrived,
     Path(id): Path<String>,
-) -> Result<Json<Map<String, Value>>, ApiError> {
-    let stored = service.responses.response(owner(&arrival), &id).ok_or_else(|| unknown(&id, &service))?;
+) -> Result<Response, ApiError> {
+    let stored = service.responses.response(arrival.client(), &id).ok_or_else(|| unknown(&id, &service))?;
+    let bytes = stored.fields.iter().map(|part| part.json.len()).sum();
     let parse = move || {
         let parts = stored.fields.iter().map(|part| serde_json::from_str::<Map<_, _>>(&part.json).unwrap_or_default());
-        Json(parts.flatten().collect())
+        Json(parts.flatten().collect::<Map<_, Value>>()).into_response()
     };
-    blocking(parse).await
+    Lanes::new(&service, &arrival).run(bytes, parse).await
 }
 
 pub async fn delete(
@@ -57,7 +56,7 @@ pub async fn delete(
     Extension(arrival): Arrived,
     Path(id): Path<String>,
 ) -> Result<Json<Value>, ApiError> {
-    match service.responses.remove(owner(&arrival), &id) {
+    match service.responses.remove(arrival.client(), &id) {
         true => Ok(Json(json!({"id": id, "object": "response", "deleted": true}))),
         false => Err(unknown(&id, &service)),
     }
@@ -67,9 +66,8 @@ fn unknown(id: &str, service: &Service) -> ApiError {
     ApiError::not_found(format!("the response {:?} was not found: {}", excerpt(id), service.responses.retention()))
 }
 
-/// Requests without a key share one part of the store.
-fn owner(arrival: &Arrival) -> &str {
-    arrival.key_name.as_deref().unwrap_or_default()
+fn referred_bytes(fields: &Fields, service: &Service, arrival: &Arrival) -> usize {
+    history::referred_bytes(fields, &service.responses, arrival.client())
 }
 
 fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(Ask, Settings), ApiError> {
@@ -87,10 +85,11 @@ fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(Ask, S
     }
     let answer = constraint(fields, fields.object("text")?.object("format")?)?;
 
-    let items = history::items(fields, &service.responses, owner(arrival))?;
+    let items = history::items(fields, &service.responses, arrival.client())?;
     let is_stored = fields.boolean("store")?.unwrap_or(true) && service.responses.is_on();
     let to_store = is_stored.then(|| items.iter().map(|item| item.piece.clone()).collect());
     let (conversation, tool_names) = input::conversation(fields, items)?;
-    let settings = Settings { tool_names, owner: owner(arrival).to_owned(), to_store };
+    let settings =
+        Settings { tool_names, owner: arrival.client().to_owned(), to_store, echoed: output::echoed_fields(fields) };
     Ok((conversation.ask(fields, service, DIALECT, answer)?, settings))
 }

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use paceline_core::EndReason;
+use paceline_core::{EndReason, Sampling};
 use paceline_engine::{Timeline, Update};
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
@@ -33,6 +33,25 @@ pub struct Settings {
     pub owner: String,
     /// The conversation so far, if the response is to be stored.
     pub to_store: Option<Vec<Piece>>,
+    pub echoed: Map<String, Value>,
+}
+
+fn echoed_defaults(sampling: &Sampling) -> Map<String, Value> {
+    let as_written = |number: f32| json!(number.to_string().parse::<f64>().ok());
+    let defaults = json!({
+        "instructions": null, "max_output_tokens": null, "metadata": {}, "reasoning": null, "user": null,
+        "text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto", "parallel_tool_calls": true,
+        "temperature": as_written(sampling.temperature), "top_p": as_written(sampling.top_p),
+        "previous_response_id": null,
+    });
+    defaults.as_object().cloned().unwrap_or_default()
+}
+
+/// The fields of a request that its response repeats.
+pub fn echoed_fields(fields: &Fields) -> Map<String, Value> {
+    let given =
+        |(name, _): (String, Value)| Some((name.clone(), fields.value(&name).ok().filter(|given| !given.is_null())?));
+    echoed_defaults(&Sampling::default()).into_iter().filter_map(given).collect()
 }
 
 pub struct ResponseWriter {
@@ -52,7 +71,7 @@ impl Writer for ResponseWriter {
     const ID_PREFIX: &str = "resp_";
     type Settings = Settings;
 
-    fn new(context: Context, fields: &Fields, settings: Settings) -> Self {
+    fn new(context: Context, mut settings: Settings) -> Self {
         let generation = &context.generation;
         let mut blank = json!({
             "id": *generation.request.reply_id, "object": "response", "created_at": context.created,
@@ -60,16 +79,8 @@ impl Writer for ResponseWriter {
             "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null,
             "store": settings.to_store.is_some(), "truncation": "disabled",
         });
-        let sampling = &generation.request.sampling;
-        let as_written = |number: f32| json!(number.to_string().parse::<f64>().ok());
-        let echoed = json!({
-            "instructions": null, "max_output_tokens": null, "metadata": {}, "reasoning": null, "user": null,
-            "text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto", "parallel_tool_calls": true,
-            "temperature": as_written(sampling.temperature), "top_p": as_written(sampling.top_p),
-            "previous_response_id": null,
-        });
-        for (name, default) in echoed.as_object().into_iter().flatten() {
-            blank[name] = fields.value(name).ok().filter(|given| !given.is_null()).unwrap_or_else(|| default.clone());
+        for (name, default) in echoed_defaults(&generation.request.sampling) {
+            blank[&name] = settings.echoed.remove(&name).unwrap_or(default);
         }
         let blocks = Blocks::new(Usage::new(generation));
         Self { context, settings, blocks, blank, events_sent: 0, item_id: String::new(), custom_input: None }

@@ -1,0 +1,94 @@
+//! What the engine keeps for one sequence: its [`Output`], which may panic without harm to any other.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+
+use paceline_core::{EndReason, Output, RowOutput, Scores, TokenMask};
+
+use crate::backlog::Backlog;
+use crate::{Failure, Update};
+
+/// Makes the output of the choice with the given number.
+pub type MakeOutput = Arc<dyn Fn(usize) -> Box<dyn Output> + Send + Sync>;
+
+pub struct Choice {
+    output: OutputState,
+    /// Kept for the choice's first update.
+    pub prompt_scores: Vec<Scores>,
+    /// Its row in the step in flight was sampled without its mask, so the token does not count.
+    pub sits_out: bool,
+    pub backlog: Arc<Backlog>,
+}
+
+enum OutputState {
+    /// An output can hold several masks, which is too much for each of the choices that wait.
+    NotMade(MakeOutput, usize),
+    Made(Box<dyn Output>),
+    Panicked(String),
+}
+
+impl Choice {
+    pub fn new(make: &MakeOutput, number: usize, backlog: &Arc<Backlog>) -> Self {
+        // Most requests have one choice, whose output is thus made off the engine's thread.
+        let output =
+            if number == 0 { OutputState::Made(make(0)) } else { OutputState::NotMade(Arc::clone(make), number) };
+        Self { output, prompt_scores: Vec::new(), sits_out: false, backlog: Arc::clone(backlog) }
+    }
+
+    pub fn mask(&mut self) -> Option<TokenMask> {
+        self.with_output(|output| output.mask())?
+    }
+
+    /// Feeds a row's tokens to its output, up to the one that ends it.
+    pub fn read(&mut self, mut row: RowOutput, update: &mut Update) {
+        self.prompt_scores.extend(row.scores);
+        update.end = row.failed.then_some(EndReason::Error);
+        if std::mem::take(&mut self.sits_out) {
+            row.tokens.clear();
+        }
+        let mut taken = 0;
+        // The tokens after a row's first were drawn without the mask that the first may have brought on.
+        while taken < row.tokens.len() && update.end.is_none() && (taken == 0 || self.mask().is_none()) {
+            let pushed = self.with_output(|output| output.push(row.tokens[taken].token, &mut update.delta));
+            update.end = pushed.unwrap_or(Some(EndReason::Error));
+            taken += 1;
+        }
+        update.tokens = row.tokens;
+        update.tokens.truncate(taken);
+    }
+
+    /// For the update that ends the choice. Returns what its client is to get instead.
+    pub fn finish(&mut self, update: &mut Update) -> Option<Failure> {
+        let cause = self.with_output(|output| {
+            output.flush(&mut update.delta);
+            output.failure()
+        });
+        match &self.output {
+            OutputState::Panicked(message) => Some(Failure::Panicked(message.clone())),
+            _ if update.end == Some(EndReason::Error) => {
+                Some(cause.flatten().map_or(Failure::NoToken, Failure::Output))
+            }
+            _ => None,
+        }
+    }
+
+    /// `None` if the output has panicked, now or before.
+    fn with_output<T>(&mut self, work: impl FnOnce(&mut dyn Output) -> T) -> Option<T> {
+        let result = panic::catch_unwind(AssertUnwindSafe(|| {
+            if let OutputState::NotMade(make, number) = &self.output {
+                self.output = OutputState::Made(make(*number));
+            }
+            let OutputState::Made(output) = &mut self.output else { return None };
+            Some(work(&mut **output))
+        }));
+        result.unwrap_or_else(|payload| {
+            self.output = OutputState::Panicked(panic_message(&*payload).to_owned());
+            None
+        })
+    }
+}
+
+pub fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied()).unwrap_or("no message")
+}

@@ -1,0 +1,95 @@
+//! A request with a JSON body, as its handler gets it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{FromRequest, Request};
+use axum::response::{IntoResponse, Response};
+use paceline_engine::Preparing;
+use serde::Serialize;
+
+use super::body::BodyInMemory;
+use super::{Fields, Lanes};
+use crate::Service;
+use crate::error::ApiError;
+use crate::http::Arrival;
+
+/// The bytes that a body brings in by referring to them.
+type Referred = fn(&Fields, &Service, &Arrival) -> usize;
+
+/// It counts as preparing, and its body as in memory, until this is dropped.
+pub struct Incoming {
+    pub service: Arc<Service>,
+    pub arrival: Arrival,
+    unread: Body,
+    body: Option<Arc<BodyInMemory>>,
+    referred: Option<Referred>,
+    _preparing: Preparing,
+}
+
+impl FromRequest<Arc<Service>> for Incoming {
+    type Rejection = Infallible;
+
+    async fn from_request(mut request: Request, service: &Arc<Service>) -> Result<Self, Infallible> {
+        let arrival: Arrival = request.extensions_mut().remove().expect("a request that has passed the gate");
+        Ok(Self {
+            service: Arc::clone(service),
+            _preparing: service.engine.preparing(arrival.at),
+            arrival,
+            unread: request.into_body(),
+            body: None,
+            referred: None,
+        })
+    }
+}
+
+impl Incoming {
+    /// For a route on which a small body can stand for much text.
+    pub fn referring(self, referred: Referred) -> Self {
+        Self { referred: Some(referred), ..self }
+    }
+
+    /// For a route that generates nothing.
+    pub async fn answer<T: Serialize + 'static>(
+        mut self,
+        work: fn(&Fields, &Service, &Arrival) -> Result<T, ApiError>,
+    ) -> Result<Response, ApiError> {
+        self.with_fields(move |fields, service, arrival| {
+            service.model.name_for(fields.string("model")?.as_deref())?;
+            Ok(Json(work(fields, service, arrival)?).into_response())
+        })
+        .await
+    }
+
+    /// Reads the body, and calls `work` with its fields on a thread where it may take its time. Call it once.
+    pub async fn with_fields<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&Fields, &Service, &Arrival) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let unread = std::mem::take(&mut self.unread);
+        let body = self.service.preparation.bodies.read(unread, self.arrival.client(), self.service.overload).await?;
+        let body = Arc::clone(self.body.insert(Arc::new(body)));
+        let mut bytes = body.bytes().len();
+        if let Some(referred) = self.referred {
+            bytes += self
+                .in_lane(&body, bytes, move |fields, service, arrival| Ok(referred(fields, service, arrival)))
+                .await?;
+        }
+        self.in_lane(&body, bytes, work).await
+    }
+
+    async fn in_lane<T: Send + 'static>(
+        &mut self,
+        body: &Arc<BodyInMemory>,
+        bytes: usize,
+        work: impl FnOnce(&Fields, &Service, &Arrival) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let body = Arc::clone(body);
+        let service = Arc::clone(&self.service);
+        let arrival = self.arrival.clone();
+        let lanes = Lanes::new(&service, &arrival);
+        lanes.run(bytes, move || work(&Fields::parse(body.bytes())?, &service, &arrival)).await?
+    }
+}
