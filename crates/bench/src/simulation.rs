@@ -43,7 +43,12 @@ impl Simulation {
     }
 
     pub fn longest_request(&self) -> usize {
-        self.context_len.unwrap_or(usize::MAX).min(self.snapshot.cache.tokens())
+        self.context_len.unwrap_or(usize::MAX).min(self.snapshot.cache.longest_sequence())
+    }
+
+    /// The work of one row, which depends on the model's windows.
+    pub fn work(&self, position: usize, tokens: usize) -> Work {
+        Work::in_groups(self.snapshot.cache.groups, position, tokens, 1)
     }
 
     pub fn step_time(&self, work: Work) -> Duration {
@@ -67,14 +72,14 @@ impl World<'_> {
     fn play(mut self) -> Observed {
         let mut next_sample = Duration::ZERO;
         loop {
-            let Some(step) = self.scheduler.plan(self.now) else {
+            let Some(step) = self.scheduler.schedule(self.now) else {
                 let Some(due) = self.workload.next_due() else { return self.observed };
                 self.now = self.now.max(due);
                 // An idle server starts a step for the first request that it sees.
                 self.admit_arrival();
                 continue;
             };
-            self.now += self.simulation.step_time(step.rows.iter().map(Work::of_row).sum());
+            self.now += self.simulation.step_time(Work::of_step(self.simulation.snapshot.cache.groups, &step));
             // As on a server, these are judged while the step runs. A user whose reply ended with the step before has
             // missed this one too.
             while self.admit_arrival() {}

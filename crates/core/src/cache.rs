@@ -62,29 +62,26 @@ impl CacheShape {
         self.host_slots / self.groups.count() * self.block_size
     }
 
-    /// The first block that a token in block number `index` may see in `group`.
-    pub fn first_needed(self, group: usize, index: usize) -> usize {
-        self.groups.first_seen(group, index * self.block_size) / self.block_size
-    }
-
-    /// The most blocks that one token's window touches.
-    pub fn window_blocks(self) -> usize {
-        self.groups.window.saturating_sub(1).div_ceil(self.block_size) + 1
-    }
-
     /// The blocks that a sequence of this length cannot do without.
     pub fn blocks_for(self, tokens: usize) -> usize {
         let blocks = tokens.div_ceil(self.block_size);
-        self.groups.full * blocks + self.groups.sliding * blocks.min(self.window_blocks())
+        self.limits().map(|(groups, most)| groups * most.map_or(blocks, |most| most.min(blocks))).sum()
     }
 
     /// The most tokens of a sequence that has the pool to itself. Windows let that be more than [`Self::tokens`].
     pub fn longest_sequence(self) -> usize {
-        if self.blocks / self.groups.count() < self.window_blocks() {
+        if self.limits().any(|(_, most)| most > Some(self.blocks / self.groups.count())) {
             return self.tokens();
         }
-        let for_full_groups = self.blocks - self.groups.sliding * self.window_blocks();
-        for_full_groups.checked_div(self.groups.full).map_or(u32::MAX as usize, |blocks| blocks * self.block_size)
+        let bounded_blocks: usize = self.limits().map(|(groups, most)| groups * most.unwrap_or(0)).sum();
+        let growing_groups: usize = self.limits().filter(|(_, most)| most.is_none()).map(|(groups, _)| groups).sum();
+        let blocks_each = (self.blocks - bounded_blocks).checked_div(growing_groups);
+        blocks_each.map_or(u32::MAX as usize, |blocks| blocks * self.block_size)
+    }
+
+    /// For each kind of layer, its number of groups and the most blocks that a sequence needs in one of them.
+    fn limits(self) -> impl Iterator<Item = (usize, Option<usize>)> {
+        self.groups.by_kind().map(move |(kind, groups)| (groups.len(), kind.most_blocks(self.block_size)))
     }
 }
 

@@ -68,7 +68,7 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
         let now = shared.now();
         state.busy_since = Some(now);
         state.check_late_masks();
-        let step = state.scheduler.plan(now);
+        let step = state.scheduler.schedule(now);
         state.record_events(now);
         match step {
             Some(step) => return Next::Step(step),

@@ -9,8 +9,8 @@ use std::ops::Index;
 use ahash::{HashMap, RandomState};
 use indexmap::IndexMap;
 
-/// Steps read hot entries in about the order in which they came, which the processor foresees. Keeping that order
-/// moves the later ones at each removal.
+/// Steps read hot entries in about the order of their insertion, which suits the processor's prefetcher. Keeping that
+/// order makes a removal shift the later entries, so it is given up above this many.
 const MOST_IN_ORDER: usize = 1024;
 
 pub struct HotMap<K, V> {

@@ -1,51 +1,36 @@
 //! Decides who runs next, and records what happened to each request.
 //!
+//! This crate is the inside of the `paceline` program, not an interface of its own: any release may change it.
+//!
 //! The scheduler does no I/O and reads no clock: `now` is an argument, a [`Duration`](std::time::Duration)
-//! since any fixed moment. A driver calls [`Scheduler::plan`] and, in the same order,
+//! since any fixed moment. A driver calls [`Scheduler::schedule`] and, in the same order,
 //! [`Scheduler::commit`], with at most two steps between the two.
 
-mod admit;
-mod arrival;
-mod blocks;
+mod admission;
+mod batch;
 mod budget;
-mod commit;
+mod cache;
+mod config;
 mod cost;
-mod event;
+mod drafter;
 mod forecast;
-mod host;
 mod hot_map;
-mod keep;
-mod key;
-mod lanes;
-mod lengths;
-mod lookup;
-mod pace;
-mod pauses;
-mod promise;
+mod overload;
+mod pipeline;
 mod queue;
+mod record;
 mod request;
 mod scheduler;
-mod sequence;
-mod shelf;
-mod snapshot;
-mod speculate;
-mod suspend;
-mod tables;
-mod tenants;
-mod text;
-mod timeline;
-mod work;
+mod sequences;
+mod speculator;
+mod targets;
+mod tokens;
 
-pub use admit::HeldBack;
-pub use commit::RowResult;
-pub use cost::CostModel;
-pub use event::{Event, Spent};
+pub use admission::HeldBack;
+pub use config::{Config, Pace, Speculation};
+pub use cost::{CostModel, Work};
 pub use hot_map::HotMap;
-pub use pace::Pace;
-pub use queue::{OVERDUE_AFTER, Tier};
-pub use request::{Prompt, Refusal, Request};
-pub use scheduler::{Config, Load, Scheduler};
-pub use snapshot::{BadSnapshot, Snapshot};
-pub use speculate::Speculation;
-pub use timeline::{Timeline, TokenTime};
-pub use work::Work;
+pub use queue::OVERDUE_AFTER;
+pub use record::{Event, Spent, Timeline, TokenTime};
+pub use request::{Prompt, Refusal, Request, Tier};
+pub use scheduler::{BadSnapshot, Load, RowResult, Scheduler, Snapshot};

@@ -1,8 +1,27 @@
+//! What a client asks for, and why it may be refused.
+
 use std::sync::Arc;
 
 use paceline_core::{Sampling, TokenId};
 
-use crate::Tier;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Tier {
+    Priority,
+    #[default]
+    Default,
+    Flex,
+}
+
+impl Tier {
+    /// As `service_tier` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Priority => "priority",
+            Self::Default => "default",
+            Self::Flex => "flex",
+        }
+    }
+}
 
 /// Prompts that each get the same number of choices. Choice `k` of prompt `p` is number `p * n + k`.
 #[derive(Clone, Debug)]
@@ -18,13 +37,13 @@ pub struct Request {
     pub priority: i64,
     /// Only requests with the same salt share KV blocks.
     pub cache_salt: String,
-    /// Who shares a tier with others. It is shown and logged, so it is no secret.
+    /// Tenants get fair shares of a tier. The name is shown and logged, so it must not be a secret.
     pub tenant: Arc<str>,
-    /// Who shares the tenant's part with others.
+    /// Users get fair shares of their tenant's part.
     pub user: Arc<str>,
-    /// What its client knows it by.
+    /// The `id` of its reply.
     pub reply_id: Arc<str>,
-    /// What logs call the request.
+    /// Its id in logs.
     pub trace_id: Arc<str>,
 }
 

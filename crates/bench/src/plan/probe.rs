@@ -32,8 +32,10 @@ struct Probe {
     users: usize,
     input: usize,
     output: usize,
+    /// Of a step in the middle of its decoding.
+    work: Work,
     is_cheap: bool,
-    /// What a step of its decoding took in each round.
+    /// What such a step took in each round.
     times: Vec<Duration>,
 }
 
@@ -53,7 +55,7 @@ pub fn probe(
         let stats =
             clock.wait(target.client.json(target.client.address.root("/stats"), None)).context("interrupted")?;
         *simulation = simulation_of(&stats?["scheduler"], &target.subject)?;
-        probe.times.push(simulation.step_time(probe.work()));
+        probe.times.push(simulation.step_time(probe.work));
         anyhow::Ok(())
     };
     let mut probes = Vec::new();
@@ -70,7 +72,7 @@ pub fn probe(
     for probe in probes.iter_mut().filter(|probe| probe.times.len() > 1) {
         probe.times.sort_unstable();
         let median = (probe.times[probe.times.len() / 2] + probe.times[(probe.times.len() - 1) / 2]) / 2;
-        (0..3 * DECODE_STEPS).for_each(|_| simulation.snapshot.costs.learn(probe.work(), median));
+        (0..3 * DECODE_STEPS).for_each(|_| simulation.snapshot.costs.learn(probe.work, median));
     }
     Ok(Warmup { requests: target.sent.load(Ordering::Relaxed), seconds: started.elapsed().as_secs_f64() })
 }
@@ -87,13 +89,16 @@ fn batches(users: &[usize], slots: usize) -> Vec<usize> {
 
 impl Probe {
     fn new(users: usize, mix: &Mix, simulation: &Simulation) -> Self {
-        let ((input, output), step_tokens) = (mix.mean_lengths(), simulation.snapshot.config.step_tokens);
-        let (depth, longest) = (input + output.saturating_sub(DECODE_STEPS) / 2, simulation.longest_request());
-        let chunk = simulation.step_time(Work::new(depth / 4, step_tokens, 1));
+        let (input, output) = mix.mean_lengths();
+        let step_tokens = simulation.snapshot.config.step_tokens;
+        let depth = input + output.saturating_sub(DECODE_STEPS) / 2;
+        let longest = simulation.longest_request();
+        let chunk = simulation.step_time(simulation.work(depth / 4, step_tokens));
         let affordable = |time: Duration| (time.div_duration_f64(chunk) * step_tokens as f64) as usize / users;
         let input = depth.min(affordable(PROMPT_TIME).max(SHORTEST_PROMPT)).min(longest / 2).max(1);
         let output = (DECODE_STEPS + users * input / step_tokens).min(longest.saturating_sub(input)).max(1);
-        Self { users, input, output, is_cheap: input <= affordable(CHEAP_PROMPTS), times: Vec::new() }
+        let work = std::iter::repeat_n(simulation.work(input + output / 2, 1), users).sum();
+        Self { users, input, output, work, is_cheap: input <= affordable(CHEAP_PROMPTS), times: Vec::new() }
     }
 
     fn workload(&self) -> Workload {
@@ -101,9 +106,5 @@ impl Probe {
         let asks = (0..).map(move |number| [Ask::made_up(number, input, output)].into());
         let key = key_of((users, self.is_cheap.then_some(self.times.len())));
         Workload::new(Box::new(asks), Arrivals::Closed { users }, users, None, key)
-    }
-
-    fn work(&self) -> Work {
-        std::iter::repeat_n(Work::new(self.input + self.output / 2, 1, 1), self.users).sum()
     }
 }

@@ -67,7 +67,7 @@ fn drafts_save_steps_and_leave_the_reply_as_it_was() {
     while scheduler.is_live(sequence) {
         let right = solo[reply.len()..].iter().take(steps % 5).map(|sampled| sampled.token);
         scheduler.propose(sequence, &right.chain([TokenId(287); 2]).collect::<Vec<_>>());
-        runner.submit(scheduler.plan(Duration::ZERO).unwrap()).unwrap();
+        runner.submit(scheduler.schedule(Duration::ZERO).unwrap()).unwrap();
         runner.sample(&[None]).unwrap();
         let drawn = runner.wait().unwrap().remove(0).tokens;
         scheduler.commit(

@@ -36,7 +36,7 @@ fn buckets_resolve_a_millisecond_and_reach_minutes() {
         for _ in 0..8 {
             scheduler.add(&Request::greedy(&[TokenId(0)], 1), Duration::ZERO).unwrap();
         }
-        scheduler.plan(Duration::ZERO).unwrap();
+        scheduler.schedule(Duration::ZERO).unwrap();
         scheduler.commit(
             &vec![RowResult { tokens: vec![TokenId(1)].into(), ..RowResult::default() }; 8],
             Duration::from_secs_f64(seconds),

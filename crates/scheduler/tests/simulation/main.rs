@@ -1,6 +1,7 @@
 //! The scheduler on a virtual clock, against a device that checks every read of its KV cache.
 
 mod device;
+mod forecast;
 mod isolation;
 mod keeping;
 mod order;

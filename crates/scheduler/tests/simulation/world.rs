@@ -105,7 +105,7 @@ impl World {
 
     /// One turn of the engine's loop; false if there was nothing to do.
     pub fn turn(&mut self) -> bool {
-        let planned = self.scheduler.plan(self.now);
+        let planned = self.scheduler.schedule(self.now);
         if let Some(step) = &planned {
             assert!(step.token_count() <= self.config.step_tokens && step.rows.len() <= self.config.max_running);
             assert!(step.rows.iter().all(|row| row.input.token_count() > 0));

@@ -1,0 +1,69 @@
+//! Turns the running sequences into a step's rows.
+
+use paceline_core::{Row, SequenceId};
+
+use super::RunningBatch;
+use crate::budget::{Prefill, Prompts, draft_budget};
+use crate::cost::Work;
+use crate::targets::{Pacer, Promises, Slack};
+
+impl RunningBatch<'_> {
+    /// One token for each decoding sequence, with its drafts, and as much of the rest as `pacer` allows for prompts.
+    pub fn rows(&mut self, step_tokens: usize, pacer: &Pacer, promises: &Promises) -> Vec<Row> {
+        let running = self.sequences.running_count();
+        let spare = self.cache.headroom() * running.saturating_sub(1);
+        let mut drafts_left = draft_budget(step_tokens, running);
+        let mut rows = Vec::with_capacity(running);
+        let mut prefills = Vec::new();
+        self.sequences.for_each_running(|sequence| {
+            self.cache.skip_filled(&mut sequence.context);
+            match sequence.ready_inputs() {
+                0 => {}
+                1 => {
+                    let row = sequence.next_row(1 + drafts_left, spare, self.cache).expect("a block for its token");
+                    drafts_left -= row.input.token_count() - 1;
+                    rows.push(row);
+                }
+                remaining => {
+                    prefills.push((sequence.id(), Prefill { position: sequence.context.scheduled, remaining }))
+                }
+            }
+        });
+        let ranked = |(id, prefill): (SequenceId, Prefill)| {
+            (self.sequences.precedence(&self.sequences[id], promises.urgent_from(id.request)), prefill)
+        };
+        let Some(prompts) = Prompts::new(prefills.into_iter().map(ranked).collect(), self.now) else { return rows };
+
+        let groups = self.cache.shape().groups;
+        let decoding: Work = rows.iter().map(|row| Work::of_row(groups, row)).sum();
+        let with_copies = Work { copies: self.cache.pending_copies(), ..decoding };
+        let budget = pacer.prompt_budget(with_copies, self.slack(&rows, pacer, promises), &prompts);
+        prompts.share_out(budget, |precedence, _, allowed| {
+            self.prompt_row(precedence.id, allowed, spare).map_or(0, |row| rows.push_mut(row).input.token_count())
+        });
+        rows
+    }
+
+    fn prompt_row(&mut self, id: SequenceId, allowed: usize, spare: usize) -> Option<Row> {
+        let sequence = self.sequences.get_mut(id).expect("a running sequence");
+        if !self.cache.before_chunk(&mut sequence.context) {
+            return None;
+        }
+        let row = sequence.next_row(allowed, spare, self.cache)?;
+        self.cache.after_chunk(&mut sequence.context);
+        Some(row)
+    }
+
+    fn slack(&self, streams: &[Row], pacer: &Pacer, promises: &Promises) -> Slack {
+        let Some(gap) = pacer.gap else { return Slack::AMPLE };
+        let mut slack = Slack::new(promises.any_urgent(self.now));
+        for id in streams.iter().map(|row| row.sequence) {
+            let times = &self.recorder.timelines()[&id.request].choices[id.choice];
+            if let Some((first, last)) = times.first().zip(times.last()) {
+                let elapsed = last.at.saturating_sub(first.at).as_secs_f64() / gap;
+                slack.count_stream(times.len(), elapsed, self.sequences.expected_output(&self.sequences[id]));
+            }
+        }
+        slack
+    }
+}

@@ -1,0 +1,39 @@
+//! What the prefix index knows a block by.
+
+use std::hash::{Hash, Hasher};
+
+use paceline_core::TokenId;
+use smallvec::SmallVec;
+
+/// A cryptographic hash of a cache salt and every token up to the end of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockHash([u8; 32]);
+
+impl BlockHash {
+    pub fn root(cache_salt: &str) -> Self {
+        Self(blake3::hash(cache_salt.as_bytes()).into())
+    }
+
+    pub fn child(self, parts: [&[TokenId]; 2]) -> Self {
+        let mut bytes = SmallVec::<[u8; 256]>::new();
+        parts.into_iter().flatten().for_each(|token| bytes.extend_from_slice(&token.0.to_le_bytes()));
+        Self(blake3::keyed_hash(&self.0, &bytes).into())
+    }
+
+    /// For the block that holds the same tokens in a group of layers.
+    pub fn in_group(mut self, group: usize) -> Self {
+        self.0.iter_mut().zip(group.to_le_bytes()).for_each(|(byte, other)| *byte ^= other);
+        self
+    }
+
+    /// Enough of it for uses where a collision does no harm.
+    pub fn short(self) -> u64 {
+        u64::from_le_bytes(*self.0.first_chunk().expect("32 bytes"))
+    }
+}
+
+impl Hash for BlockHash {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.short());
+    }
+}

@@ -1,0 +1,165 @@
+//! The KV cache's manager: which blocks each sequence holds, and what a prefix finds.
+//!
+//! The rest of the scheduler asks only whether a sequence can start or grow. What differs between kinds of layers is
+//! in [`policy`].
+
+mod context;
+mod eviction;
+mod groups;
+mod hash;
+mod host;
+mod policy;
+mod pool;
+mod prefix;
+mod retention;
+mod tables;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use paceline_core::{BlockCopy, BlockId, CacheShape, EndReason, SequenceId};
+
+pub use self::context::Context;
+use self::groups::Groups;
+pub use self::hash::BlockHash;
+use self::pool::BlockPool;
+use self::retention::Retention;
+use crate::config::Config;
+
+pub struct CacheManager {
+    shape: CacheShape,
+    prefix_caching: bool,
+    groups: Groups,
+    pool: BlockPool,
+    retention: Retention,
+    /// For each step in flight, the blocks that were given up while it was the newest. It may still use them.
+    deferred_frees: VecDeque<Vec<(SequenceId, Vec<BlockId>)>>,
+    /// For each prompt that is already in the next step, the block in which its chunk stops.
+    blocks_in_progress: Vec<Option<BlockHash>>,
+}
+
+impl CacheManager {
+    pub fn new(shape: CacheShape, config: &Config) -> Self {
+        Self {
+            shape,
+            prefix_caching: config.prefix_caching,
+            groups: Groups::new(shape),
+            pool: BlockPool::new(shape),
+            retention: Retention::new(config.keep_context, shape.block_size),
+            deferred_frees: VecDeque::new(),
+            blocks_in_progress: Vec::new(),
+        }
+    }
+
+    pub fn shape(&self) -> CacheShape {
+        self.shape
+    }
+
+    /// The blocks that no sequence holds.
+    pub fn available(&self) -> usize {
+        self.pool.available()
+    }
+
+    /// The share of the pool that sequences hold.
+    pub fn usage(&self) -> f64 {
+        self.pool.held() as f64 / self.shape.blocks as f64
+    }
+
+    /// The share of the host memory for evicted blocks that is in use.
+    pub fn offload_usage(&self) -> f64 {
+        self.pool.host.usage()
+    }
+
+    /// The blocks to keep free for each running sequence. With fewer, one would be preempted within a few steps.
+    pub fn headroom(&self) -> usize {
+        self.groups.count()
+    }
+
+    /// The blocks that a sequence of `len` tokens holds while it computes `position`.
+    pub fn blocks_at(&self, position: usize, len: usize) -> usize {
+        self.groups.held(position / self.shape.block_size, len.div_ceil(self.shape.block_size))
+    }
+
+    /// Where a sequence that is preempted with `computed` of its `len` tokens can expect to go on.
+    pub fn resume_position(&self, computed: usize, len: usize) -> usize {
+        if self.prefix_caching { computed.min(len - 1) } else { 0 }
+    }
+
+    /// The blocks that it lacks for its next input.
+    pub fn blocks_to_grow(&self, context: &Context) -> usize {
+        context.tables.missing(context.scheduled / self.shape.block_size + 1)
+    }
+
+    /// Evicts what the next `blocks` allocations would, which is quicker all at once.
+    pub fn make_room(&mut self, blocks: usize) {
+        self.pool.make_room(blocks);
+    }
+
+    /// Takes blocks for `len` positions, as far as `spare` stay available. Returns how many of them it has room for.
+    pub fn grow(&mut self, context: &mut Context, len: usize, spare: usize) -> usize {
+        context.tables.grow(len, spare, &mut self.pool, context.id)
+    }
+
+    /// Comes before anything else that is done for a step. `offloads` says whether host memory is worth using.
+    pub fn prepare_step(&mut self, now: Duration, offloads: bool) {
+        self.pool.now = now;
+        self.pool.offloads = offloads && self.shape.host_slots > 0;
+    }
+
+    /// The blocks that the next step has to copy so far.
+    pub fn pending_copies(&self) -> usize {
+        self.pool.host.pending_copies()
+    }
+
+    /// Returns the blocks that the step saves to host memory, and those that it restores.
+    pub fn begin_step(&mut self) -> (Vec<BlockCopy>, Vec<BlockCopy>) {
+        self.deferred_frees.push_back(Vec::new());
+        self.blocks_in_progress.clear();
+        self.pool.host.take_copies()
+    }
+
+    /// For the oldest step in flight.
+    pub fn end_step(&mut self) {
+        for (holder, blocks) in self.deferred_frees.pop_front().expect("a step in flight") {
+            self.pool.release(holder, &blocks);
+        }
+    }
+
+    pub fn end_all_steps(&mut self) {
+        while !self.deferred_frees.is_empty() {
+            self.end_step();
+        }
+    }
+
+    /// A step has computed the sequence's first `computed` positions.
+    pub fn commit(&mut self, context: &mut Context, computed: usize) {
+        self.publish(context, computed);
+        // A row in flight begins at `computed` or later, so it reads none of these.
+        let unneeded = context.tables.slide(computed, self.shape.block_size, &self.groups);
+        self.pool.release(context.id, &unneeded);
+    }
+
+    /// Its full blocks stay in the index, so resuming costs only those that are evicted meanwhile.
+    pub fn preempt(&mut self, context: &mut Context) {
+        context.expected_hits = self.resume_position(context.scheduled, context.tokens.len());
+        context.expected_shared = 0;
+        context.scheduled = 0;
+        context.resumed = true;
+        self.free(context.id, context.tables.take());
+    }
+
+    pub fn finish(&mut self, context: &mut Context, reason: EndReason, now: Duration) {
+        self.pool.now = now;
+        self.retention.on_end(context, reason, &self.groups, &mut self.pool);
+        self.free(context.id, context.tables.take());
+    }
+
+    /// Frees blocks once no step can be using them.
+    fn free(&mut self, holder: SequenceId, blocks: Vec<BlockId>) {
+        match self.deferred_frees.back_mut() {
+            _ if blocks.is_empty() => {}
+            Some(newest) => newest.push((holder, blocks)),
+            None => self.pool.release(holder, &blocks),
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! What a step does, and how long that takes. The scheduler, its forecast and the planner all price steps here.
+
+mod host_time;
+mod model;
+mod work;
+
+pub use self::model::CostModel;
+pub use self::work::Work;

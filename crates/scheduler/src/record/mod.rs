@@ -1,0 +1,186 @@
+//! The one record of what happened to each request. Every entry in a timeline is also an event, so that `timings`,
+//! which read the timelines, and the metrics, which read the events, cannot disagree.
+
+mod event;
+mod timeline;
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use paceline_core::{EndReason, RequestId, SequenceId};
+use smallvec::smallvec;
+
+pub use self::event::{Event, Spent};
+pub use self::timeline::{Timeline, TokenTime};
+use crate::config::Pace;
+use crate::hot_map::HotMap;
+use crate::request::Request;
+
+#[derive(Default)]
+pub(crate) struct Recorder {
+    /// Of the requests that have not ended.
+    timelines: HotMap<RequestId, Timeline>,
+    events: Vec<Event>,
+    next_request: u64,
+}
+
+/// What became of one prompt.
+pub(crate) struct PromptTokens {
+    /// Those that reached the KV cache.
+    pub read: usize,
+    /// Those of them that came from the prefix cache.
+    pub cached: usize,
+    pub unread: usize,
+}
+
+impl Recorder {
+    pub fn timelines(&self) -> &HotMap<RequestId, Timeline> {
+        &self.timelines
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// For what happens to a step rather than to a request.
+    pub fn emit(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    /// Numbers a request and begins its timeline.
+    pub fn open(&mut self, request: &Request, arrived: Duration, queue_ahead: usize) -> RequestId {
+        let id = RequestId(self.next_request);
+        self.next_request += 1;
+        let timeline = Timeline {
+            reply_id: request.reply_id.clone(),
+            trace_id: request.trace_id.clone(),
+            tier: request.tier,
+            tenant: request.tenant.clone(),
+            arrived,
+            queue_ahead,
+            prompt_tokens: request.prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
+            max_tokens: request.prompts.iter().map(|prompt| prompt.max_tokens).max().unwrap_or(0),
+            choices: smallvec![Vec::new(); request.choices()],
+            ..Timeline::default()
+        };
+        self.timelines.insert(id, timeline);
+        id
+    }
+
+    /// For a request that was not accepted after all.
+    pub fn discard(&mut self, request: RequestId) {
+        self.timelines.remove(&request);
+    }
+
+    pub fn predicted(&mut self, request: RequestId, first_token: Option<Duration>) {
+        let timeline = self.live(request);
+        timeline.predicted_ttft = first_token.map(|at| at.saturating_sub(timeline.arrived));
+    }
+
+    pub fn prepared(&mut self, request: RequestId, time: Duration) {
+        if let Some(timeline) = self.timelines.get_mut(&request) {
+            timeline.preparing = time;
+        }
+    }
+
+    pub fn admitted(&mut self, request: RequestId) {
+        self.timelines.warm(request);
+    }
+
+    /// A step that begins `now` has a row for the request.
+    pub fn scheduled(&mut self, request: RequestId, now: Duration) {
+        let timeline = self.live(request);
+        if timeline.started.is_none() {
+            timeline.started = Some(now);
+            let event = timeline.queue_time().map(|queue| Event::Started { queue });
+            self.events.extend(event);
+        }
+    }
+
+    pub fn preempted(&mut self, request: RequestId) {
+        self.live(request).preemptions += 1;
+        self.events.push(Event::Preempted);
+    }
+
+    /// Books a share of a step's time to a request, unless that has ended.
+    pub fn worked(&mut self, request: RequestId, time: Duration) {
+        if let Some(timeline) = self.timelines.get_mut(&request) {
+            timeline.step_time += time;
+        }
+    }
+
+    pub fn prompt_ended(&mut self, request: RequestId, PromptTokens { read, cached, unread }: PromptTokens) {
+        let timeline = self.live(request);
+        timeline.prompt_tokens -= unread;
+        timeline.unread_tokens += unread;
+        timeline.cached_tokens += cached;
+        self.events.extend((read > 0).then_some(Event::PromptRead { tokens: read, cached }));
+    }
+
+    /// A step has given a sequence `tokens`, of which the first `reasoning` are thinking.
+    pub fn generated(&mut self, id: SequenceId, tokens: usize, reasoning: usize, time: TokenTime) {
+        let timeline = self.timelines.get_mut(&id.request).expect("a live request");
+        for _ in 0..tokens {
+            let times = &mut timeline.choices[id.choice];
+            let previous = times.last().map(|token| token.at);
+            times.push(time);
+            if let Some(previous) = previous {
+                count_gap(&mut self.events, time.at.saturating_sub(previous));
+            } else if timeline.first_token.is_none() {
+                timeline.first_token = Some(time.at);
+                let times = timeline.time_to_first_token().zip(timeline.prefill_time());
+                self.events.extend(times.map(|(ttft, prefill)| Event::FirstToken { ttft, prefill }));
+            }
+        }
+        timeline.reasoning_tokens += reasoning;
+        self.events.extend((reasoning > 0).then_some(Event::Reasoned(reasoning)));
+        if reasoning < tokens && timeline.first_visible_token.is_none() {
+            timeline.first_visible_token = Some(time.at);
+            self.events.extend(timeline.time_to_first_visible_token().map(Event::FirstVisibleToken));
+        }
+    }
+
+    pub fn choice_ended(&mut self, request: RequestId, reason: EndReason, now: Duration) {
+        let timeline = self.live(request);
+        let greatest = timeline.ended.map_or(reason, |(_, earlier)| earlier.max(reason));
+        timeline.ended = Some((now, greatest));
+    }
+
+    /// For a request whose last choice has ended.
+    pub fn close(&mut self, request: RequestId, pace: Pace) {
+        let mut timeline = Box::new(self.timelines.remove(&request).expect("a live request"));
+        timeline.on_target = pace.is_set().then(|| timeline.meets(pace));
+        self.events.push(Event::Ended { request, timeline });
+    }
+
+    /// Makes `request` count as an error, even if it has been closed since the events were last taken.
+    pub fn mark_failed(&mut self, request: RequestId, now: Duration) {
+        let closed = self.events.iter_mut().find_map(|event| match event {
+            Event::Ended { request: ended, timeline } if *ended == request => Some(&mut **timeline),
+            _ => None,
+        });
+        if let Some(timeline) = closed.or_else(|| self.timelines.get_mut(&request)) {
+            timeline.ended = Some((now, EndReason::Error));
+            timeline.on_target = timeline.on_target.map(|_| false);
+        }
+    }
+
+    /// Reads the places that a commit appends to. They have left the processor's caches during the step, and in a loop
+    /// this short the waits for them overlap.
+    pub fn prefetch(&self) {
+        let times = self.timelines.hot().filter_map(|timeline| timeline.choices.first()?.last());
+        black_box(times.fold(0, |all, time| all ^ time.batch));
+    }
+
+    fn live(&mut self, request: RequestId) -> &mut Timeline {
+        self.timelines.get_mut(&request).expect("a live request")
+    }
+}
+
+/// Nearly all of a step's sequences were in the step before too, so they share one gap and one event.
+fn count_gap(events: &mut Vec<Event>, own: Duration) {
+    match events.last_mut() {
+        Some(Event::Gaps { gap, count }) if *gap == own => *count += 1,
+        _ => events.push(Event::Gaps { gap: own, count: 1 }),
+    }
+}

@@ -1,0 +1,118 @@
+//! One request's record, and the latencies that follow from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_core::EndReason;
+use smallvec::SmallVec;
+
+use crate::config::Pace;
+use crate::request::Tier;
+
+/// What happened to one request. Metrics and a reply's `timings` both read this record.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timeline {
+    pub reply_id: Arc<str>,
+    pub trace_id: Arc<str>,
+    pub tier: Tier,
+    pub tenant: Arc<str>,
+    pub arrived: Duration,
+    /// From its arrival to the queue: reading, rendering, tokenising and compiling.
+    pub preparing: Duration,
+    /// The forecast at its arrival. Only made under a TTFT target, and only if it came out within that.
+    pub predicted_ttft: Option<Duration>,
+    /// Sequences that were waiting when it arrived.
+    pub queue_ahead: usize,
+    /// When the first step that worked for it began.
+    pub started: Option<Duration>,
+    pub first_token: Option<Duration>,
+    /// The first that is not thinking.
+    pub first_visible_token: Option<Duration>,
+    /// Those of its generated tokens that are thinking.
+    pub reasoning_tokens: usize,
+    /// Each prompt counts once, however many choices it has.
+    pub prompt_tokens: usize,
+    /// What was left of its prompts when it was cut short. These are taken out of `prompt_tokens`.
+    pub unread_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
+    /// The most that any of its choices may generate.
+    pub max_tokens: usize,
+    /// The generated tokens of each choice.
+    pub choices: SmallVec<[Vec<TokenTime>; 1]>,
+    pub preemptions: usize,
+    /// When its latest choice ended, and the greatest reason of those that have.
+    pub ended: Option<(Duration, EndReason)>,
+    /// Once it has ended, where a target is set.
+    pub on_target: Option<bool>,
+    /// Its share of the time of its steps.
+    pub step_time: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TokenTime {
+    /// When its step ended.
+    pub at: Duration,
+    /// The number of sequences in that step.
+    pub batch: usize,
+}
+
+impl Timeline {
+    pub fn output_tokens(&self) -> usize {
+        self.choices.iter().map(Vec::len).sum()
+    }
+
+    /// Whether it has ended with its whole reply.
+    pub fn is_complete(&self) -> bool {
+        self.ended.is_some_and(|(_, reason)| !matches!(reason, EndReason::Cancelled | EndReason::Error))
+    }
+
+    /// Whether it has ended with its whole reply, within each target that is set.
+    pub(crate) fn meets(&self, pace: Pace) -> bool {
+        let start = self.queue_time().zip(self.prefill_time()).map(|(queue, prefill)| queue + prefill);
+        let started_in_time = start.is_some_and(|start| pace.ttft.is_none_or(|target| start <= target));
+        let rate = self.mean_gap().map(|gap| gap.as_secs_f64().recip());
+        let kept_up = rate.zip(pace.tokens_per_second).is_none_or(|(rate, target)| rate >= target);
+        started_in_time && kept_up && self.is_complete()
+    }
+
+    /// From arrival to the first step.
+    pub fn queue_time(&self) -> Option<Duration> {
+        Some(self.started?.saturating_sub(self.arrived))
+    }
+
+    /// From the first step to the first token, or to the end of a request that generates none.
+    pub fn prefill_time(&self) -> Option<Duration> {
+        Some(self.first_token.or(self.ended.map(|(at, _)| at))?.saturating_sub(self.started?))
+    }
+
+    pub fn time_to_first_token(&self) -> Option<Duration> {
+        Some(self.first_token?.saturating_sub(self.arrived))
+    }
+
+    pub fn time_to_first_visible_token(&self) -> Option<Duration> {
+        Some(self.first_visible_token?.saturating_sub(self.arrived))
+    }
+
+    /// From the first token to the last.
+    pub fn decode_time(&self) -> Option<Duration> {
+        let last = self.choices.iter().filter_map(|tokens| tokens.last()).map(|token| token.at).max()?;
+        Some(last.saturating_sub(self.first_token?))
+    }
+
+    pub fn total_time(&self) -> Option<Duration> {
+        Some(self.ended?.0.saturating_sub(self.arrived))
+    }
+
+    /// The gaps between each choice's tokens.
+    pub fn gaps(&self) -> impl Iterator<Item = Duration> {
+        self.choices.iter().flat_map(|tokens| tokens.windows(2)).map(|pair| pair[1].at.saturating_sub(pair[0].at))
+    }
+
+    /// The pace that a reader of one choice sees; `None` without two tokens at different times.
+    pub fn mean_gap(&self) -> Option<Duration> {
+        let span = |tokens: &Vec<TokenTime>| Some(tokens.last()?.at.saturating_sub(tokens[0].at));
+        let count: usize = self.choices.iter().map(|tokens| tokens.len().saturating_sub(1)).sum();
+        self.choices.iter().filter_map(span).sum::<Duration>().checked_div(count as u32).filter(|gap| !gap.is_zero())
+    }
+}

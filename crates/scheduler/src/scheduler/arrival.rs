@@ -1,0 +1,52 @@
+//! How a request enters the queue, or is refused.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Duration;
+
+use paceline_core::RequestId;
+
+use super::Scheduler;
+use crate::admission::Admission;
+use crate::overload::OverloadControl;
+use crate::request::{Refusal, Request};
+
+impl Scheduler {
+    /// Queues a request that reached the server at `arrived`. A refusal or a panic leaves nothing of it behind.
+    pub fn add(&mut self, request: &Request, arrived: Duration) -> Result<RequestId, Refusal> {
+        request.check(self.cache.shape().longest_sequence())?;
+        self.sequences.check_room(request, self.held_back)?;
+
+        let id = self.recorder.open(request, arrived, self.sequences.queue().len());
+        let unranked = self.config.first_come_first_served.then(|| request.unranked());
+        let request = unranked.as_ref().unwrap_or(request);
+        let verdict = panic::catch_unwind(AssertUnwindSafe(|| self.enqueue(id, request, arrived)));
+        if !matches!(verdict, Ok(Ok(()))) {
+            self.sequences.discard(id);
+            self.promises.withdraw(id);
+            self.recorder.discard(id);
+        }
+        verdict.unwrap_or_else(|payload| panic::resume_unwind(payload)).map(|()| id)
+    }
+
+    /// Notes how long a request took from its arrival to the queue.
+    pub fn note_preparing(&mut self, request: RequestId, time: Duration) {
+        self.recorder.prepared(request, time);
+    }
+
+    fn enqueue(&mut self, id: RequestId, request: &Request, arrived: Duration) -> Result<(), Refusal> {
+        let mut control = OverloadControl {
+            pace: self.config.pace,
+            admission: Admission::new(&self.config, &self.costs, &self.cache),
+            sequences: &mut self.sequences,
+            promises: &mut self.promises,
+            cache: &self.cache,
+            now: arrived.max(self.pipeline.last_commit()),
+            busy_until: self.pipeline.busy_until(),
+        };
+        let baseline = control.baseline();
+        control.sequences.add(id, request, arrived, &self.cache);
+        let first_token = control.judge(id, baseline)?;
+        self.recorder.predicted(id, first_token);
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! Hands a finished step's results to the components.
+
+use std::time::Duration;
+
+use paceline_core::{EndReason, TokenId};
+use smallvec::SmallVec;
+
+use super::Scheduler;
+use crate::pipeline::RowInFlight;
+use crate::record::{Event, TokenTime};
+
+/// What became of one row.
+#[derive(Clone, Debug, Default)]
+pub struct RowResult {
+    /// The tokens that its client gets: those that were drawn, up to the one that ends the sequence.
+    pub tokens: SmallVec<[TokenId; 4]>,
+    /// How many of them are thinking, which comes before the answer.
+    pub reasoning_tokens: usize,
+    pub end: Option<EndReason>,
+}
+
+impl Scheduler {
+    /// Ends the oldest step in flight. For each row, returns why its sequence has just ended, if it has.
+    pub fn commit(&mut self, results: &[RowResult], now: Duration) -> Vec<Option<EndReason>> {
+        let (step, took) = self.pipeline.pop(now);
+        assert_eq!(results.len(), step.rows.len(), "one result for each row");
+        if self.sequences.running_count() == 0 {
+            self.pipeline.note_idle();
+        }
+        self.sequences.prefetch();
+        self.recorder.prefetch();
+        self.cache.end_step();
+
+        let live_results = step.rows.iter().zip(results).filter(|(row, _)| self.is_live(row.sequence));
+        let output_tokens = live_results.map(|(_, result)| result.tokens.len()).sum();
+        step.record(took, output_tokens, &self.costs, &mut self.recorder);
+        self.costs.learn(step.work, took);
+
+        let time = TokenTime { at: now, batch: step.rows.len() };
+        step.rows.iter().zip(results).map(|(row, result)| self.commit_row(row, result, time)).collect()
+    }
+
+    /// Drops the steps in flight, whose results will never come, and ends every request in an error.
+    /// The KV cache is in an unknown state after this, so nothing more may be scheduled.
+    pub fn fail(&mut self, now: Duration) {
+        self.pipeline.clear();
+        self.cache.end_all_steps();
+        for request in self.timelines().map(|(id, _)| id).collect::<Vec<_>>() {
+            self.abort(request, EndReason::Error, now);
+        }
+    }
+
+    fn commit_row(&mut self, row: &RowInFlight, result: &RowResult, time: TokenTime) -> Option<EndReason> {
+        let id = row.sequence;
+        let sequence = self.sequences.get_mut(id)?;
+        let computed = sequence.advance(row.end, row.drafts, &result.tokens);
+        let is_past_prompt = row.end >= sequence.prompt_len();
+        if is_past_prompt && let Some(report) = sequence.take_prompt_report() {
+            self.recorder.prompt_ended(id.request, report);
+        }
+        self.recorder.generated(id, result.tokens.len(), result.reasoning_tokens, time);
+        if let Some(drafts) = row.drafts.filter(|&drafts| drafts > 0) {
+            self.recorder.emit(Event::Drafted { tokens: drafts, accepted: computed - row.end });
+        }
+        if result.end != Some(EndReason::Error) {
+            self.cache.commit(&mut sequence.context, computed);
+        }
+
+        let is_full = is_past_prompt && sequence.generated() >= sequence.max_tokens;
+        let ends_prompt = row.end == sequence.prompt_len();
+        let account = sequence.account;
+        self.sequences.charge(account, result.tokens.len());
+        if ends_prompt {
+            self.sequences.release_followers(id);
+            self.promises.settle(id.request, time.at);
+        }
+        let reason = result.end.or(is_full.then_some(EndReason::Length))?;
+        self.end(id, reason, time.at);
+        Some(reason)
+    }
+}

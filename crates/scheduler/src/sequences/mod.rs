@@ -1,0 +1,296 @@
+//! Every live sequence, and where it is: running, in the queue, or set aside.
+//!
+//! A sequence is set aside while its client does not read, or while its prompt's first choice is being scored.
+
+mod queue_limit;
+mod reply_lengths;
+mod sequence;
+
+use std::collections::BTreeSet;
+use std::hint::black_box;
+use std::ops::Index;
+use std::time::Duration;
+
+use ahash::HashMap;
+use paceline_core::{EndReason, RequestId, SequenceId};
+
+use self::reply_lengths::ReplyLengths;
+pub(crate) use self::sequence::Sequence;
+use crate::budget::Precedence;
+use crate::cache::{BlockHash, CacheManager};
+use crate::config::Config;
+use crate::hot_map::HotMap;
+use crate::queue::{Account, Class, Head, Queue, Ticket};
+use crate::request::Request;
+
+/// An arrival holds up the next step, so it hashes prompts only up to this many tokens. The rest wait for admission.
+const MAX_HASHED_TOKENS: usize = 1 << 18;
+
+pub(crate) struct Sequences {
+    config: Config,
+    live: HotMap<SequenceId, Sequence>,
+    choices: HashMap<RequestId, Choices>,
+    /// The last is preempted first.
+    running: BTreeSet<(Class, SequenceId)>,
+    queue: Queue,
+    /// The requests whose clients are behind with reading.
+    paused: BTreeSet<RequestId>,
+    reply_lengths: ReplyLengths,
+}
+
+/// How many sequences a request began with, and how many of them have not ended.
+struct Choices {
+    all: usize,
+    live: usize,
+}
+
+impl Sequences {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config,
+            live: HotMap::default(),
+            choices: HashMap::default(),
+            running: BTreeSet::new(),
+            queue: Queue::default(),
+            paused: BTreeSet::new(),
+            reply_lengths: ReplyLengths::default(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty()
+    }
+
+    pub fn contains(&self, id: SequenceId) -> bool {
+        self.live.contains_key(&id)
+    }
+
+    pub fn get_mut(&mut self, id: SequenceId) -> Option<&mut Sequence> {
+        self.live.get_mut(&id)
+    }
+
+    /// Those that have not ended.
+    pub fn of_request(&self, request: RequestId) -> impl Iterator<Item = SequenceId> {
+        let choices = self.choices.get(&request).map_or(0, |choices| choices.all);
+        (0..choices).map(move |choice| SequenceId { request, choice }).filter(|&id| self.contains(id))
+    }
+
+    pub fn has_request(&self, request: RequestId) -> bool {
+        self.choices.contains_key(&request)
+    }
+
+    pub fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    /// Without `now`, no sequence counts as overdue.
+    pub fn head(&mut self, now: Option<Duration>) -> Option<Head> {
+        self.queue.head(now)
+    }
+
+    pub fn running_count(&self) -> usize {
+        self.running.len()
+    }
+
+    /// The most important first.
+    pub fn running(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.iter().map(|(_, id)| &self.live[id])
+    }
+
+    /// In the same order.
+    pub fn for_each_running(&mut self, mut visit: impl FnMut(&mut Sequence)) {
+        self.running.iter().for_each(|(_, id)| visit(self.live.get_mut(id).expect("a running sequence")));
+    }
+
+    /// Of the running sequences, the one to preempt first.
+    pub fn least_important(&self) -> Option<(Class, SequenceId)> {
+        self.running.last().copied()
+    }
+
+    pub fn paused_requests(&self) -> usize {
+        self.paused.len()
+    }
+
+    /// The sequences of paused requests that still have a slot.
+    pub fn paused_but_running(&self) -> Vec<SequenceId> {
+        if self.paused.is_empty() {
+            return Vec::new();
+        }
+        self.running.iter().map(|&(_, id)| id).filter(|id| self.paused.contains(&id.request)).collect()
+    }
+
+    /// The tokens that a sequence is likely still to generate.
+    pub fn expected_output(&self, sequence: &Sequence) -> usize {
+        self.reply_lengths.remaining(sequence.generated(), sequence.max_tokens)
+    }
+
+    /// `urgent_from` is when its first token is about to be late.
+    pub fn precedence(&self, sequence: &Sequence, urgent_from: Duration) -> Precedence {
+        Precedence {
+            id: sequence.id(),
+            class: sequence.class,
+            late: sequence.late,
+            floods: if self.config.pace.reject { self.queue.tenants.is_large(sequence.account) } else { [false; 2] },
+            // Urgent prompts are served in the order of their arrival.
+            urgent_from: if self.config.first_come_first_served { Duration::ZERO } else { urgent_from },
+        }
+    }
+
+    /// Queues a request's choices.
+    pub fn add(&mut self, request_id: RequestId, request: &Request, arrived: Duration, cache: &CacheManager) {
+        self.choices.insert(request_id, Choices { all: request.choices(), live: request.choices() });
+        let root = BlockHash::root(&request.cache_salt);
+        let mut hashed_tokens = 0;
+        for choice in 0..request.choices() {
+            let id = SequenceId { request: request_id, choice };
+            let account = self.queue.tenants.join(request.tier, &request.tenant, &request.user);
+            self.live.insert(id, Sequence::new(id, request, account, root, arrived));
+            let sequence = self.live.get_mut(&id).expect("a new sequence");
+            if hashed_tokens < MAX_HASHED_TOKENS {
+                // Only forecasts need to know the hits this early, and without a target none is made.
+                match (sequence.reports_prompt(), self.config.pace.is_set()) {
+                    (true, true) => cache.expect_hits(&mut sequence.context),
+                    (true, false) => cache.hash_prompt(&mut sequence.context),
+                    (false, true) => cache.expect_sibling_hits(&mut sequence.context),
+                    (false, false) => {}
+                }
+            }
+            if (choice + 1) % request.seeds.len() == 0 {
+                hashed_tokens += sequence.len();
+            }
+            self.enqueue(id);
+        }
+    }
+
+    /// Undoes [`Self::add`], also one that stopped half way.
+    pub fn discard(&mut self, request: RequestId) {
+        self.of_request(request).collect::<Vec<_>>().into_iter().for_each(|id| _ = self.take_out(id));
+        self.choices.remove(&request);
+    }
+
+    /// Moves the queue's head into the batch, with its first blocks.
+    pub fn start(&mut self, head: Head, cache: &mut CacheManager) {
+        let sequence = self.live.warm(head.id).expect("a waiting sequence");
+        let is_new = !sequence.context.was_admitted();
+        let is_first_choice = sequence.reports_prompt();
+        cache.admit(&mut sequence.context, is_first_choice);
+        sequence.class = head.class(sequence.class);
+        self.running.insert((sequence.class, head.id));
+        self.queue.admit(head.id);
+        if is_new {
+            self.queue.tenants.charge(sequence.account, sequence.expected_prefill().remaining);
+        }
+    }
+
+    /// Takes a running sequence's slot and blocks. It goes back into the queue unless its request is paused.
+    pub fn stop(&mut self, id: SequenceId, now: Duration, cache: &mut CacheManager) {
+        let sequence = self.live.get_mut(&id).expect("a running sequence");
+        self.running.remove(&(sequence.class, id));
+        sequence.waiting_since = now;
+        cache.preempt(&mut sequence.context);
+        self.enqueue(id);
+    }
+
+    /// Counts generated tokens towards a tenant's share.
+    pub fn charge(&mut self, account: Account, tokens: usize) {
+        self.queue.tenants.charge(account, tokens);
+    }
+
+    /// Queues the choices that waited for this one's prompt.
+    pub fn release_followers(&mut self, first: SequenceId) {
+        let followers = self.live.get_mut(&first).map_or(0, |sequence| std::mem::take(&mut sequence.followers));
+        for later in 1..=followers {
+            let id = SequenceId { choice: first.choice + later, ..first };
+            if let Some(sequence) = self.live.get_mut(&id) {
+                sequence.follows = false;
+                self.enqueue(id);
+            }
+        }
+    }
+
+    pub fn end(&mut self, id: SequenceId, reason: EndReason) -> Option<Sequence> {
+        self.release_followers(id);
+        let sequence = self.take_out(id)?;
+        self.reply_lengths.learn(sequence.generated(), reason);
+        let choices = self.choices.get_mut(&id.request).expect("a live sequence's request");
+        choices.live -= 1;
+        if choices.live == 0 {
+            self.choices.remove(&id.request);
+            self.paused.remove(&id.request);
+        }
+        Some(sequence)
+    }
+
+    /// Puts a request behind those that can still get their first token in time.
+    pub fn mark_late(&mut self, request: RequestId) {
+        if self.config.first_come_first_served {
+            return;
+        }
+        for id in self.of_request(request).collect::<Vec<_>>() {
+            self.live.get_mut(&id).expect("a live sequence").late = true;
+            if self.queue.remove(id).is_some() {
+                self.enqueue(id);
+            }
+        }
+    }
+
+    /// Takes a request out of the queue. Its running sequences are stopped when the next step is scheduled.
+    pub fn pause(&mut self, request: RequestId) {
+        if self.has_request(request) && self.paused.insert(request) {
+            self.of_request(request).collect::<Vec<_>>().into_iter().for_each(|id| _ = self.queue.remove(id));
+        }
+    }
+
+    pub fn resume(&mut self, request: RequestId, now: Duration) {
+        if !self.paused.remove(&request) {
+            return;
+        }
+        for id in self.of_request(request).collect::<Vec<_>>() {
+            let sequence = self.live.get_mut(&id).expect("a live sequence");
+            if !sequence.follows && !self.running.contains(&(sequence.class, id)) {
+                sequence.waiting_since = now;
+                self.enqueue(id);
+            }
+        }
+    }
+
+    /// Reads the places that a commit appends to. They have left the processor's caches during the step, and in a loop
+    /// this short the waits for them overlap.
+    pub fn prefetch(&self) {
+        let tokens = self.live.hot().filter_map(|sequence| sequence.context.tokens.output.last());
+        black_box(tokens.fold(0, |all, token| all ^ token.0));
+    }
+
+    /// Queues a sequence that does not run, unless it is set aside.
+    fn enqueue(&mut self, id: SequenceId) {
+        let sequence = &self.live[&id];
+        if sequence.follows || self.paused.contains(&id.request) {
+            return;
+        }
+        let ticket = Ticket {
+            class: sequence.class,
+            late: sequence.late,
+            account: sequence.account,
+            arrived: sequence.arrived,
+            waiting_since: sequence.waiting_since,
+            tokens: sequence.expected_prefill().remaining.saturating_add(self.expected_output(sequence)),
+        };
+        self.queue.push(id, ticket);
+    }
+
+    fn take_out(&mut self, id: SequenceId) -> Option<Sequence> {
+        let sequence = self.live.remove(&id)?;
+        self.queue.remove(id);
+        self.queue.tenants.leave(sequence.account);
+        self.running.remove(&(sequence.class, id));
+        Some(sequence)
+    }
+}
+
+impl Index<SequenceId> for Sequences {
+    type Output = Sequence;
+
+    fn index(&self, id: SequenceId) -> &Sequence {
+        &self.live[&id]
+    }
+}

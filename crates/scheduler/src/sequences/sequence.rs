@@ -1,0 +1,214 @@
+//! One choice of a request: how far it has come, and its rows.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_core::{Draw, History, Input, Row, Sampling, Scoring, SequenceId, TokenId};
+
+use crate::budget::Prefill;
+use crate::cache::{BlockHash, CacheManager, Context};
+use crate::drafter::Drafter;
+use crate::queue::{Account, Class};
+use crate::record::PromptTokens;
+use crate::request::Request;
+use crate::tokens::Tokens;
+
+pub(crate) struct Sequence {
+    pub context: Context,
+    pub class: Class,
+    pub account: Account,
+    pub arrived: Duration,
+    pub max_tokens: usize,
+    /// Tokens that steps in flight are sampling for it.
+    pub draws_in_flight: usize,
+    /// It gets no row until the mask for its next token is ready.
+    pub awaits_mask: bool,
+    /// Its latest row had a mask.
+    pub masked: bool,
+    /// The draft tokens for its next row.
+    pub drafts: Vec<TokenId>,
+    pub drafter: Option<Box<dyn Drafter>>,
+    /// It cannot get its first token in time.
+    pub(super) late: bool,
+    pub(super) waiting_since: Duration,
+    /// The later choices that stay out of the queue until this one has scored their prompt. They then find it in the
+    /// prefix cache, and the client has its scores first.
+    pub(super) followers: usize,
+    /// It is such a later choice.
+    pub(super) follows: bool,
+    /// It is its prompt's first choice, and has not yet reported that prompt's tokens.
+    reports_prompt: bool,
+    /// The most positions that it has had in the cache after a step.
+    furthest: usize,
+    sampling: Sampling,
+    seed: u64,
+    /// The prompt positions whose next token is still to be scored.
+    unscored: Range<usize>,
+    /// How many of the likeliest tokens each score lists.
+    top_scores: usize,
+}
+
+impl Sequence {
+    pub fn new(id: SequenceId, request: &Request, account: Account, root: BlockHash, arrived: Duration) -> Self {
+        let prompt = &request.prompts[id.choice / request.seeds.len()];
+        let choice = id.choice % request.seeds.len();
+        let scores = request.score_prompt.is_some() && choice == 0;
+        let unscored = if scores { 0..prompt.tokens.len() - 1 } else { 0..0 };
+        let tokens = Tokens { prompt: Arc::clone(&prompt.tokens), output: Vec::new() };
+        Self {
+            context: Context::new(id, tokens, root, !unscored.is_empty()),
+            class: Class { tier: request.tier, priority: request.priority },
+            account,
+            arrived,
+            max_tokens: prompt.max_tokens,
+            draws_in_flight: 0,
+            awaits_mask: false,
+            masked: false,
+            drafts: Vec::new(),
+            drafter: None,
+            late: false,
+            waiting_since: arrived,
+            followers: if scores { request.seeds.len() - 1 } else { 0 },
+            follows: request.score_prompt.is_some() && choice > 0,
+            reports_prompt: choice == 0,
+            furthest: 0,
+            sampling: request.sampling.clone(),
+            seed: request.seeds[choice],
+            unscored,
+            top_scores: request.score_prompt.unwrap_or(0),
+        }
+    }
+
+    pub fn id(&self) -> SequenceId {
+        self.context.id
+    }
+
+    /// The tokens that the host knows.
+    pub fn len(&self) -> usize {
+        self.context.tokens.len()
+    }
+
+    pub fn prompt_len(&self) -> usize {
+        self.context.tokens.prompt.len()
+    }
+
+    pub fn generated(&self) -> usize {
+        self.context.tokens.output.len()
+    }
+
+    pub fn reports_prompt(&self) -> bool {
+        self.reports_prompt
+    }
+
+    /// Whether it generates tokens after its first, and so has a rate.
+    pub fn streams(&self) -> bool {
+        self.max_tokens > 1
+    }
+
+    /// The inputs that it could be given now. The last may be a token that is still being sampled.
+    pub fn ready_inputs(&self) -> usize {
+        if self.awaits_mask {
+            return 0;
+        }
+        let draws_again = self.draws_in_flight > 0 && self.generated() + self.draws_in_flight < self.max_tokens;
+        // Drafts in flight put `scheduled` ahead of all this, so nothing is built on a draft that is not yet accepted.
+        (self.len() + usize::from(draws_again)).saturating_sub(self.context.scheduled)
+    }
+
+    /// The most draft tokens that its next row could use.
+    pub fn room_for_drafts(&self) -> usize {
+        self.max_tokens.saturating_sub(self.generated() + self.draws_in_flight + 1)
+    }
+
+    /// What it is expected still to compute of the tokens that the host knows.
+    pub fn expected_prefill(&self) -> Prefill {
+        let position = self.context.expected_position().min(self.len());
+        Prefill { position, remaining: self.len() - position }
+    }
+
+    /// Schedules its next inputs: at most `budget` of them, and as many as it has blocks for or can take while `spare`
+    /// stay available. `None` if that is not even one.
+    pub fn next_row(&mut self, budget: usize, spare: usize, cache: &mut CacheManager) -> Option<Row> {
+        cache.skip_filled(&mut self.context);
+        let start = self.context.scheduled;
+        let ready = self.ready_inputs();
+        let mut drafts = std::mem::take(&mut self.drafts);
+        let reach = cache.grow(&mut self.context, start + budget.min(ready + drafts.len()), spare);
+        if reach == start {
+            return None;
+        }
+        let end = cache.claim(&mut self.context, start..reach.min(start + ready));
+        let draws = end >= self.len() && self.max_tokens > 0;
+        drafts.truncate(if draws { reach - end } else { 0 });
+
+        self.context.scheduled = end + drafts.len();
+        self.draws_in_flight += usize::from(draws);
+        Some(Row {
+            sequence: self.id(),
+            position: start,
+            tables: self.context.tables(),
+            scoring: self.take_scoring(start..end).map(Box::new),
+            draw: draws.then(|| self.draw(start, drafts.len())),
+            input: if start < self.len() {
+                let mut tokens = self.context.tokens.copy(start..end);
+                tokens.append(&mut drafts);
+                Input::Tokens(tokens)
+            } else {
+                Input::LastSampled
+            },
+        })
+    }
+
+    /// Takes in a finished row, whose inputs without its drafts reach `end`. `drafts` is `Some` if it sampled.
+    /// Returns the positions that are now in the cache.
+    pub fn advance(&mut self, end: usize, drafts: Option<usize>, tokens: &[TokenId]) -> usize {
+        self.furthest = self.furthest.max(end);
+        self.context.tokens.output.extend(tokens);
+        // Each token after the first means that one draft was accepted.
+        let computed = end + tokens.len().saturating_sub(1);
+        if let Some(drafts) = drafts {
+            self.draws_in_flight -= 1;
+            if drafts > 0 {
+                self.context.scheduled = computed;
+            }
+        }
+        computed
+    }
+
+    /// Forgets that its row in flight samples, so that it computes the input at `position` again.
+    pub fn withdraw_draw(&mut self, position: usize) {
+        self.context.scheduled = position;
+        self.draws_in_flight -= 1;
+    }
+
+    /// Once for each prompt, when it has been computed or given up.
+    pub fn take_prompt_report(&mut self) -> Option<PromptTokens> {
+        std::mem::take(&mut self.reports_prompt).then(|| {
+            let read = self.furthest.min(self.prompt_len());
+            PromptTokens { read, cached: self.context.cached_tokens().min(read), unread: self.prompt_len() - read }
+        })
+    }
+
+    fn take_scoring(&mut self, inputs: Range<usize>) -> Option<Scoring> {
+        let scored = self.unscored.start..self.unscored.end.min(inputs.end);
+        if scored.is_empty() {
+            return None;
+        }
+        self.unscored.start = scored.end;
+        self.context.needs_prompt_logits = !self.unscored.is_empty();
+        Some(Scoring {
+            first: scored.start - inputs.start,
+            targets: self.context.tokens.prompt[scored.start + 1..=scored.end].to_vec(),
+            top: self.top_scores,
+        })
+    }
+
+    fn draw(&self, position: usize, drafts: usize) -> Draw {
+        let Tokens { prompt, output } = &self.context.tokens;
+        let history =
+            || History { prompt: Arc::clone(prompt), output: output[..position.saturating_sub(prompt.len())].to_vec() };
+        let history = self.sampling.has_penalties().then(history).map(Box::new);
+        Draw { sampling: self.sampling.clone(), seed: self.seed, drafts, history }
+    }
+}

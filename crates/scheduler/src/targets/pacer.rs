@@ -1,0 +1,167 @@
+//! How much work a step may hold under the targets. A *gap* is the time between two tokens at the target rate.
+
+use paceline_core::CacheShape;
+
+use crate::budget::{Prefill, Prompts};
+use crate::config::Config;
+use crate::cost::{CostModel, Work};
+
+/// Steps aim at this share of a gap, which leaves room for errors of prediction.
+const STEP_SHARE: f64 = 0.9;
+/// A stream's mean time between tokens is kept within this share, so that it is on target by its client's clock too.
+const STREAM_SHARE: f64 = 0.97;
+/// Decoding alone may take this share, so that some is left for prompts.
+const DECODE_SHARE: f64 = 0.85;
+/// A stream that is further behind than this many gaps will miss its rate anyway, so prompts are not slowed for it.
+const HOPELESS_GAPS: f64 = -3.0;
+/// A prompt that takes more gaps than this on an idle server is long.
+const LONG_PROMPT_GAPS: f64 = 20.0;
+/// A step may take this many gaps for a first token that is about to be late.
+const URGENT_STRETCH: f64 = 1.2;
+/// A step may take the first number of gaps if a long prompt would otherwise be slowed by the second factor.
+const LONG_PROMPT_STRETCHES: [(f64, f64); 2] = [(1.1, 3.0), (1.2, 3.6)];
+/// Where even one user cannot get the target rate, a gap is this many times that user's step.
+const OUT_OF_REACH_GAP: f64 = 1.5;
+/// Copying a block back from host memory is weighed against computing it at this position.
+const USUAL_DEPTH: usize = 1024;
+
+/// How the running requests stand against their targets.
+#[derive(Clone, Copy)]
+pub(crate) struct Slack {
+    /// The gaps that the next step may take if every stream is still to end at its rate.
+    gaps: f64,
+    /// A first token is about to be late.
+    urgent: bool,
+}
+
+impl Slack {
+    pub const AMPLE: Self = Self::new(false);
+
+    /// Before any stream is counted.
+    pub const fn new(urgent: bool) -> Self {
+        Self { gaps: f64::INFINITY, urgent }
+    }
+
+    /// Counts a stream whose `tokens` so far span `elapsed` gaps. Later steps are a little shorter than they need be,
+    /// and it relies on half of what they will make up.
+    pub fn count_stream(&mut self, tokens: usize, elapsed: f64, remaining_tokens: usize) {
+        let made_up = remaining_tokens.saturating_sub(1) as f64 * (STREAM_SHARE - STEP_SHARE) / 2.0;
+        let gaps = tokens as f64 * STREAM_SHARE - elapsed + made_up;
+        if gaps > HOPELESS_GAPS {
+            self.gaps = self.gaps.min(gaps);
+        }
+    }
+}
+
+/// The targets as limits on a step. Real steps and forecasts both go through it. Times are in seconds.
+#[derive(Clone, Copy)]
+pub(crate) struct Pacer<'a> {
+    pub costs: &'a CostModel,
+    /// Multiplies every predicted time.
+    slowdown: f64,
+    pub gap: Option<f64>,
+    /// A request that arrives waits for the step that is running, so no step may use up its time to first token.
+    longest_step: f64,
+    step_tokens: usize,
+    cache: CacheShape,
+}
+
+impl<'a> Pacer<'a> {
+    pub fn new(config: &Config, costs: &'a CostModel, cache: CacheShape) -> Self {
+        let alone = costs.seconds(Work::in_groups(cache.groups, 0, 1, 1));
+        let within_reach = |gap: f64| if alone < gap { gap } else { OUT_OF_REACH_GAP * alone };
+        let gap = config.pace.tokens_per_second.map(f64::recip).map(within_reach);
+        let longest_step = config.pace.ttft.map_or(f64::INFINITY, |ttft| (ttft.as_secs_f64() / 2.0).max(4.0 * alone));
+        Self { costs, slowdown: 1.0, gap, longest_step, step_tokens: config.step_tokens, cache }
+    }
+
+    pub fn slowed_by(self, slowdown: f64) -> Self {
+        Self { slowdown, ..self }
+    }
+
+    pub fn seconds(&self, work: Work) -> f64 {
+        self.slowdown * self.costs.seconds(work)
+    }
+
+    pub fn decoding(&self, position: usize) -> Work {
+        Work::in_groups(self.cache.groups, position, 1, 1)
+    }
+
+    /// The work of a prompt's next `tokens`.
+    pub fn chunk(&self, prompt: Prefill, tokens: usize) -> Work {
+        Work::in_groups(self.cache.groups, prompt.position, tokens, usize::from(tokens == prompt.remaining))
+    }
+
+    /// Whether a step may grow from `decoding` to `with_drafts`. One stream's drafts must not slow the others.
+    pub fn allows_drafts(&self, decoding: Work, with_drafts: Work) -> bool {
+        let gap = self.gap.filter(|_| decoding.tokens > 1).unwrap_or(f64::INFINITY);
+        self.seconds(with_drafts) <= self.longest_step.min(STEP_SHARE * gap)
+    }
+
+    /// Whether the streams, whose step is `decoding`, keep their rate once `newcomer` decodes too.
+    pub fn has_room(&self, decoding: Work, newcomer: Prefill) -> bool {
+        let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else { return true };
+        // Before a long prompt decodes, some of today's streams will have ended.
+        let share = if self.is_long(newcomer, gap) { 1.0 } else { DECODE_SHARE };
+        self.seconds(decoding + self.decoding(newcomer.end())) <= share * gap
+    }
+
+    /// The prompt tokens to add to `decoding`: at least one if any fit the token budget.
+    pub fn prompt_budget(&self, decoding: Work, slack: Slack, prompts: &Prompts) -> usize {
+        let most = self.step_tokens - decoding.tokens;
+        let step_time = |budget: usize| {
+            let mut work = decoding;
+            prompts.share_out(budget, |_, prompt, allowed| {
+                let tokens = allowed.min(prompt.remaining);
+                work = work + self.chunk(prompt, tokens);
+                tokens
+            });
+            self.seconds(work)
+        };
+        let within = |limit: f64| largest(most, |budget| step_time(budget) <= limit);
+        let Some(gap) = self.gap.filter(|_| decoding.tokens > 0) else {
+            return if self.longest_step.is_finite() { within(self.longest_step) } else { most };
+        };
+        let aim = if slack.urgent { URGENT_STRETCH } else { STEP_SHARE };
+        let usual = within((aim.min(slack.gaps - (STREAM_SHARE - STEP_SHARE)) * gap).min(self.longest_step));
+        if !self.is_long(prompts.oldest(), gap) {
+            return usual;
+        }
+        let token_alone = self.token_time_alone(prompts.oldest().position);
+        let stretched = |(stretch, slowdown): (f64, f64)| {
+            let needed = 1 + largest(most, |budget| step_time(budget) > slowdown * budget as f64 * token_alone);
+            needed.min(within(stretch * gap.max(self.seconds(decoding))))
+        };
+        LONG_PROMPT_STRETCHES.into_iter().map(stretched).fold(usual, usize::max)
+    }
+
+    /// Whether copying a block's tokens back from host memory is quicker than computing them again.
+    pub fn restoring_pays(&self) -> bool {
+        let computing = self.cache.block_size as f64 * self.token_time_alone(USUAL_DEPTH);
+        self.costs.copying(self.cache.groups.count()) <= computing
+    }
+
+    fn is_long(&self, prompt: Prefill, gap: f64) -> bool {
+        prompt.remaining > self.step_tokens / 2
+            && prompt.end() as f64 * self.token_time_alone(prompt.end() / 2) > LONG_PROMPT_GAPS * gap
+    }
+
+    /// What a prompt token costs when its prompt has whole steps to itself.
+    fn token_time_alone(&self, position: usize) -> f64 {
+        self.seconds(Work::in_groups(self.cache.groups, position, self.step_tokens, 0)) / self.step_tokens as f64
+    }
+}
+
+/// The largest count up to `most` for which `holds`, and at least 1 unless `most` is 0.
+fn largest(most: usize, holds: impl Fn(usize) -> bool) -> usize {
+    if holds(most) {
+        return most;
+    }
+    let mut low = most.min(1);
+    let mut high = most;
+    while low < high {
+        let middle = (low + high).div_ceil(2);
+        if holds(middle) { low = middle } else { high = middle - 1 }
+    }
+    low
+}

@@ -1,0 +1,94 @@
+//! The requests that are expected to get their first token in time, and do not have it yet.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use paceline_core::RequestId;
+
+/// A request that has used this share of its time for the first token is urgent.
+const URGENT_SHARE: f64 = 0.5;
+/// Requests are numbered once they are tokenised, so their deadlines are in order only to within about this.
+const ARRIVAL_DISORDER: Duration = Duration::from_millis(100);
+
+const FIRST_MARGIN: f64 = 1.1;
+const LEAST_MARGIN: f64 = 1.05;
+const MOST_MARGIN: f64 = 1.4;
+/// With these steps, the margin settles where about one promise in 80 is broken.
+const MARGIN_AFTER_KEPT: f64 = -0.0005;
+const MARGIN_AFTER_BROKEN: f64 = 0.04;
+
+pub(crate) struct Promises {
+    ttft: Duration,
+    arrivals: BTreeMap<RequestId, Duration>,
+    safety_margin: f64,
+}
+
+impl Promises {
+    pub fn new(ttft: Option<Duration>) -> Self {
+        Self { ttft: ttft.unwrap_or_default(), arrivals: BTreeMap::new(), safety_margin: FIRST_MARGIN }
+    }
+
+    /// A promise must hold even if steps are this many times slower than predicted. Near a full batch, prompts get
+    /// only the small rest of each step, so a little slowness there delays them a lot; on a quiet server it hardly does.
+    pub fn safety_margin(&self) -> f64 {
+        self.safety_margin
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.arrivals.is_empty()
+    }
+
+    pub fn newest_first(&self) -> impl Iterator<Item = RequestId> {
+        self.arrivals.keys().rev().copied()
+    }
+
+    pub fn make(&mut self, request: RequestId, arrived: Duration) {
+        self.arrivals.insert(request, arrived);
+    }
+
+    /// Forgets a promise without counting it as kept or broken.
+    pub fn withdraw(&mut self, request: RequestId) {
+        self.arrivals.remove(&request);
+    }
+
+    /// For a request whose prompt has been computed.
+    pub fn settle(&mut self, request: RequestId, now: Duration) {
+        if let Some(arrived) = self.arrivals.remove(&request) {
+            self.learn(now <= arrived + self.ttft);
+        }
+    }
+
+    /// Takes out the oldest promise, if its time is up.
+    pub fn pop_broken(&mut self, now: Duration) -> Option<RequestId> {
+        let (request, _) = self.arrivals.first_entry().filter(|oldest| *oldest.get() + self.ttft < now)?.remove_entry();
+        self.learn(false);
+        Some(request)
+    }
+
+    /// When the request will have used `share` of its time; never, if it has no promise.
+    pub fn deadline(&self, request: RequestId, share: f64) -> Duration {
+        self.arrivals.get(&request).map_or(Duration::MAX, |&arrived| arrived + self.ttft.mul_f64(share))
+    }
+
+    pub fn urgent_from(&self, request: RequestId) -> Duration {
+        self.deadline(request, URGENT_SHARE)
+    }
+
+    pub fn any_urgent(&self, now: Duration) -> bool {
+        self.arrivals.keys().next().is_some_and(|&oldest| self.urgent_from(oldest) < now)
+    }
+
+    /// The promises before `newest` whose deadline may come by `time`, and then `newest` itself. The rest of a long
+    /// queue costs nothing.
+    pub fn due_by(&self, time: Duration, share: f64, newest: RequestId) -> impl Iterator<Item = RequestId> {
+        let latest = time.saturating_add(ARRIVAL_DISORDER);
+        let earlier = self.arrivals.range(..newest).map(|(&request, _)| request);
+        let due = earlier.take_while(move |&request| self.deadline(request, share) < latest);
+        due.chain(self.arrivals.contains_key(&newest).then_some(newest))
+    }
+
+    fn learn(&mut self, kept: bool) {
+        let change = if kept { MARGIN_AFTER_KEPT } else { MARGIN_AFTER_BROKEN };
+        self.safety_margin = (self.safety_margin + change).clamp(LEAST_MARGIN, MOST_MARGIN);
+    }
+}
