@@ -1,16 +1,24 @@
-//! The HTTP API, after OpenAI's and Anthropic's. `http` has the connections and what every request passes first,
-//! `request` checks what comes in, `reply` shapes what goes out, and `routes` has one file for each family of routes.
+//! The HTTP API, after OpenAI's and Anthropic's. This crate is the inside of the `paceline` program, not an interface
+//! of its own.
+//!
+//! `http` has the connections and what every request passes first, `preparation` the threads and memory that requests
+//! share before the queue, `request` checks what comes in, `reply` shapes what goes out, and `routes` has one file for
+//! each family of routes.
 
+mod arrival;
 mod error;
 mod http;
 mod lifecycle;
-mod quota;
+mod overload;
+mod preparation;
 mod reply;
 mod request;
+mod response_store;
 mod routes;
 mod service;
 
 pub use http::{Cors, HttpOptions};
 pub use lifecycle::Server;
-pub use routes::StoreLimits;
-pub use service::{ApiOptions, Overload, ServedModel, Service};
+pub use overload::Overload;
+pub use response_store::StoreLimits;
+pub use service::{ApiOptions, ServedModel, Service};

@@ -16,7 +16,7 @@ use crate::http::{Gate, accept};
 use crate::{HttpOptions, Service};
 
 const HTTP_THREADS: usize = 2;
-/// For preparing requests and writing large replies. It is well above what the lanes of preparation can take.
+/// For preparing requests and writing large replies. It is well above what their quotas can take.
 const REQUEST_THREADS: usize = 64;
 const BACKLOG: u32 = 4096;
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);

@@ -1,6 +1,5 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use axum::http::StatusCode;
 use paceline_engine::Engine;
 use paceline_text::ModelText;
 use parking_lot::Mutex;
@@ -8,8 +7,9 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::error::{ApiError, excerpt};
-use crate::request::Preparation;
-use crate::routes::{ResponseStore, StoreLimits};
+use crate::overload::Overload;
+use crate::preparation::Preparation;
+use crate::response_store::{ResponseStore, StoreLimits};
 
 #[derive(Clone, Debug)]
 pub struct ServedModel {
@@ -18,21 +18,6 @@ pub struct ServedModel {
     pub vocab_size: usize,
     /// The most tokens of a prompt and its reply together.
     pub context_len: usize,
-}
-
-/// The status for a request that finds the queue full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Overload {
-    #[default]
-    TooManyRequests,
-    /// Some routers try another replica only after a 503.
-    Unavailable,
-}
-
-impl Overload {
-    pub(crate) fn status(self) -> StatusCode {
-        if self == Self::Unavailable { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::TOO_MANY_REQUESTS }
-    }
 }
 
 /// What the operator changes about the API.

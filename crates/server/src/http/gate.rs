@@ -3,57 +3,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::{Body, HttpBody};
+use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Method};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::{BoxError, Router};
-use futures_util::StreamExt;
 
 use super::HttpOptions;
 use super::access_log::Entry;
 use super::activity::until_sent;
+use super::body_timeout::with_timeout;
 use super::connections::{OverLimit, too_many_connections};
 use super::keys::Keys;
+use crate::arrival::Arrival;
 use crate::error::ApiError;
 use crate::{Service, routes};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const ANTHROPIC_REQUEST_ID: HeaderName = HeaderName::from_static("request-id");
 const MAX_REQUEST_ID_BYTES: usize = 256;
-/// A body gets another second for each so many bytes.
-const SLOWEST_BODY_RATE: f64 = 16384.0;
-
-/// What is known of a request beside its body.
-#[derive(Clone)]
-pub struct Arrival {
-    pub at: Instant,
-    pub request_id: Arc<str>,
-    pub key_name: Option<String>,
-    shares_prefixes: bool,
-}
-
-impl Arrival {
-    /// Who shares limits with this request. Those without a key count as one client.
-    pub fn client(&self) -> &str {
-        self.key_name.as_deref().unwrap_or_default()
-    }
-
-    /// The salt for the prefix cache, from the request's own. A cache hit tells what another request began with, so
-    /// each key has salts of its own.
-    pub fn cache_salt(&self, given: &str) -> String {
-        let owner = if self.shares_prefixes { "" } else { self.client() };
-        format!("{owner} {}", blake3::hash(given.as_bytes()))
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the body came too slowly: {bytes} bytes in {waited:.0?} (--read-timeout)")]
-pub struct BodyTooSlow {
-    bytes: usize,
-    waited: Duration,
-}
 
 pub struct Gate {
     service: Arc<Service>,
@@ -101,7 +69,7 @@ async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -
                 key_name,
                 shares_prefixes,
             });
-            next.run(request.map(|body| in_time(body, at, gate.read_timeout))).await
+            next.run(request.map(|body| with_timeout(body, at, gate.read_timeout))).await
         }
         Err(error) => {
             let path = request.uri().path();
@@ -123,24 +91,4 @@ fn request_id(headers: &HeaderMap) -> Arc<str> {
     let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let usable = given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len()));
     usable.map_or_else(|| format!("{:032x}", rand::random::<u128>()).into(), Arc::from)
-}
-
-fn in_time(body: Body, start: Instant, timeout: Duration) -> Body {
-    if body.is_end_stream() {
-        return body;
-    }
-    Body::from_stream(futures_util::stream::unfold(
-        (body.into_data_stream(), 0),
-        move |(mut chunks, bytes)| async move {
-            let deadline = start + timeout + Duration::from_secs_f64(bytes as f64 / SLOWEST_BODY_RATE);
-            // A body that has stopped gets no credit for what came before.
-            let deadline = deadline.min(Instant::now() + timeout);
-            let chunk = match tokio::time::timeout_at(deadline.into(), chunks.next()).await {
-                Ok(chunk) => chunk?.map_err(BoxError::from),
-                Err(_) => Err(BodyTooSlow { bytes, waited: start.elapsed() }.into()),
-            };
-            let bytes = bytes + chunk.as_ref().map_or(0, |chunk| chunk.len());
-            Some((chunk, (chunks, bytes)))
-        },
-    ))
 }

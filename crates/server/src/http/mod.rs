@@ -2,6 +2,7 @@
 
 mod access_log;
 mod activity;
+mod body_timeout;
 mod connections;
 mod gate;
 mod keys;
@@ -12,8 +13,9 @@ use std::time::Duration;
 use axum::http::{HeaderValue, header};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
+pub use self::body_timeout::BodyTooSlow;
 pub use self::connections::accept;
-pub use self::gate::{Arrival, BodyTooSlow, Gate};
+pub use self::gate::Gate;
 
 #[derive(Clone)]
 pub struct HttpOptions {

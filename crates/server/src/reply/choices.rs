@@ -127,8 +127,8 @@ impl<F: Format> Choices<F> {
         let tail = head.split_off(head.find(KEY).expect("a list of choices") + KEY.len());
         let middle = stream::try_unfold((self, choices.into_iter()), async |(mut writer, mut rest)| {
             let Some(mut update) = rest.next() else { return Ok(None) };
-            let lanes = writer.context.lanes.clone();
-            let written = lanes.run(writer.listed_tokens(&update), move || {
+            let workers = writer.context.workers.clone();
+            let written = workers.run(writer.listed_tokens(&update), move || {
                 let mut json = if update.choice == 0 { Vec::new() } else { vec![b','] };
                 serde_json::to_writer(&mut json, &writer.choice(&mut update)).expect("a reply's keys are strings");
                 Some((json, (writer, rest)))

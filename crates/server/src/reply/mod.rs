@@ -19,7 +19,8 @@ pub use self::stream::{Events, stream};
 pub use self::timings::Timings;
 use crate::Service;
 use crate::error::ApiError;
-use crate::request::{Generation, Lanes, blocking};
+use crate::preparation::{Workers, blocking};
+use crate::request::Generation;
 use crate::service::unix_seconds;
 
 /// On a response, for the log.
@@ -59,13 +60,13 @@ pub trait Writer: Sized + Send + 'static {
 pub struct Context {
     pub generation: Generation,
     pub service: Arc<Service>,
-    pub lanes: Lanes,
+    pub workers: Workers,
     pub created: u64,
 }
 
 impl Context {
-    pub fn new(generation: Generation, service: Arc<Service>, lanes: Lanes) -> Self {
-        Self { generation, service, lanes, created: unix_seconds() }
+    pub fn new(generation: Generation, service: Arc<Service>, workers: Workers) -> Self {
+        Self { generation, service, workers, created: unix_seconds() }
     }
 
     pub fn timings(&self, timeline: &Timeline) -> Timings {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::{Writer, next_update};
 use crate::error::ApiError;
-use crate::request::Lanes;
+use crate::preparation::Workers;
 
 /// Room for a usual chunk.
 const USUAL_BYTES: usize = 512;
@@ -47,10 +47,10 @@ impl Events {
 }
 
 /// The body owns `updates`, so a connection that closes cancels the request.
-pub fn stream(writer: impl Writer, updates: Updates, lanes: Lanes) -> Response {
+pub fn stream(writer: impl Writer, updates: Updates, workers: Workers) -> Response {
     let mut ticks = tokio::time::interval_at(Instant::now() + KEEP_ALIVE_TICK, KEEP_ALIVE_TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let stream = OpenStream { writer, updates, lanes, ticks, has_sent_since_tick: false };
+    let stream = OpenStream { writer, updates, workers, ticks, has_sent_since_tick: false };
     // Boxed, since it is moved at each write.
     let events = futures_util::stream::unfold(Some(Box::new(stream)), async |open| {
         Some(match open?.write_some().await {
@@ -71,7 +71,7 @@ pub fn stream(writer: impl Writer, updates: Updates, lanes: Lanes) -> Response {
 struct OpenStream<W> {
     writer: W,
     updates: Updates,
-    lanes: Lanes,
+    workers: Workers,
     /// One timer for the stream costs less than one for each token.
     ticks: Interval,
     has_sent_since_tick: bool,
@@ -95,13 +95,13 @@ impl<W: Writer> OpenStream<W> {
                 Some(Ok(update)) => {
                     let is_last = update.timeline.is_some();
                     let listed = self.writer.listed_tokens(&update);
-                    let lanes = (listed > LARGE_CHUNK_TOKENS).then(|| self.lanes.clone());
+                    let workers = (listed > LARGE_CHUNK_TOKENS).then(|| self.workers.clone());
                     let write = move || {
                         self.writer.update(update, &mut events);
                         (self, events)
                     };
-                    (self, events) = match lanes {
-                        Some(lanes) => lanes.run(listed, write).await?,
+                    (self, events) = match workers {
+                        Some(workers) => workers.run(listed, write).await?,
                         None => write(),
                     };
                     if is_last {

@@ -4,7 +4,7 @@ use paceline_core::TokenId;
 use paceline_text::{Chat, Ending, Phase, Reading};
 use serde_json::{Map, Value};
 
-use super::{Ask, Constraint, Dialect, Fields, Limit, PromptInput, Thinking, Tools, grammar};
+use super::{Constraint, Dialect, Fields, Limit, ParsedRequest, PromptInput, Thinking, Tools, grammar};
 use crate::Service;
 use crate::error::ApiError;
 
@@ -26,20 +26,20 @@ impl Conversation {
         Ok(self.encode(fields, service, limit)?.0)
     }
 
-    pub fn ask(
+    pub fn into_request(
         mut self,
         fields: &Fields,
         service: &Service,
         dialect: Dialect,
         answer: Option<Constraint>,
-    ) -> Result<Ask, ApiError> {
+    ) -> Result<ParsedRequest, ApiError> {
         let (tokens, phase) = self.encode(fields, service, Limit::Context(service.model.context_len))?;
         let answer = answer.filter(|_| !self.tools.is_required());
         let calls = self.tools.rules(service.text.tool_format(), fields.flag("stream")?, answer.is_some());
         let checked_calls = calls.as_ref().filter(|calls| calls.tools.iter().any(|tool| tool.strict));
         let grammar = grammar(service, answer, checked_calls)?;
         let thinking = service.text.thinking_rules(phase, self.thinking.budget, self.thinking.hidden);
-        Ok(Ask {
+        Ok(ParsedRequest {
             dialect,
             param: self.param,
             prompts: vec![PromptInput { tokens: tokens.into(), text: None }],

@@ -125,3 +125,7 @@ fn check_size(json: &[u8]) -> Result<(), String> {
     }
     if values > MAX_VALUES { Err(format!("the body has more than {MAX_VALUES} JSON values")) } else { Ok(()) }
 }
+
+pub fn required_string<'a>(object: &'a Value, key: &str, path: &str) -> Result<&'a str, ApiError> {
+    object[key].as_str().ok_or_else(|| ApiError::wrong(&format!("{path}.{key}"), "a string", &object[key]))
+}

@@ -5,41 +5,22 @@ use std::sync::Arc;
 use paceline_engine::{Prompt, Request};
 use paceline_text::{Grammar, OutputRules, Reading};
 
+use super::presentation::Presentation;
 use super::reply_size::Listing;
 use super::sampling::{MAX_COUNT, output_rules, sampling};
 use super::unsupported::refuse_unsupported;
-use super::{Fields, PendingGrammar, PromptInput, standing};
+use super::{Dialect, Fields, PendingGrammar, PromptInput, tenancy};
 use crate::Service;
+use crate::arrival::Arrival;
 use crate::error::ApiError;
-use crate::http::Arrival;
 
 pub const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_CHOICES_PER_PROMPT: usize = 128;
 const MAX_CHOICES: usize = 4096;
 /// Odd and far from any other seed that a client would pick, so that choices and seeds never share a stream.
 const SEED_STRIDE: u64 = 0xD1B5_4A32_D192_ED03;
 
-/// How an API spells the fields that all have.
-pub struct Dialect {
-    /// The first that is given counts.
-    pub max_tokens: &'static [&'static str],
-    pub stop: &'static str,
-    pub max_choices: usize,
-    /// Whether a request may ask for no tokens, only to fill the prefix cache.
-    pub takes_zero_tokens: bool,
-}
-
-impl Dialect {
-    pub const COMPLETIONS: Self = Self {
-        max_tokens: &["max_completion_tokens", "max_tokens"],
-        stop: "stop",
-        max_choices: MAX_CHOICES_PER_PROMPT,
-        takes_zero_tokens: false,
-    };
-}
-
 /// The part of a request that its route reads.
-pub struct Ask {
+pub struct ParsedRequest {
     pub dialect: Dialect,
     /// The field that the prompts came from.
     pub param: &'static str,
@@ -63,62 +44,52 @@ pub struct Generation {
     pub prompts: Vec<PromptInput>,
 }
 
-/// What a reply contains, and how it is sent.
-pub struct Presentation {
-    pub model: String,
-    pub stream: bool,
-    pub usage_chunk: bool,
-    pub usage_on_every_chunk: bool,
-    pub echo: bool,
-    pub token_ids: bool,
-    pub token_timings: bool,
-}
-
 impl Generation {
     pub fn new(
         fields: &Fields,
         service: &Service,
         model: &str,
-        ask: Ask,
+        parsed: ParsedRequest,
         arrival: &Arrival,
         reply_id: Arc<str>,
     ) -> Result<Self, ApiError> {
-        let choices = fields.count("n", 1..=ask.dialect.max_choices)?.unwrap_or(1);
-        if choices * ask.prompts.len() > MAX_CHOICES {
+        let choices = fields.count("n", 1..=parsed.dialect.max_choices)?.unwrap_or(1);
+        if choices * parsed.prompts.len() > MAX_CHOICES {
             return Err(ApiError::field("n", format_args!("times the number of prompts may be at most {MAX_CHOICES}")));
         }
         refuse_unsupported(fields, choices)?;
         let mut prompts: Vec<Prompt> =
-            ask.prompts.iter().map(|input| fit(input, fields, service, &ask)).collect::<Result<_, _>>()?;
+            parsed.prompts.iter().map(|input| fit(input, fields, service, &parsed)).collect::<Result<_, _>>()?;
         let stream_options = fields.object("stream_options")?;
         let presentation = Presentation {
             model: model.to_owned(),
             stream: fields.flag("stream")?,
             usage_chunk: stream_options.flag("include_usage")? || service.api.force_usage,
             usage_on_every_chunk: stream_options.flag("continuous_usage_stats")? || service.api.force_usage,
-            echo: ask.echo,
+            echo: parsed.echo,
             token_ids: fields.flag("return_token_ids")?,
             token_timings: fields.flag("token_timings")?,
         };
-        let listing = Listing::new(&presentation, ask.logprobs);
-        listing.fit(&mut prompts, choices, ask.dialect.max_tokens.iter().all(|name| fields.raw(name).is_none()))?;
+        let listing = Listing::new(&presentation, parsed.logprobs);
+        listing.fit(&mut prompts, choices, parsed.dialect.max_tokens.iter().all(|name| fields.raw(name).is_none()))?;
         let max_tokens = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
-        let rules = OutputRules { reading: ask.reading, ..output_rules(fields, service, &ask.dialect, max_tokens)? };
-        let [tenant, user] = standing::names(fields, arrival.key_name.as_deref())?;
+        let rules =
+            OutputRules { reading: parsed.reading, ..output_rules(fields, service, &parsed.dialect, max_tokens)? };
+        let [tenant, user] = tenancy::names(fields, arrival.key_name.as_deref())?;
         let request = Request {
             reply_id,
             trace_id: Arc::clone(&arrival.request_id),
-            tier: standing::tier(fields)?,
+            tier: tenancy::tier(fields)?,
             tenant,
             user,
             prompts,
-            sampling: sampling(fields, service, ask.logprobs)?,
-            score_prompt: ask.logprobs.filter(|_| ask.echo),
+            sampling: sampling(fields, service, parsed.logprobs)?,
+            score_prompt: parsed.logprobs.filter(|_| parsed.echo),
             priority: fields.integer("priority", i64::MIN.into()..=i64::MAX.into())?.unwrap_or(0) as i64,
             cache_salt: arrival.cache_salt(&fields.string("cache_salt")?.unwrap_or_default()),
             seeds: seeds(fields, service, choices)?,
         };
-        Ok(Self { request, rules: Arc::new(rules), presentation, listing, prompts: ask.prompts })
+        Ok(Self { request, rules: Arc::new(rules), presentation, listing, prompts: parsed.prompts })
     }
 
     pub fn set_grammar(&mut self, grammar: Arc<Grammar>) {
@@ -138,31 +109,31 @@ fn seeds(fields: &Fields, service: &Service, choices: usize) -> Result<Vec<u64>,
 }
 
 /// Checks that a prompt and its reply fit the model.
-fn fit(input: &PromptInput, fields: &Fields, service: &Service, ask: &Ask) -> Result<Prompt, ApiError> {
+fn fit(input: &PromptInput, fields: &Fields, service: &Service, parsed: &ParsedRequest) -> Result<Prompt, ApiError> {
     let (prompt_len, context_len) = (input.tokens.len(), service.model.context_len);
     if prompt_len == 0 {
-        return Err(ApiError::field(ask.param, "is empty; the model needs at least one token to go on from"));
+        return Err(ApiError::field(parsed.param, "is empty; the model needs at least one token to go on from"));
     }
     if let Some(token) = input.tokens.iter().find(|token| token.index() >= service.model.vocab_size) {
         return Err(ApiError::field(
-            ask.param,
+            parsed.param,
             format_args!("has the token {}, which the model's vocabulary lacks", token.0),
         ));
     }
 
     let room = context_len - prompt_len;
-    let allowed = usize::from(!ask.echo && !ask.dialect.takes_zero_tokens)..=MAX_COUNT;
-    let names = ask.dialect.max_tokens;
+    let allowed = usize::from(!parsed.echo && !parsed.dialect.takes_zero_tokens)..=MAX_COUNT;
+    let names = parsed.dialect.max_tokens;
     let read = |&name| Ok::<_, ApiError>(fields.count(name, allowed.clone())?.map(|count| (name, count)));
     let given: Vec<_> = names.iter().map(read).collect::<Result<_, _>>()?;
     let (name, max_tokens) = given.into_iter().flatten().next().unwrap_or_else(|| {
-        let usual = ask.default_max_tokens.or(service.text.defaults.max_tokens);
+        let usual = parsed.default_max_tokens.or(service.text.defaults.max_tokens);
         (names[names.len() - 1], usual.unwrap_or(room).min(room).max(*allowed.start()))
     });
     let max_tokens = max_tokens.min(service.text.defaults.max_tokens_limit.unwrap_or(usize::MAX));
     if max_tokens > room {
         return Err(match room {
-            0 => ApiError::prompt_too_long(ask.param, prompt_len, true, context_len),
+            0 => ApiError::prompt_too_long(parsed.param, prompt_len, true, context_len),
             _ => ApiError::reply_too_long(name, prompt_len, max_tokens, context_len),
         });
     }

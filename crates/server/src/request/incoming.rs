@@ -10,11 +10,11 @@ use axum::response::{IntoResponse, Response};
 use paceline_engine::Preparing;
 use serde::Serialize;
 
-use super::body::BodyInMemory;
-use super::{Fields, Lanes};
+use super::Fields;
 use crate::Service;
+use crate::arrival::Arrival;
 use crate::error::ApiError;
-use crate::http::Arrival;
+use crate::preparation::BodyInMemory;
 
 /// The bytes that a body brings in by referring to them.
 type Referred = fn(&Fields, &Service, &Arrival) -> usize;
@@ -74,13 +74,13 @@ impl Incoming {
         let mut bytes = body.bytes().len();
         if let Some(referred) = self.referred {
             bytes += self
-                .in_lane(&body, bytes, move |fields, service, arrival| Ok(referred(fields, service, arrival)))
+                .on_worker(&body, bytes, move |fields, service, arrival| Ok(referred(fields, service, arrival)))
                 .await?;
         }
-        self.in_lane(&body, bytes, work).await
+        self.on_worker(&body, bytes, work).await
     }
 
-    async fn in_lane<T: Send + 'static>(
+    async fn on_worker<T: Send + 'static>(
         &mut self,
         body: &Arc<BodyInMemory>,
         bytes: usize,
@@ -89,7 +89,7 @@ impl Incoming {
         let body = Arc::clone(body);
         let service = Arc::clone(&self.service);
         let arrival = self.arrival.clone();
-        let lanes = Lanes::new(&service, &arrival);
-        lanes.run(bytes, move || work(&Fields::parse(body.bytes())?, &service, &arrival)).await?
+        let workers = service.preparation.workers_for(arrival.client());
+        workers.run(bytes, move || work(&Fields::parse(body.bytes())?, &service, &arrival)).await?
     }
 }

@@ -3,7 +3,7 @@
 use paceline_text::Ending;
 use serde_json::{Map, Value};
 
-use super::{Conversation, Fields, Thinking, Tools};
+use super::{Conversation, Fields, Thinking, Tools, required_string};
 use crate::error::ApiError;
 
 const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
@@ -85,10 +85,6 @@ pub fn without_billing_header(text: String) -> String {
 }
 
 /// `path` is that of `object`.
-pub fn required_string<'a>(object: &'a Value, key: &str, path: &str) -> Result<&'a str, ApiError> {
-    object[key].as_str().ok_or_else(|| ApiError::wrong(&format!("{path}.{key}"), "a string", &object[key]))
-}
-
 /// A string, or text parts.
 pub fn text_of(content: Value, path: &str) -> Result<String, ApiError> {
     let part_text = |(index, part): (usize, &Value)| {

@@ -3,7 +3,7 @@
 
 use paceline_engine::Prompt;
 
-use super::generation::Presentation;
+use super::presentation::Presentation;
 use crate::error::ApiError;
 
 /// Some 200 MB of JSON.

@@ -1,11 +1,16 @@
 //! The fields that give an answer its shape.
 
-use paceline_text::{CallRules, GrammarSource, Shape};
+use std::sync::Arc;
+use std::time::Duration;
+
+use paceline_text::{CallRules, Grammar, GrammarSource, Shape};
 use serde_json::{Value, json};
 
 use super::{Fields, refuse_any};
 use crate::Service;
 use crate::error::ApiError;
+
+const COMPILE_TIME: Duration = Duration::from_secs(5);
 
 pub struct Constraint {
     /// The field that it came from.
@@ -37,18 +42,29 @@ pub fn constraint(fields: &Fields, format: Fields) -> Result<Option<Constraint>,
 
 /// A grammar that is still to be compiled.
 pub struct PendingGrammar {
-    pub(super) source: GrammarSource,
-    pub(super) origin: Origin,
+    source: GrammarSource,
+    origin: Origin,
+}
+
+impl PendingGrammar {
+    pub async fn compile(self, service: &Arc<Service>, client: &str) -> Result<Arc<Grammar>, ApiError> {
+        let owned = Arc::clone(service);
+        let name = client.into();
+        let work = move || owned.text.compile_source(self.source, owned.model.vocab_size, name);
+        let compiled = service.preparation.compilations.run(client, COMPILE_TIME, work).await?;
+        let too_slow = || Err(format!("it is too complex to compile in {COMPILE_TIME:?}"));
+        compiled.unwrap_or_else(too_slow).map_err(|cause| self.origin.unusable(&cause))
+    }
 }
 
 /// The fields that a grammar came from.
-pub(super) struct Origin {
+struct Origin {
     param: String,
     with_tools: bool,
 }
 
 impl Origin {
-    pub fn unusable(&self, cause: &str) -> ApiError {
+    fn unusable(&self, cause: &str) -> ApiError {
         let others = if self.with_tools { "with `tools` " } else { "" };
         ApiError::field(&self.param, format_args!("{others}cannot be used: {cause}"))
     }

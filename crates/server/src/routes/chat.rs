@@ -11,7 +11,9 @@ use super::tokenize::Rendered;
 use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{ChatLogprobs, Choices, Context, Format};
-use crate::request::{Ask, Dialect, Fields, Incoming, Limit, MAX_TOP_LOGPROBS, chat_conversation, response_format};
+use crate::request::{
+    Dialect, Fields, Incoming, Limit, MAX_TOP_LOGPROBS, ParsedRequest, chat_conversation, response_format,
+};
 
 pub async fn create(incoming: Incoming) -> Result<Response, ApiError> {
     generate::<Choices<ChatFormat>>(incoming, |fields, service, _| Ok((read(fields, service)?, ()))).await
@@ -25,7 +27,7 @@ pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
     rendered.await
 }
 
-fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
+fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
     let (wanted, top) = (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0));
     if top > 0 && !wanted {
         return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true"));
@@ -33,8 +35,9 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
     if fields.flag("echo")? {
         return Err(ApiError::field("echo", "is supported only by /v1/completions").with_code("unsupported_parameter"));
     }
-    let ask = chat_conversation(fields)?.ask(fields, service, Dialect::COMPLETIONS, response_format(fields)?)?;
-    Ok(Ask { logprobs: wanted.then_some(top), ..ask })
+    let parsed =
+        chat_conversation(fields)?.into_request(fields, service, Dialect::COMPLETIONS, response_format(fields)?)?;
+    Ok(ParsedRequest { logprobs: wanted.then_some(top), ..parsed })
 }
 
 #[derive(Default)]

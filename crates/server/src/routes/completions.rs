@@ -12,7 +12,7 @@ use crate::Service;
 use crate::error::ApiError;
 use crate::reply::{Choices, Context, Format, TextLogprobs};
 use crate::request::{
-    Ask, Dialect, Fields, Incoming, MAX_TOP_LOGPROBS, PromptInput, completion_prompts, grammar, refuse_calls,
+    Dialect, Fields, Incoming, MAX_TOP_LOGPROBS, ParsedRequest, PromptInput, completion_prompts, grammar, refuse_calls,
     response_format,
 };
 
@@ -31,7 +31,7 @@ pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
     rendered.await
 }
 
-fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
+fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
     // Routers add chat's `logprobs: false` to every request.
     let logprobs =
         if fields.raw("logprobs") == Some("false") { None } else { fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)? };
@@ -39,7 +39,7 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
     refuse_calls(fields, "tools", "tool_choice", " by /v1/completions")?;
     let grammar = grammar(service, response_format(fields)?, None)?;
     let (dialect, default_max_tokens) = (Dialect::COMPLETIONS, Some(DEFAULT_MAX_TOKENS));
-    Ok(Ask {
+    Ok(ParsedRequest {
         dialect,
         param: "prompt",
         prompts,

@@ -7,13 +7,14 @@ use paceline_engine::Updates;
 use paceline_text::TextOutput;
 
 use crate::Service;
+use crate::arrival::Arrival;
 use crate::error::ApiError;
-use crate::http::Arrival;
+use crate::preparation::blocking;
 use crate::reply::{self, Context, ReplyId, Writer};
-use crate::request::{Ask, Fields, Generation, Incoming, Lanes, blocking, compile};
+use crate::request::{Fields, Generation, Incoming, ParsedRequest};
 
 /// Reads the part of a request that is its route's own.
-type Read<Settings> = fn(&Fields, &Service, &Arrival) -> Result<(Ask, Settings), ApiError>;
+type Read<Settings> = fn(&Fields, &Service, &Arrival) -> Result<(ParsedRequest, Settings), ApiError>;
 
 /// Headers go out only once the queue has accepted the request, so a stream can still get a 4xx.
 pub async fn generate<W: Writer>(mut incoming: Incoming, read: Read<W::Settings>) -> Result<Response, ApiError> {
@@ -21,22 +22,22 @@ pub async fn generate<W: Writer>(mut incoming: Incoming, read: Read<W::Settings>
     let rejection = Rejection(Some(Arc::clone(&service)));
     let checked = incoming.with_fields(move |fields, service, arrival| {
         let model = service.model.name_for(fields.string("model")?.as_deref())?;
-        let (mut ask, settings) = read(fields, service, arrival)?;
-        let grammar = ask.grammar.take();
+        let (mut parsed, settings) = read(fields, service, arrival)?;
+        let grammar = parsed.grammar.take();
         let reply_id = format!("{}{:032x}", W::ID_PREFIX, rand::random::<u128>()).into();
-        Ok((Generation::new(fields, service, model, ask, arrival, reply_id)?, grammar, settings))
+        Ok((Generation::new(fields, service, model, parsed, arrival, reply_id)?, grammar, settings))
     });
     let (mut generation, grammar, settings) = checked.await?;
     if let Some(grammar) = grammar {
-        generation.set_grammar(compile(&service, incoming.arrival.client(), grammar).await?);
+        generation.set_grammar(grammar.compile(&service, incoming.arrival.client()).await?);
     }
 
-    let lanes = Lanes::new(&service, &incoming.arrival);
+    let workers = service.preparation.workers_for(incoming.arrival.client());
     let reply_id = ReplyId(Arc::clone(&generation.request.reply_id));
     let is_stream = generation.presentation.stream;
     let choices = generation.request.choices();
     let turn = service.preparation.entrance.acquire(incoming.arrival.client()).await;
-    let context = Context::new(generation, service, lanes.clone());
+    let context = Context::new(generation, service, workers.clone());
     let accepted = blocking(move || {
         let updates = submit(&context, &incoming.arrival)?;
         rejection.withdraw();
@@ -44,8 +45,11 @@ pub async fn generate<W: Writer>(mut incoming: Incoming, read: Read<W::Settings>
         Ok::<_, ApiError>((W::new(context, settings), updates))
     });
     let (writer, updates) = accepted.await??;
-    let mut response =
-        if is_stream { reply::stream(writer, updates, lanes) } else { reply::whole(writer, updates, choices).await? };
+    let mut response = if is_stream {
+        reply::stream(writer, updates, workers)
+    } else {
+        reply::whole(writer, updates, choices).await?
+    };
     response.extensions_mut().insert(reply_id);
     Ok(response)
 }

@@ -14,14 +14,13 @@ use axum::Router;
 use axum::http::{Method, StatusCode, Uri};
 use axum::routing::{get, post};
 
-pub use self::responses::{ResponseStore, StoreLimits};
 use crate::Service;
 use crate::error::{ApiError, excerpt};
 
 pub const GENERATING: [&str; 4] = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"];
 
 type Shared = axum::extract::State<Arc<Service>>;
-type Arrived = axum::Extension<crate::http::Arrival>;
+type Arrived = axum::Extension<crate::arrival::Arrival>;
 
 pub fn router(service: Arc<Service>) -> Router {
     Router::new()

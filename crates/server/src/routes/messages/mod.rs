@@ -11,7 +11,7 @@ use self::output::MessageWriter;
 use super::generate::generate;
 use crate::Service;
 use crate::error::ApiError;
-use crate::request::{Ask, Dialect, Fields, Incoming, Limit, constraint, refuse_any};
+use crate::request::{Dialect, Fields, Incoming, Limit, ParsedRequest, constraint, refuse_any};
 
 const DIALECT: Dialect =
     Dialect { max_tokens: &["max_tokens"], stop: "stop_sequences", max_choices: 1, takes_zero_tokens: true };
@@ -29,7 +29,7 @@ pub async fn count_tokens(incoming: Incoming) -> Result<Response, ApiError> {
     counted.await.map_err(ApiError::for_anthropic)
 }
 
-fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
+fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
     if fields.raw("max_tokens").is_none() {
         return Err(ApiError::field("max_tokens", "is required"));
     }
@@ -38,5 +38,5 @@ fn read(fields: &Fields, service: &Service) -> Result<Ask, ApiError> {
         Some(_) => fields.object("output_format")?,
         None => fields.object("output_config")?.object("format")?,
     };
-    input::conversation(fields)?.ask(fields, service, DIALECT, constraint(fields, format)?)
+    input::conversation(fields)?.into_request(fields, service, DIALECT, constraint(fields, format)?)
 }

@@ -4,9 +4,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::store::{Piece, ResponseStore};
 use crate::error::{ApiError, excerpt};
 use crate::request::{Fields, required_string};
+use crate::response_store::{Piece, ResponseStore};
 
 /// References may bring in no more than a body could.
 const MAX_BYTES: usize = 16 << 20;

@@ -4,7 +4,6 @@ mod custom_input;
 mod history;
 mod input;
 mod output;
-mod store;
 mod tools;
 
 use axum::extract::{Path, State};
@@ -13,14 +12,13 @@ use axum::{Extension, Json};
 use serde_json::{Map, Value, json};
 
 use self::output::{ResponseWriter, Settings};
-pub use self::store::{ResponseStore, StoreLimits};
 use super::generate::generate;
 use super::tokenize::Rendered;
 use super::{Arrived, Shared};
 use crate::Service;
+use crate::arrival::Arrival;
 use crate::error::{ApiError, excerpt};
-use crate::http::Arrival;
-use crate::request::{Ask, Dialect, Fields, Incoming, Lanes, Limit, constraint, refuse_any};
+use crate::request::{Dialect, Fields, Incoming, Limit, ParsedRequest, constraint, refuse_any};
 
 const DIALECT: Dialect = Dialect { max_tokens: &["max_output_tokens"], max_choices: 1, ..Dialect::COMPLETIONS };
 
@@ -48,7 +46,7 @@ pub async fn retrieve(
         let parts = stored.fields.iter().map(|part| serde_json::from_str::<Map<_, _>>(&part.json).unwrap_or_default());
         Json(parts.flatten().collect::<Map<_, Value>>()).into_response()
     };
-    Lanes::new(&service, &arrival).run(bytes, parse).await
+    service.preparation.workers_for(arrival.client()).run(bytes, parse).await
 }
 
 pub async fn delete(
@@ -70,7 +68,7 @@ fn referred_bytes(fields: &Fields, service: &Service, arrival: &Arrival) -> usiz
     history::referred_bytes(fields, &service.responses, arrival.client())
 }
 
-fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(Ask, Settings), ApiError> {
+fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(ParsedRequest, Settings), ApiError> {
     refuse_any(fields, &["response_format"], " here; use `text.format`")?;
     if fields.string("truncation")?.is_some_and(|truncation| truncation != "disabled") {
         return Err(ApiError::unsupported("truncation", " other than as \"disabled\""));
@@ -91,5 +89,5 @@ fn read(fields: &Fields, service: &Service, arrival: &Arrival) -> Result<(Ask, S
     let (conversation, tool_names) = input::conversation(fields, items)?;
     let settings =
         Settings { tool_names, owner: arrival.client().to_owned(), to_store, echoed: output::echoed_fields(fields) };
-    Ok((conversation.ask(fields, service, DIALECT, answer)?, settings))
+    Ok((conversation.into_request(fields, service, DIALECT, answer)?, settings))
 }

@@ -8,11 +8,11 @@ use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use super::custom_input::CustomInput;
-use super::store::{Piece, Stored};
 use super::tools::ToolNames;
 use crate::error::ApiError;
 use crate::reply::{Block, Blocks, Change, Context, Events, Usage, Writer};
 use crate::request::Fields;
+use crate::response_store::{Piece, Stored};
 
 /// The fields that differ between the turns of a conversation. The others are stored once for all of them.
 const RESULT_FIELDS: [&str; 9] = [

@@ -1,4 +1,4 @@
-//! Where a request stands among others: its tier and its tenant.
+//! A request's tier and tenant, which decide its place in the queue.
 
 use std::sync::Arc;
 

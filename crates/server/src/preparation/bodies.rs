@@ -6,10 +6,10 @@ use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 
+use super::quota::{Permit, Quota};
 use crate::Overload;
 use crate::error::ApiError;
 use crate::http::BodyTooSlow;
-use crate::quota::{Permit, Quota};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 /// A body that is too large is still read this far, since most clients see no answer until they have sent it all.

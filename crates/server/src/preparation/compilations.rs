@@ -5,18 +5,15 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use paceline_text::{COMPILE_STACK_BYTES, Grammar};
+use paceline_text::COMPILE_STACK_BYTES;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use super::PendingGrammar;
-use super::prepare::CancelOnDrop;
-use crate::Service;
+use super::cancel::CancelOnDrop;
+use super::quota::{Permit, Quota};
 use crate::error::ApiError;
-use crate::quota::{Permit, Quota};
 
-const COMPILE_TIME: Duration = Duration::from_secs(5);
 const THREADS_PER_CLIENT: usize = 4;
 const THREADS: usize = 32;
 /// While this many of a client's compilations run on past their time, it gets no other.
@@ -41,19 +38,9 @@ impl Default for Compilations {
     }
 }
 
-pub async fn compile(service: &Arc<Service>, client: &str, grammar: PendingGrammar) -> Result<Arc<Grammar>, ApiError> {
-    let PendingGrammar { source, origin } = grammar;
-    let owned = Arc::clone(service);
-    let name = client.into();
-    let work = move || owned.text.compile_source(source, owned.model.vocab_size, name);
-    let compiled = service.preparation.compilations.run(client, COMPILE_TIME, work).await?;
-    let too_slow = || Err(format!("it is too complex to compile in {COMPILE_TIME:?}"));
-    compiled.unwrap_or_else(too_slow).map_err(|cause| origin.unusable(&cause))
-}
-
 impl Compilations {
     /// `None` if `work` takes longer than `time`.
-    async fn run<T: Send + 'static>(
+    pub async fn run<T: Send + 'static>(
         &self,
         client: &str,
         time: Duration,
