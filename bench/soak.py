@@ -4,9 +4,11 @@
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
 import resource
+import signal
 import socket
 import sys
 import tempfile
@@ -25,6 +27,12 @@ MOST_GROWTH = 1.15
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 BAD_BODIES = [b"", b'{"prompt": ', b'{"prompt": "a", "n": 0}', b"[" * 999, b'{"prompt": "' + b"a" * 2000 + b'"}']
+LARGE_BODIES = [json.dumps({"prompt": piece * 100_000}).encode() for piece in ("a", " ", "a b")]
+LONG_STOPS = [f"{number} {'x' * 200}" for number in range(256)]
+AMBIGUOUS_GRAMMAR = 'start: part+\npart: part part | /[a-z ]/'
+KEYS = 50
+# The share of the requests, good or bad, that cost far more than the others.
+HEAVY = 0.03
 HABITS = {"reads": 74, "sends bad input": 10, "leaves at once": 5, "leaves later": 5, "stops sending": 3, "stalls": 3}
 
 
@@ -43,7 +51,12 @@ def good_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
         ("/v1/responses", {"input": messages, "max_output_tokens": length}),
         ("/v1/messages", {"messages": messages}),
     ]
-    path, body = rng.choice(kinds)
+    heavy: list[tuple[str, dict[str, Any]]] = [
+        ("/v1/completions", {"prompt": text, "stop": LONG_STOPS}),
+        ("/v1/completions", {"prompt": text, "echo": True, "logprobs": 20, "n": 8}),
+        ("/v1/completions", {"prompt": text, "guided_grammar": AMBIGUOUS_GRAMMAR}),
+    ]
+    path, body = rng.choice(heavy if rng.random() < HEAVY else kinds)
     if path == "/v1/chat/completions" and rng.random() < 0.1:
         body |= {"tools": TOOLS, "tool_choice": "required"}
     return path, body | {"max_tokens": length, "stream": rng.random() < 0.5, "user": str(rng.random())}
@@ -65,10 +78,12 @@ async def client(port: int, numbers: Any, seen: Counter[str]) -> None:
         (habit,), (path, fields) = rng.choices(list(HABITS), list(HABITS.values())), good_request(rng)
         if habit in ("stalls", "leaves later"):
             path, fields = "/v1/completions", {"prompt": "a", "max_tokens": 64, "logprobs": 20, "stream": True}
-        body = rng.choice(BAD_BODIES) if habit == "sends bad input" else json.dumps(fields).encode()
+        bad_bodies = LARGE_BODIES if rng.random() < HEAVY else BAD_BODIES
+        body = rng.choice(bad_bodies) if habit == "sends bad input" else json.dumps(fields).encode()
         reader, writer = link = link or await connect(port)
         # The server's go-ahead shows that it has seen the request, so that the books can be exact.
         head = f"POST {path} HTTP/1.1\r\nHost: m\r\nContent-Length: {len(body)}\r\n"
+        head += f"X-Api-Key: {rng.randrange(KEYS)}\r\n" * rng.randrange(2)
         if habit in ("leaves at once", "stops sending"):
             writer.write(f"{head}Expect: 100-continue\r\n\r\n".encode())
             await reader.readuntil(b"\r\n\r\n")
@@ -96,7 +111,7 @@ async def connect(port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter
     link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     link.setblocking(False)
     await asyncio.get_running_loop().sock_connect(link, ("127.0.0.1", port))
-    return await asyncio.open_connection(sock=link, limit=1 << 20)
+    return await asyncio.open_connection(sock=link, limit=16 << 20)
 
 
 async def soak(server: Server, requests: int, connections: int) -> tuple[Counter[str], list[float]]:
@@ -104,6 +119,7 @@ async def soak(server: Server, requests: int, connections: int) -> tuple[Counter
 
     def next_number(number: int) -> int:
         if (number + 1) % (requests // READINGS) == 0:
+            os.kill(server.pid, signal.SIGHUP)
             memory.append(resident_megabytes(server))
             print(f"{number + 1:8,} requests {time.perf_counter() - started:5.0f} s {memory[-1]:7.1f} MB", flush=True)
         return number

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Parser;
-use paceline_core::CacheShape;
+use paceline_core::{CacheShape, LayerGroups};
 use paceline_scheduler::{Config, CostModel, Scheduler, Work};
 
 use super::capacity::Planner;
@@ -119,4 +119,25 @@ fn a_plan_gives_latency_by_utilisation_better_flags_and_replicas() {
         (capacity.fleets[0].replicas as f64, capacity.fleets[0].dollars_per_hour),
         (replicas, Some(2.0 * replicas))
     );
+}
+
+#[test]
+fn a_sliding_window_model_is_priced_by_its_window() {
+    // A step takes 10 ms, and 1 ms more for each 100 positions that attention reads.
+    let mut costs = CostModel::default();
+    for (position, tokens) in [(0, 1), (500, 1), (2000, 1), (4000, 1), (0, 128), (2000, 128)].repeat(8) {
+        let work = Work::new(position, tokens, 1);
+        costs.learn(work, Duration::from_micros(10_000 + 10 * work.context as u64));
+    }
+    let gap_ms = |groups| {
+        let config = Config { max_running: 1, step_tokens: 128, ..Config::default() };
+        let snapshot = Scheduler::new(config, CacheShape { groups, ..CacheShape::new(4096, 16) }, costs.clone()).snapshot();
+        let mut simulation = Simulation::new(snapshot, None).unwrap();
+        let Flags { load, goal } = flags("--concurrency 1 --requests 1 --input-len 4000 --output-len 5");
+        let mut experiment = Experiment::new(&mut simulation, &load, goal.goal(Targets::default(), None), 0);
+        load.mixes(None, None).unwrap().iter().for_each(|mix| experiment.run_all(mix));
+        experiment.runs[0].itl_ms.p50.unwrap()
+    };
+    assert_near(gap_ms(LayerGroups::ONE), 10.0 + 40.0);
+    assert_near(gap_ms(LayerGroups { full: 1, sliding: 3, window: 400 }), 10.0 + (40.0 + 3.0 * 4.0) / 4.0);
 }
