@@ -131,7 +131,8 @@ fn a_sliding_window_model_is_priced_by_its_window() {
     }
     let gap_ms = |groups| {
         let config = Config { max_running: 1, step_tokens: 128, ..Config::default() };
-        let snapshot = Scheduler::new(config, CacheShape { groups, ..CacheShape::new(4096, 16) }, costs.clone()).snapshot();
+        let snapshot =
+            Scheduler::new(config, CacheShape { groups, ..CacheShape::new(4096, 16) }, costs.clone()).snapshot();
         let mut simulation = Simulation::new(snapshot, None).unwrap();
         let Flags { load, goal } = flags("--concurrency 1 --requests 1 --input-len 4000 --output-len 5");
         let mut experiment = Experiment::new(&mut simulation, &load, goal.goal(Targets::default(), None), 0);

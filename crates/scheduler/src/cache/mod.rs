@@ -82,7 +82,8 @@ impl CacheManager {
 
     /// Where a sequence that is preempted with `computed` of its `len` tokens can expect to go on.
     pub fn resume_position(&self, computed: usize, len: usize) -> usize {
-        if self.prefix_caching { computed.min(len - 1) } else { 0 }
+        let reusable = if self.prefix_caching { computed.min(len - 1) } else { 0 };
+        reusable - reusable % self.shape.block_size
     }
 
     /// The blocks that it lacks for its next input.
