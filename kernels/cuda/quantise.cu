@@ -1,7 +1,11 @@
 // Inputs for the matmuls that take FP8, with one block for each row. A row, or each 128 values of it, is scaled so that
 // its largest value becomes E4M3's. The norm and the gate round to 16 bits first, so fusing them changes no result.
+//
+// The kernels that write scales do not let their successor start early. That is cuBLASLt, some of whose kernels have
+// been known to read their factors before they wait.
 
 #include "e4m3.cuh"
+#include "matrix.cuh"
 #include "rowwise.cuh"
 
 // Mirrors the record in src/cuda/inputs.rs.
@@ -9,7 +13,7 @@ struct Quantised {
     unsigned char* codes;
     // [group][row]
     float* scales;
-    // Blocks beyond these rows write zeros, for a matmul that takes whole fours of rows.
+    // Blocks beyond these rows write zeros, for a matmul that takes only multiples of 8 rows.
     int rows;
     int has_groups;
 
@@ -63,20 +67,31 @@ __device__ inline void quantise(Quantised to, int width, Values values) {
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1) quantise_inputs(Quantised to, const Element* input, int width) {
-    begin_short_kernel();
+    await_predecessor();
     quantise(to, width, [&](int at) { return load4(input + size_t(blockIdx.x) * width + at); });
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     gate_quantised(Quantised to, const Element* gate_up, int width, Activation activation) {
-    begin_short_kernel();
+    await_predecessor();
     quantise(to, width, [&](int at) { return gated(gate_up, width, at, activation); });
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1) add_norm_quantised(Quantised to, const AddNorm norm, int width) {
     norm.prefetch_weights(width);
-    begin_short_kernel();
+    await_predecessor();
     float4 values[TURNS] = {};
     if (!to.is_padding()) norm.apply(values, width);
     quantise(to, width, values, [](int) { return float4{}; });
+}
+
+// Applies the scales of rows, and the bias, after a cuBLASLt that has no such scales. Blocks along y share a row.
+extern "C" __global__ void scale_outputs(const Output out, const Weights weights, const float* input_scales,
+                                         float factor) {
+    begin_short_kernel();
+    int output = column_of_turn(blockIdx.y), column = weights.first_output + output;
+    if (output >= weights.outputs) return;
+    Element* sums = static_cast<Element*>(out.data) + size_t(blockIdx.x) * out.width + column;
+    float4 bias = out.bias ? load4(out.bias + column) : float4{};
+    store4(sums, load4(sums) * (input_scales[blockIdx.x] * factor) * load4(weights.scales + output) + bias);
 }

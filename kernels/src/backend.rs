@@ -51,7 +51,8 @@ impl Operation {
         let library = LIBRARY_ALGORITHMS.as_slice();
         match self {
             Self::Matmul => [&["stream"], library, &["tiled", PLAIN]].concat(),
-            Self::MatmulFp8 => [library, &["fp8_cores", "tiled", "stream", PLAIN]].concat(),
+            // Where `fp8_cores` exists, the library needs a second kernel for the scales.
+            Self::MatmulFp8 => [&["fp8_cores"], library, &["tiled", "stream", PLAIN]].concat(),
             Self::MatmulInt4 => vec!["tiled", PLAIN],
             Self::Attention => vec!["flash", PLAIN],
             Self::Experts => vec!["fp8_cores", "tiled", PLAIN],

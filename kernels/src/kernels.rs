@@ -26,7 +26,7 @@ pub trait Kernels: Send {
     fn use_backends(&self, _backends: Backends) {}
 
     /// A matrix of zeros. On a CPU it takes memory only where it is written. On a GPU, a matmul into its first rows
-    /// may overwrite the three that follow.
+    /// may overwrite the seven that follow.
     fn buffer(&self, dtype: DType, rows: usize, width: usize) -> Result<Tensor>;
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>>;

@@ -19,6 +19,9 @@ use crate::backend::LIBRARY_ALGORITHMS;
 /// What NVIDIA recommends for Hopper. With memory of its own, the library allocates none during a step.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
+/// With [`Scales::Deferred`], sums are divided by this, so that even those of the largest codes fit float16.
+pub const DEFERRED_DIVISOR: f32 = (1 << 18) as f32;
+
 pub type Algorithm = sys::cublasLtMatmulAlgo_t;
 type Outcome<T> = std::result::Result<T, CublasError>;
 
@@ -46,6 +49,8 @@ pub enum Scales {
     Groups,
     /// 128 by 128 weights, and 128 inputs of a row.
     Blocks,
+    /// As for `Rows`, but the caller applies them afterwards. Only Hopper's kernels take a scale for each row.
+    Deferred,
 }
 
 #[derive(Clone, Copy)]
@@ -128,14 +133,15 @@ impl CublasLt {
         stream: CUstream,
     ) -> Result<()> {
         let Descriptors { matmul, layouts: [a, b, d] } = Descriptors::new(problem, operands).map_err(failure)?;
-        let [one, zero] = [1f32, 0.0];
+        let alpha = if problem.scales == Some(Scales::Deferred) { DEFERRED_DIVISOR.recip() } else { 1.0 };
+        let beta = 0f32;
         // SAFETY: the addresses are the device's, and the descriptors and factors are read before the call returns.
         let outcome = unsafe {
             result::matmul(
                 self.handle.0,
                 matmul.0,
-                (&raw const one).cast(),
-                (&raw const zero).cast(),
+                (&raw const alpha).cast(),
+                (&raw const beta).cast(),
                 operands.weights as _,
                 a.0,
                 operands.input as _,
@@ -221,8 +227,7 @@ impl Descriptors {
             set(&matmul, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias)?;
         }
         // Fast accumulation stays off, so FP8 sums are promoted to float32 as they go.
-        if let Some(scales) = problem.scales {
-            let (of_weights, of_inputs) = scales.modes();
+        if let Some((of_weights, of_inputs)) = problem.scales.and_then(Scales::modes) {
             set(&matmul, Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_MODE, of_weights)?;
             set(&matmul, Attribute::CUBLASLT_MATMUL_DESC_B_SCALE_MODE, of_inputs)?;
             set(&matmul, Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.weight_scales)?;
@@ -244,13 +249,14 @@ impl Descriptors {
 
 impl Scales {
     /// Of the weights, and of the inputs.
-    fn modes(self) -> (ScaleMode, ScaleMode) {
+    fn modes(self) -> Option<(ScaleMode, ScaleMode)> {
         let rows = ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
         let groups = ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
         match self {
-            Self::Rows => (rows, rows),
-            Self::Groups => (groups, groups),
-            Self::Blocks => (ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F, groups),
+            Self::Rows => Some((rows, rows)),
+            Self::Groups => Some((groups, groups)),
+            Self::Blocks => Some((ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F, groups)),
+            Self::Deferred => None,
         }
     }
 }

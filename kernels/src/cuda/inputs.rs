@@ -12,8 +12,9 @@ use super::weights::{Kind, SCALE_BLOCK, Weights};
 
 /// As in `cuda/basic.cu`.
 const REORDERED_ROWS: usize = 16;
-/// With a scale for each group, cuBLASLt takes only a multiple of this many rows.
-pub const ROW_MULTIPLE: usize = 4;
+/// With a scale for each group, cuBLASLt takes only a multiple of this many rows. Its manual says 4, but NVIDIA's
+/// Transformer Engine has found that it needs 8.
+pub const ROW_MULTIPLE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputType {

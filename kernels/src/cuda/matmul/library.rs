@@ -5,12 +5,15 @@ use candle_core::{DType, Error, Result};
 use super::{FEW_ROWS, Matmul, Needs, Product};
 use crate::backend::LIBRARY_ALGORITHMS;
 use crate::cuda::candidate::{Candidate, Context};
-use crate::cuda::cublaslt::{Algorithm, CublasLt, Operands, Problem, Scales};
+use crate::cuda::cublaslt::{Algorithm, CublasLt, DEFERRED_DIVISOR, Operands, Problem, Scales};
 use crate::cuda::inputs::InputType;
-use crate::cuda::launch::{ALIGNMENT, Address};
+use crate::cuda::launch::{ALIGNMENT, Address, Argument, arguments};
 use crate::cuda::packing::STRIP;
 use crate::cuda::weights::SCALE_BLOCK;
 use crate::{Epilogue, Format, MatmulShape, row_bucket};
+
+/// Each scales 4 outputs.
+const SCALING_THREADS: usize = 128;
 
 pub struct Library {
     /// In the heuristics' list, from 0.
@@ -25,12 +28,11 @@ impl Candidate<Matmul> for Library {
     fn supports(&self, context: &Context, shape: MatmulShape, rows: usize) -> bool {
         let takes_format = match shape.format {
             None => true,
-            // Logits decide between close tokens, so their inputs keep 16 bits. Before Hopper, the library has only
-            // one scale for a whole tensor.
+            // Logits decide between close tokens, so their inputs keep 16 bits.
+            Some(Format::Fp8 { .. }) if shape.epilogue == Epilogue::Logits => false,
+            Some(Format::Fp8 { group }) if group >= shape.inputs => context.gpu.architecture >= 89,
             Some(Format::Fp8 { group }) => {
-                let takes_scales =
-                    group >= shape.inputs || (group == SCALE_BLOCK && shape.outputs.is_multiple_of(STRIP));
-                takes_scales && shape.epilogue != Epilogue::Logits && context.gpu.architecture >= 90
+                group == SCALE_BLOCK && shape.outputs.is_multiple_of(STRIP) && context.gpu.architecture >= 90
             }
             Some(Format::Int4 { .. }) => false,
         };
@@ -70,34 +72,48 @@ impl Candidate<Matmul> for Library {
         let library = &context.gpu.cublaslt;
         let none = || Error::msg(format!("cuBLASLt has no algorithm for {problem:?}"));
         let algorithm = self.algorithm(library, problem).ok_or_else(none)?;
-        context.gpu.queue("cublasLtMatmul", |stream| library.multiply(problem, operands, &algorithm, stream))
+        context.gpu.queue("cublasLtMatmul", |stream| library.multiply(problem, operands, &algorithm, stream))?;
+        if problem.scales == Some(Scales::Deferred) {
+            let grid = (input.rows, shape.outputs.div_ceil(4 * SCALING_THREADS));
+            let arguments = arguments![Argument::of(out), Argument::of(weights), input.scales, DEFERRED_DIVISOR];
+            context.kernel("quantise", "scale_outputs")?.launch(grid, SCALING_THREADS, arguments)?;
+        }
+        Ok(())
     }
 }
 
 impl Library {
     /// The first candidate is the library's favourite for these very rows. Any other was chosen for its time at the
-    /// bucket's rows, and the same rank at fewer rows would be another algorithm.
+    /// bucket's rows, and the same rank at fewer rows would be another algorithm. Each falls back on the other way.
     fn algorithm(&self, library: &CublasLt, problem: Problem) -> Option<Algorithm> {
-        let of_bucket = || library.algorithm(Problem { rows: row_bucket(problem.rows), ..problem }, self.rank);
-        let timed = (self.rank > 0).then(of_bucket).flatten().filter(|algorithm| library.suits(problem, algorithm));
-        timed.or_else(|| library.algorithm(problem, 0))
+        let for_rows = || library.algorithm(problem, 0);
+        let for_bucket = || {
+            let algorithm = library.algorithm(Problem { rows: row_bucket(problem.rows), ..problem }, self.rank);
+            algorithm.filter(|algorithm| library.suits(problem, algorithm))
+        };
+        if self.rank == 0 { for_rows().or_else(for_bucket) } else { for_bucket().or_else(for_rows) }
     }
 }
 
 /// For a matrix that has a whole result to itself.
 fn problem(context: &Context, shape: MatmulShape, rows: usize) -> Problem {
-    let dtype = context.setup.dtype;
-    Problem {
-        dtype,
+    let Context { gpu, setup, .. } = context;
+    let problem = Problem {
+        dtype: setup.dtype,
         scales: scales(shape),
         outputs: shape.outputs,
         inputs: shape.inputs,
         rows,
-        out_dtype: if shape.epilogue == Epilogue::Logits { DType::F32 } else { dtype },
+        out_dtype: if shape.epilogue == Epilogue::Logits { DType::F32 } else { setup.dtype },
         out_width: shape.outputs,
         out_alignment: ALIGNMENT as u32,
         bias: shape.bias,
+    };
+    let has_algorithm = || gpu.cublaslt.algorithm(Problem { rows: row_bucket(rows), ..problem }, 0).is_some();
+    if problem.scales == Some(Scales::Rows) && !(gpu.architecture == 90 && has_algorithm()) {
+        return Problem { scales: Some(Scales::Deferred), bias: false, ..problem };
     }
+    problem
 }
 
 /// A tensor's one scale is stored for each row, since stacked tensors differ in it.
