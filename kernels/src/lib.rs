@@ -1,5 +1,7 @@
 //! The hot operations of a decoder, once for CPUs and once for CUDA, behind one trait: [`Kernels`].
 //!
+//! This crate is the inside of the `paceline` program, not an interface of its own: any release may change it.
+//!
 //! On a CPU, a row's result does not depend on the other rows or on the number of threads: every
 //! sum runs in an order that the row alone decides.
 #![allow(unsafe_code)]
@@ -12,6 +14,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub mod e4m3;
+mod gpu;
 mod kernels;
 mod layer;
 mod matrix;
@@ -26,12 +29,13 @@ pub use backend::{
 pub use batch::{Batch, Token};
 pub use choice::{Choice, Chosen};
 pub use cpu::Isa;
+pub use gpu::{Gpu, GpuMemory};
 pub use kernels::Kernels;
 pub use layer::{
     Activation, AddNorm, Attention, CacheScales, Experts, HeadNorms, HostCache, KvCache, Mixture, Mlp, Norm,
 };
 pub use matrix::{Linear, Matrix};
-pub use processor::{Gpu, GpuMemory, Processor, open_gpu};
+pub use processor::{Processor, open_gpu};
 pub use quantiser::Quantiser;
 pub use setup::{Heads, Setup};
 pub use source::{Codes, Format, MatrixSource, QuantisedSource, Source};

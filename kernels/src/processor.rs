@@ -1,11 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
-use paceline_core::GpuSensors;
+use candle_core::Result;
 
 use crate::cpu::CpuKernels;
-use crate::{Isa, Kernels, Setup};
+use crate::{Gpu, Isa, Kernels, Setup};
 
 /// Where kernels run.
 #[derive(Clone)]
@@ -16,35 +15,6 @@ pub enum Processor {
         threads: usize,
     },
     Gpu(Arc<dyn Gpu>),
-}
-
-pub trait Gpu: Send + Sync {
-    fn ordinal(&self) -> usize;
-
-    fn name(&self) -> &str;
-
-    /// What decides which candidates work and how fast: the model, its size, the driver and cuBLASLt.
-    fn identity(&self) -> &str;
-
-    /// Makes the host sleep while it waits for the GPU, where it would spin.
-    fn sleep_in_waits(&self) -> Result<()>;
-
-    fn memory(&self) -> Result<GpuMemory>;
-
-    /// `None` where NVIDIA's management library is missing.
-    fn sensors(&self) -> Option<GpuSensors>;
-
-    fn kernels(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Kernels>>;
-
-    /// Queues the driver's own copy between two tensors of one form.
-    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()>;
-}
-
-/// In bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct GpuMemory {
-    pub free: u64,
-    pub total: u64,
 }
 
 /// `None` if the machine has no GPU at all, or this build cannot use one.

@@ -7,7 +7,7 @@ use candle_core::{Error, Result};
 
 use super::device::CudaGpu;
 use super::launch::Kernel;
-use super::matmul::SplitSums;
+use super::split_k::SplitSums;
 use crate::{Backends, Setup, Shape};
 
 pub trait HotOperation: Sized + 'static {
@@ -48,7 +48,7 @@ impl Context {
     }
 
     pub fn kernel(&self, module: &'static str, name: &str) -> Result<Kernel<'_>> {
-        self.gpu.kernel(module, self.setup.dtype, name)
+        Kernel::load(&self.gpu, module, self.setup.dtype, name)
     }
 
     pub fn candidates<O: HotOperation>(&self, shape: O::Shape, rows: usize) -> Vec<&'static str> {

@@ -12,8 +12,7 @@ use candle_core::cuda_backend::cudarc::cublaslt::sys::{
 use candle_core::cuda_backend::cudarc::driver::sys::CUstream;
 use candle_core::{DType, Device, Error, Result, Tensor};
 
-use super::device::uninitialised;
-use super::launch::{ALIGNMENT, Address, address};
+use super::address::{ALIGNMENT, Address, address, uninitialised};
 use crate::backend::LIBRARY_ALGORITHMS;
 
 /// What NVIDIA recommends for Hopper. With memory of its own, the library allocates none during a step.

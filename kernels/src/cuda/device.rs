@@ -9,9 +9,9 @@ use candle_core::cuda_backend::{CudaDevice, WrapErr};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::GpuSensors;
 
+use super::address::{Address, address};
 use super::cublaslt::CublasLt;
-use super::launch::{Address, Kernel, address};
-use super::modules::Modules;
+use super::modules::{Function, Modules};
 use super::profile::Profile;
 use super::{CudaKernels, driver_version};
 use crate::{Gpu, GpuMemory, Kernels, Setup};
@@ -96,10 +96,8 @@ impl CudaGpu {
         unsafe { driver::result::memcpy_dtod_async(to, source, bytes, self.bound_stream()?) }.w()
     }
 
-    /// `module` is a line of `cuda/modules`.
-    pub fn kernel(&self, module: &'static str, dtype: DType, name: &str) -> Result<Kernel<'_>> {
-        let function = self.modules.lock().unwrap_or_else(PoisonError::into_inner).function(module, dtype, name)?;
-        Ok(Kernel::new(self, function))
+    pub fn function(&self, module: &'static str, dtype: DType, name: &str) -> Result<Arc<Function>> {
+        self.modules.lock().unwrap_or_else(PoisonError::into_inner).function(module, dtype, name)
     }
 
     /// Every kernel and library call is queued through this.
@@ -127,12 +125,6 @@ impl CudaGpu {
         let Some(profile) = &self.profile else { return Ok(()) };
         action(&mut profile.lock().unwrap_or_else(PoisonError::into_inner))
     }
-}
-
-/// For memory that is written before it is read, which the simulator can then check.
-pub fn uninitialised(device: &Device, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    // SAFETY: any bits are a valid number, and the host never maps this memory.
-    unsafe { Tensor::empty(shape, dtype, device) }
 }
 
 impl Gpu for CudaGpu {

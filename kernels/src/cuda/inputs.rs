@@ -3,12 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::Result;
 
+use super::address::Address;
 use super::candidate::Context;
 use super::device::CudaGpu;
-use super::launch::{Address, Argument, arguments};
+use super::launch::{Argument, arguments};
 use super::memory::{Buffer, room_for};
-use super::rowwise::threads_in_turns;
-use super::weights::{Kind, SCALE_BLOCK, Weights};
+use super::row_threads::threads_in_turns;
+use super::scales::SCALE_BLOCK;
+use super::weights::{Kind, Weights};
 
 /// As in `cuda/basic.cu`.
 const REORDERED_ROWS: usize = 16;

@@ -1,57 +1,16 @@
-//! From tensors and numbers to a kernel launch.
+//! A kernel launch and its arguments.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use candle_core::cuda_backend::cudarc::driver::sys::{self, CUfunction_attribute};
-use candle_core::cuda_backend::cudarc::driver::{CudaFunction, CudaSlice, DevicePtr, result};
-use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::{DType, Result, Storage, Tensor, bail};
+use candle_core::cuda_backend::WrapErr;
+use candle_core::cuda_backend::cudarc::driver::{result, sys};
+use candle_core::{DType, Result};
 
+use super::address::Address;
 use super::device::CudaGpu;
-use crate::kernels::expect_form;
-
-/// Of device memory; 0 for none.
-pub type Address = u64;
-
-/// The widest load of a kernel.
-pub const ALIGNMENT: Address = 16;
-
-/// Where a tensor of the given form starts.
-pub fn address(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<Address> {
-    expect_form(tensor, dtype, shape)?;
-    let (start, _) = extent(tensor)?;
-    if !start.is_multiple_of(ALIGNMENT) {
-        bail!("{tensor:?} does not start at a multiple of {ALIGNMENT} bytes");
-    }
-    Ok(start)
-}
-
-/// Whether a matrix's allocation goes on for `rows` from its first.
-pub fn has_room_for_rows(matrix: &Tensor, rows: usize) -> Result<bool> {
-    let (_, values) = extent(matrix)?;
-    Ok(values >= rows * matrix.dim(1)?)
-}
-
-/// Where a tensor starts, and how many values its allocation has from there on.
-fn extent(tensor: &Tensor) -> Result<(Address, usize)> {
-    fn after<T>(values: &CudaSlice<T>, offset: usize) -> (Address, usize) {
-        (values.device_ptr(values.stream()).0 + (offset * size_of::<T>()) as Address, values.len() - offset)
-    }
-    let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cuda(storage) = &*storage else { bail!("a CUDA kernel cannot use {tensor:?}") };
-    Ok(match &storage.slice {
-        CudaStorageSlice::BF16(values) => after(values, layout.start_offset()),
-        CudaStorageSlice::F16(values) => after(values, layout.start_offset()),
-        CudaStorageSlice::F32(values) => after(values, layout.start_offset()),
-        CudaStorageSlice::U8(values) => after(values, layout.start_offset()),
-        CudaStorageSlice::U32(values) => after(values, layout.start_offset()),
-        _ => bail!("there are no kernels for {:?}", tensor.dtype()),
-    })
-}
+use super::modules::Function;
 
 /// A kernel's parameter. The driver reads as many of its leading bytes as the kernel declares.
 #[derive(Clone, Copy)]
@@ -85,53 +44,21 @@ impl From<f32> for Argument {
     }
 }
 
-pub struct Function {
-    name: String,
-    function: CudaFunction,
-    awaits_predecessors: bool,
-    /// The most dynamic shared memory that the driver has been told of.
-    shared_bytes: AtomicUsize,
-    /// By threads and shared bytes.
-    resident_blocks: Mutex<HashMap<(usize, usize), usize>>,
-}
-
-impl Function {
-    pub fn new(name: &str, function: CudaFunction, awaits_predecessors: bool) -> Self {
-        let name = name.into();
-        Self { name, function, awaits_predecessors, shared_bytes: 0.into(), resident_blocks: Mutex::default() }
-    }
-
-    fn allow_shared_memory(&self, bytes: usize) -> Result<()> {
-        if bytes > self.shared_bytes.load(Ordering::Relaxed) {
-            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            self.function.set_attribute(limit, bytes as i32).w()?;
-            self.shared_bytes.store(bytes, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-}
-
 pub struct Kernel<'a> {
     gpu: &'a CudaGpu,
     function: Arc<Function>,
 }
 
 impl<'a> Kernel<'a> {
-    pub fn new(gpu: &'a CudaGpu, function: Arc<Function>) -> Self {
-        Self { gpu, function }
+    /// `module` is a line of `cuda/modules`.
+    pub fn load(gpu: &'a CudaGpu, module: &'static str, dtype: DType, name: &str) -> Result<Self> {
+        Ok(Self { gpu, function: gpu.function(module, dtype, name)? })
     }
 
     /// How many such blocks a multiprocessor holds at once.
     pub fn resident_blocks(&self, threads: usize, shared_bytes: usize) -> Result<usize> {
-        let mut known = self.function.resident_blocks.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(&blocks) = known.get(&(threads, shared_bytes)) {
-            return Ok(blocks);
-        }
         self.gpu.bound_stream()?;
-        self.function.allow_shared_memory(shared_bytes)?;
-        let function = &self.function.function;
-        let blocks = function.occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None).w()?;
-        Ok(*known.entry((threads, shared_bytes)).or_insert(blocks as usize))
+        self.function.resident_blocks(threads, shared_bytes)
     }
 
     /// `threads` is rounded up to whole warps. The arguments must match the kernel's parameters; since

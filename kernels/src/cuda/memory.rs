@@ -7,8 +7,8 @@ use candle_core::cuda_backend::WrapErr;
 use candle_core::cuda_backend::cudarc::driver::result;
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::device::{CudaGpu, uninitialised};
-use super::launch::{Address, address};
+use super::address::{Address, address, uninitialised};
+use super::device::CudaGpu;
 
 /// A clone shares the memory.
 #[derive(Clone)]

@@ -1,5 +1,6 @@
 //! The kernels on an NVIDIA GPU. candle owns the device and the tensors; the kernels' source is in `cuda/`.
 
+mod address;
 mod attention;
 mod candidate;
 mod cublaslt;
@@ -8,6 +9,7 @@ mod driver_version;
 mod experts;
 mod inputs;
 mod launch;
+mod loading;
 mod matmul;
 mod memory;
 mod modules;
@@ -15,10 +17,12 @@ mod offload;
 mod packing;
 mod plan;
 mod profile;
+mod row_threads;
 mod rowwise;
 mod sample;
 mod scales;
 mod sensors;
+mod split_k;
 mod staging;
 mod weights;
 
@@ -33,19 +37,20 @@ use candle_core::cuda_backend::cudarc::driver::sys::{CUgraphInstantiate_flags, C
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
+use self::address::{Address, address, uninitialised};
 use self::attention::{Attender, Tensors};
 use self::candidate::Context;
+use self::device::CudaGpu;
 pub use self::device::open;
-use self::device::{CudaGpu, uninitialised};
 use self::experts::Mixer;
 use self::inputs::ROW_MULTIPLE;
-use self::launch::{Address, Argument, address, arguments};
+use self::launch::{Argument, arguments};
 use self::matmul::{Matmul, Projection};
 use self::memory::Scratch;
 use self::offload::Offload;
 use self::plan::{Form, Planner};
 use self::profile::Profile;
-use self::rowwise::row_threads;
+use self::row_threads::row_threads;
 use self::sample::Sampler;
 use self::staging::Staging;
 use self::weights::{Kind, Stored};
@@ -153,7 +158,7 @@ impl Kernels for CudaKernels {
     }
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
-        weights::load(&self.context, sources, &self.input_room)
+        loading::load(&self.context, sources, &self.input_room)
     }
 
     fn mixture(&self, experts: Experts) -> Result<Mixture> {

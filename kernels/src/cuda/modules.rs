@@ -2,16 +2,16 @@
 //! harms no other.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::cuda_backend::WrapErr;
-use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaModule};
+use candle_core::cuda_backend::cudarc::driver::sys::CUfunction_attribute;
+use candle_core::cuda_backend::cudarc::driver::{CudaContext, CudaFunction, CudaModule};
 use candle_core::cuda_backend::cudarc::nvrtc::Ptx;
 use candle_core::{DType, Error, Result, bail};
 
-use super::launch::Function;
-
-/// The first whose kernels wait for their predecessors themselves, as `cuda/dependent.cuh` describes.
+/// The first architecture whose kernels wait for their predecessors themselves, as `cuda/dependent.cuh` describes.
 const DEPENDENT_ARCHITECTURE: u32 = 90;
 
 struct Module {
@@ -74,5 +74,45 @@ impl Modules {
             awaits_predecessors: newest.architecture >= DEPENDENT_ARCHITECTURE,
             functions: HashMap::new(),
         })
+    }
+}
+
+/// A kernel that the driver has loaded.
+pub struct Function {
+    pub name: String,
+    pub function: CudaFunction,
+    /// Whether it runs `griddepcontrol.wait`, without which it must not be a dependent launch.
+    pub awaits_predecessors: bool,
+    /// The most dynamic shared memory that the driver has been told of.
+    shared_bytes: AtomicUsize,
+    /// By threads and shared bytes.
+    resident_blocks: Mutex<HashMap<(usize, usize), usize>>,
+}
+
+impl Function {
+    fn new(name: &str, function: CudaFunction, awaits_predecessors: bool) -> Self {
+        let name = name.into();
+        Self { name, function, awaits_predecessors, shared_bytes: 0.into(), resident_blocks: Mutex::default() }
+    }
+
+    pub fn allow_shared_memory(&self, bytes: usize) -> Result<()> {
+        if bytes > self.shared_bytes.load(Ordering::Relaxed) {
+            let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            self.function.set_attribute(limit, bytes as i32).w()?;
+            self.shared_bytes.store(bytes, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Asks the occupancy API once for each size of block.
+    pub fn resident_blocks(&self, threads: usize, shared_bytes: usize) -> Result<usize> {
+        let mut known = self.resident_blocks.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&blocks) = known.get(&(threads, shared_bytes)) {
+            return Ok(blocks);
+        }
+        self.allow_shared_memory(shared_bytes)?;
+        let blocks =
+            self.function.occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None).w()?;
+        Ok(*known.entry((threads, shared_bytes)).or_insert(blocks as usize))
     }
 }

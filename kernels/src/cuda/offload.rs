@@ -11,8 +11,9 @@ use candle_core::cuda_backend::cudarc::driver::{result, sys};
 use candle_core::{DType, Error, Result, bail};
 use paceline_core::BlockCopy;
 
+use super::address::{Address, address};
 use super::device::CudaGpu;
-use super::launch::{Address, address};
+use super::launch::Kernel;
 use super::memory::Buffer;
 use crate::KvCache;
 
@@ -85,7 +86,7 @@ impl Offload {
 
     /// Between the pool and the buffer.
     fn move_blocks(&self, caches: &[Address], copies: &[BlockCopy], restores: bool) -> Result<()> {
-        let mover = self.gpu.kernel("basic", self.dtype, "move_blocks")?;
+        let mover = Kernel::load(&self.gpu, "basic", self.dtype, "move_blocks")?;
         let block_len = self.block_bytes / 16;
         caches.chunks(AT_ONCE).enumerate().try_for_each(|(index, caches)| {
             let record = Move {

@@ -5,18 +5,13 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, bail};
 
+use super::address::{Address, address};
 use super::candidate::Context;
 use super::inputs::Inputs;
-use super::launch::{Address, Argument, address, arguments};
+use super::launch::{Argument, arguments};
+use super::row_threads::{MAX_NORM_WIDTH, row_threads, threads_in_turns};
 use crate::{Activation, AddNorm, Norm};
 
-/// As in `cuda/rowwise.cuh`.
-const TURNS: usize = 4;
-const MAX_THREADS: usize = 1024;
-/// What a block keeps in registers.
-const MAX_NORM_WIDTH: usize = 4 * TURNS * MAX_THREADS;
-/// Up to here a row's latency counts, and above it how many rows a multiprocessor holds.
-const FEW_ROWS: usize = 64;
 const GATE_THREADS: usize = 256;
 
 /// Mirrors the record in `cuda/element.cuh`.
@@ -52,25 +47,6 @@ pub fn factors(activation: Activation) -> [f32; 2] {
         Activation::Silu => [LOG2_E, 0.0],
         Activation::GeluTanh => [GELU, GELU * 0.044_715],
     }
-}
-
-pub fn expect_aligned_rows(width: usize) -> Result<()> {
-    if !width.is_multiple_of(8) {
-        bail!("a layer is {width} wide; on a GPU, widths must be multiples of 8");
-    }
-    Ok(())
-}
-
-/// For a kernel whose threads move 4 values of a row at a time.
-pub fn row_threads(width: usize) -> Result<usize> {
-    expect_aligned_rows(width)?;
-    Ok((width / 4).min(MAX_THREADS))
-}
-
-/// For a kernel that keeps a row in registers.
-pub fn threads_in_turns(rows: usize, width: usize) -> Result<usize> {
-    let most = row_threads(width)?;
-    Ok(if rows <= FEW_ROWS { most } else { most.min(width.div_ceil(4 * TURNS)) })
 }
 
 /// The norm's own room for its result.

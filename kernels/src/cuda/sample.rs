@@ -8,9 +8,9 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor};
 use paceline_core::{Sampled, Sampling, Scores, TokenId};
 
+use super::address::{Address, address, uninitialised};
 use super::candidate::{Candidate, Context, HotOperation};
-use super::device::uninitialised;
-use super::launch::{Address, Argument, address, arguments};
+use super::launch::{Argument, arguments};
 use super::staging::Staging;
 use crate::choice::{exponent_scale, penalised, uniform};
 use crate::kernels::pieces;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::weights::SCALE_BLOCK;
 use crate::Codes;
 
+/// The inputs, and the outputs, that share a scale in a block of FP8 weights as cuBLASLt takes them.
+pub const SCALE_BLOCK: usize = 128;
 /// The tiled kernel divides by scales. One that is this far below its row's largest counts as 0.
 const NEGLIGIBLE: f32 = 1e-18;
 /// cuBLASLt pads the scales of each 128 outputs to a multiple of this many.

@@ -6,8 +6,8 @@ use candle_core::cuda_backend::WrapErr;
 use candle_core::cuda_backend::cudarc::driver::{CudaEvent, result};
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::device::{CudaGpu, uninitialised};
-use super::launch::{Address, address};
+use super::address::{Address, address, uninitialised};
+use super::device::CudaGpu;
 
 pub struct Staging {
     /// They take turns, since the copy for one step may still be queued when the next is written.

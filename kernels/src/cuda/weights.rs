@@ -1,29 +1,12 @@
-//! Matrices on the device, and how they get there.
+//! Matrices on the device.
 
-use std::ops::Range;
-use std::sync::{Mutex, OnceLock, PoisonError};
-use std::thread;
+use std::sync::OnceLock;
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Result, bail};
 
-use super::candidate::Context;
-use super::device::CudaGpu;
-use super::inputs;
-use super::launch::Address;
-use super::memory::{Buffer, Scratch};
-use super::packing::{Packing, STRIP, UNIT};
-use super::rowwise::expect_aligned_rows;
-use super::scales::{Scales, replace_negligible};
-use crate::kernels::pieces;
-use crate::matrix::Opaque;
-use crate::{Codes, Format, Matrix, MatrixSource, QuantisedSource, Source};
-
-/// The inputs, and the outputs, that share a scale in a block of FP8 weights as cuBLASLt takes them.
-pub const SCALE_BLOCK: usize = 128;
-/// The 16-bit values that loading holds on the host at a time, and the codes that each of its threads does.
-const LOAD_VALUES: usize = 4 << 20;
-const PACKED_VALUES: usize = 512 << 10;
+use super::address::Address;
+use super::memory::Buffer;
+use crate::Format;
 
 /// Mirrors the record in `cuda/matrix.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -35,8 +18,8 @@ pub struct Weights {
     pub order: Address,
     pub outputs: u32,
     pub first_output: u32,
-    strip_bytes: u32,
-    record_bytes: u32,
+    pub strip_bytes: u32,
+    pub record_bytes: u32,
     pub group_units: u32,
     pub inputs: u32,
 }
@@ -80,151 +63,8 @@ pub struct Stored {
     pub block_scales: OnceLock<Buffer>,
     /// For inputs that are reordered or quantised first.
     pub input_room: Buffer,
-    bytes: usize,
-    data: Buffer,
-    _order: Option<Buffer>,
-}
-
-pub fn load(context: &Context, sources: &[Source], input_room: &Scratch) -> Result<Vec<Matrix>> {
-    let Context { gpu, setup, .. } = context;
-    let input_bytes = |&source: &Source| match source {
-        Source::Floats(_) => 0,
-        Source::Quantised(source) => {
-            let kind = Kind::of(Some(source.format()));
-            inputs::room(gpu, kind, source.input_order().is_some(), setup.max_rows, source.shape().1)
-        }
-    };
-    let input_room = input_room.at_least(gpu, sources.iter().map(input_bytes).max().unwrap_or(0))?;
-    let all =
-        sources.iter().map(|&source| allocate(gpu, setup.dtype, source, &input_room)).collect::<Result<Vec<_>>>()?;
-    let mut loaders = Vec::new();
-    for (stored, &source) in all.iter().zip(sources) {
-        match source {
-            Source::Floats(source) => fill_floats(gpu, setup.dtype, &stored.data, source)?,
-            Source::Quantised(source) => loaders.push(CodeLoader::new(stored, source)),
-        }
-    }
-    let work = loaders.iter().flat_map(|loader| loader.pieces().map(move |rows| (loader, rows))).collect();
-    on_all_threads(work, |(loader, rows)| loader.fill(gpu, setup.dtype, rows))?;
-    let matrix = |stored: Stored| {
-        let Weights { outputs, inputs, .. } = stored.weights;
-        Matrix { outputs: outputs as usize, inputs: inputs as usize, bytes: stored.bytes, stored: Opaque::new(stored) }
-    };
-    Ok(all.into_iter().map(matrix).collect())
-}
-
-fn allocate(gpu: &CudaGpu, dtype: DType, source: Source, input_room: &Buffer) -> Result<Stored> {
-    let (outputs, inputs) = source.shape();
-    let mut weights = Weights { outputs: outputs as u32, inputs: inputs as u32, group_units: 1, ..Weights::default() };
-    let (format, order) = match source {
-        Source::Floats(_) => (None, None),
-        Source::Quantised(source) => (Some(source.format()), source.input_order()),
-    };
-    if let Some(format) = format {
-        format.check(inputs)?;
-        weights.group_units = (format.group().min(inputs) / UNIT) as u32;
-    }
-    expect_aligned_rows(inputs)?;
-    let padded = outputs.next_multiple_of(STRIP);
-    let bytes = match format {
-        None => outputs * inputs * dtype.size_in_bytes(),
-        Some(Format::Fp8 { group }) => padded * (inputs + 4 * inputs.div_ceil(group)),
-        Some(Format::Int4 { group, zero_points }) => {
-            let packing = Packing { group, zero_points, inputs, dtype };
-            weights.strip_bytes = packing.strip_bytes() as u32;
-            weights.record_bytes = packing.record_bytes() as u32;
-            padded / STRIP * packing.strip_bytes()
-        }
-    };
-    let kind = Kind::of(format);
-    let data = Buffer::new(gpu, bytes)?;
-    let order = order.map(|order| Buffer::holding(gpu, &with_places(order, inputs)?)).transpose()?;
-    weights.data = data.start;
-    weights.scales = if kind == Kind::Fp8 { data.start + (padded * inputs) as Address } else { 0 };
-    weights.order = order.as_ref().map_or(0, |order| order.start);
-    let input_room = input_room.clone();
-    Ok(Stored { format, kind, weights, block_scales: OnceLock::new(), input_room, bytes, data, _order: order })
-}
-
-/// An order of inputs, followed by its inverse.
-fn with_places(order: &[u32], inputs: usize) -> Result<Vec<u32>> {
-    let mut places: Vec<u32> = (0..order.len() as u32).collect();
-    places.sort_by_key(|&column| order[column as usize]);
-    if !places.iter().map(|&column| order[column as usize]).eq(0..inputs as u32) {
-        bail!("a matrix has an order of inputs that does not fit its {inputs} columns");
-    }
-    Ok([order, &places].concat())
-}
-
-fn fill_floats(gpu: &CudaGpu, dtype: DType, data: &Buffer, source: &dyn MatrixSource) -> Result<()> {
-    let (outputs, inputs) = source.shape();
-    pieces(outputs, LOAD_VALUES.div_ceil(inputs)).try_for_each(|rows| {
-        let part = source.read(rows.clone())?.to_device(&gpu.device)?.to_dtype(dtype)?;
-        let offset = rows.start * inputs * dtype.size_in_bytes();
-        gpu.copy_to(data.start + offset as Address, &part, &[rows.len(), inputs])
-    })
-}
-
-/// Loads a quantised matrix in pieces, which any threads may take.
-struct CodeLoader<'a> {
-    stored: &'a Stored,
-    source: &'a dyn QuantisedSource,
-    fp8_scales: Mutex<Scales>,
-}
-
-impl<'a> CodeLoader<'a> {
-    fn new(stored: &'a Stored, source: &'a dyn QuantisedSource) -> Self {
-        let (outputs, inputs) = source.shape();
-        let scales = Scales::new(outputs, outputs.next_multiple_of(STRIP), inputs.div_ceil(source.format().group()));
-        Self { stored, source, fp8_scales: Mutex::new(scales) }
-    }
-
-    fn pieces(&self) -> impl Iterator<Item = Range<usize>> {
-        let (outputs, inputs) = self.source.shape();
-        pieces(outputs, PACKED_VALUES.div_ceil(inputs).next_multiple_of(STRIP))
-    }
-
-    fn fill(&self, gpu: &CudaGpu, dtype: DType, rows: Range<usize>) -> Result<()> {
-        let codes = self.source.read(rows.clone())?;
-        match self.source.format() {
-            Format::Fp8 { group } => self.fill_fp8(gpu, group, rows, codes),
-            Format::Int4 { group, zero_points } => {
-                let packing = Packing { group, zero_points, inputs: self.source.shape().1, dtype };
-                self.stored.data.write(gpu, rows.start / STRIP * packing.strip_bytes(), &packing.pack(codes))
-            }
-        }
-    }
-
-    fn fill_fp8(&self, gpu: &CudaGpu, group: usize, rows: Range<usize>, mut codes: Codes) -> Result<()> {
-        let Stored { weights, data, block_scales, .. } = self.stored;
-        let inputs = weights.inputs as usize;
-        replace_negligible(&mut codes, inputs, group);
-        codes.codes.resize(rows.len().next_multiple_of(STRIP) * inputs, 0);
-        data.write(gpu, rows.start * inputs, &codes.codes)?;
-        let mut scales = self.fp8_scales.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(all) = scales.add(rows, &codes.scales) else { return Ok(()) };
-        if let Some(blocks) = (group == SCALE_BLOCK).then(|| scales.of_blocks(&all)).flatten() {
-            let buffer = Buffer::holding(gpu, &blocks)?;
-            block_scales.get_or_init(|| buffer);
-        }
-        data.write(gpu, (weights.scales - weights.data) as usize, &all)
-    }
-}
-
-/// The first failure ends the work.
-fn on_all_threads<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len());
-    let items = Mutex::new(items.into_iter());
-    let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let take_turns = || {
-        let outcome = std::iter::from_fn(next).try_for_each(&work);
-        std::iter::from_fn(next).for_each(drop);
-        outcome
-    };
-    thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(take_turns)).collect();
-        workers
-            .into_iter()
-            .try_for_each(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    })
+    pub bytes: usize,
+    pub data: Buffer,
+    /// Keeps the memory behind `weights.order` alive.
+    pub _order: Option<Buffer>,
 }

@@ -1,5 +1,6 @@
 //! The simulated GPU and its driver, as safe Rust.
 
+mod blas;
 mod capture;
 mod config;
 mod gemm;
@@ -21,7 +22,6 @@ pub use config::Config;
 pub use gemm::{Gemm, GemmOptions};
 pub use matrix::{Matrix, ScaleMode, Scales};
 pub use planted::Defect;
-pub use stream::LEGACY_STREAM;
 
 use crate::exec::Interpreter;
 use crate::memory::{GlobalMemory, Pages};
@@ -29,6 +29,9 @@ use crate::{Error, Result};
 
 /// Names a stream, event, module, function or graph. None is ever reused, so a stale one is always caught.
 pub type Handle = usize;
+
+/// The default stream, which takes turns with every stream that was not created as non-blocking.
+pub const LEGACY_STREAM: Handle = 1;
 
 pub(crate) struct Table<T> {
     kind: &'static str,

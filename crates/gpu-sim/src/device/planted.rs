@@ -1,7 +1,7 @@
 //! Defects that a test plants in kernels and library calls, by name.
 
 use crate::Result;
-use crate::exec::ByteSet;
+use crate::machine::ByteSet;
 use crate::memory::GlobalMemory;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,12 +6,10 @@ use std::time::Instant;
 
 use super::capture::Capture;
 use super::work::{Neighbours, Position, Work, starts_with_dependent};
-use super::{Device, Handle, Table};
-use crate::exec::Running;
+use super::{Device, Handle, LEGACY_STREAM, Table};
+use crate::machine::Running;
 use crate::{Result, Status};
 
-/// The default stream, which takes turns with every stream that was not created as non-blocking.
-pub const LEGACY_STREAM: Handle = 1;
 const PER_THREAD_STREAM: Handle = 2;
 
 #[derive(Default)]

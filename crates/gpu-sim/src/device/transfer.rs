@@ -4,21 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::work::Work;
 use super::{Device, Handle};
-use crate::memory::Pages;
+use crate::memory::{Pages, pinned};
 use crate::{Result, Status};
 
 /// Allocations take up a whole number of these.
 const GRANULE: usize = 512;
-
-/// The bytes of a pinned buffer at a host address.
-pub fn pinned(buffers: &mut [Pages], address: usize, len: usize) -> Result<&mut [u8]> {
-    let buffer = buffers.iter_mut().find(|buffer| buffer.addresses().contains(&address));
-    let bytes = buffer.and_then(|buffer| {
-        let offset = address - buffer.addresses().start;
-        buffer.get_mut(offset..offset + len)
-    });
-    bytes.ok_or_else(|| error!(IllegalAddress, "out-of-bounds copy: {len} bytes at {address:#x} are not all pinned"))
-}
 
 impl Device {
     pub fn free_bytes(&self) -> usize {

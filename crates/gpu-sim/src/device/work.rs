@@ -6,7 +6,9 @@ use std::time::Instant;
 
 use super::planted::spoil;
 use super::{Defect, Device, Gemm, Handle};
-use crate::exec::{Footprint, Launch, Running, Tracker, Waited};
+use crate::exec::Launch;
+use crate::machine::{Footprint, Running, Tracker, Waited};
+use crate::memory::pinned;
 use crate::{Counters, Error, Result};
 
 pub type Graph = Arc<Vec<Work>>;
@@ -92,11 +94,10 @@ impl Device {
             Work::Fill { to, len, value } => self.global.fill(to, len, value)?,
             Work::Staged { to, ref bytes } => self.global.write(to, bytes.len())?.copy_from_slice(bytes),
             Work::FromPinned { to, from, len } => {
-                self.global.write(to, len)?.copy_from_slice(super::transfer::pinned(&mut self.pinned, from, len)?);
+                self.global.write(to, len)?.copy_from_slice(pinned(&mut self.pinned, from, len)?);
             }
             Work::ToPinned { to, from, len } => {
-                super::transfer::pinned(&mut self.pinned, to, len)?
-                    .copy_from_slice(&self.global.snapshot(from, len)?.bytes);
+                pinned(&mut self.pinned, to, len)?.copy_from_slice(&self.global.snapshot(from, len)?.bytes);
             }
             Work::Copy { to, from, len } => self.global.restore(to, &self.global.snapshot(from, len)?)?,
             Work::Free(address) => self.global.free(address),

@@ -1,22 +1,12 @@
 //! Runs a kernel: one block after another, and in a block one warp at a time, from barrier to barrier.
 
-mod counters;
-mod footprint;
-mod machine;
-mod overlap;
-mod shared;
 mod warp;
 
-pub use counters::Counters;
-pub use footprint::{ByteSet, Footprint};
-use machine::WarpMemory;
-pub use machine::{AsyncCopy, Lanes, Machine, Mask, Op, Row, lanes, lanewise, op};
-pub use overlap::{Access, Running, Tracker, Waited};
-use shared::SharedMemory;
 use warp::{Flow, Waiting};
 
 use crate::Result;
 use crate::isa::{Kernel, Preset};
+use crate::machine::{Counters, Machine, Mask, SharedMemory, Tracker, Waited, WarpMemory, lanes};
 use crate::memory::GlobalMemory;
 
 #[derive(Clone, Copy, Debug)]

@@ -1,9 +1,9 @@
 //! Control flow within a warp. Lanes that disagree at a branch split into groups. The group that is furthest
 //! behind runs first, and groups merge when they meet, so the warp reconverges without knowing the flow graph.
 
-use super::{Machine, Mask, lanes};
 use crate::Result;
 use crate::isa::{Action, Instruction};
+use crate::machine::{Machine, Mask, lanes};
 
 /// More jumps than this between two barriers count as an endless loop.
 const MAX_JUMPS: u32 = 1 << 24;

@@ -2,7 +2,7 @@
 
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
-use crate::exec::{Access, Lanes, Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Access, Lanes, Machine, Mask, Op, Row, lanes, op};
 use crate::memory::{LOCAL_WINDOW, SHARED_WINDOW};
 use crate::number::{Float, Rounding, little_endian};
 use crate::ptx::{Operand, Space};

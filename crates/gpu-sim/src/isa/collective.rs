@@ -2,7 +2,7 @@
 
 use super::{Action, Decoder};
 use crate::Result;
-use crate::exec::{Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Machine, Mask, Op, Row, lanes, op};
 
 /// What a lane gets from one that takes no part: undefined on a GPU, and here a NaN in every format.
 const UNDEFINED: u64 = 0x7fff_7fff;

@@ -1,19 +1,14 @@
 //! `cvt`.
 
 use super::decoder::{Decoder, Int, Type};
-use super::float::Format;
+use super::float::{Format, to_bf16};
 use crate::Result;
-use crate::exec::Op;
+use crate::machine::Op;
 use crate::number::Float::{BF16, F16, F32, F64};
 use crate::number::{Float, Rounding, sum_for_rounding};
 
 fn clamp(value: i128, to: Int) -> u64 {
     value.clamp(-i128::from(to.sign), i128::from(to.mask - to.sign)) as u64
-}
-
-pub fn to_bf16(raw: u64) -> u64 {
-    let raw = raw as u32;
-    (if f32::from_bits(raw).is_nan() { 0x7fff } else { raw.wrapping_add(0x7fff + (raw >> 16 & 1)) >> 16 }).into()
 }
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {

@@ -3,7 +3,7 @@
 use super::access::{Address, skip_hints};
 use super::{Decoder, Preset, dependency};
 use crate::Result;
-use crate::exec::{Access, AsyncCopy, Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Access, AsyncCopy, Machine, Mask, Op, Row, lanes, op};
 use crate::ptx::{Operand, Space};
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {

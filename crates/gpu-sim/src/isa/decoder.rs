@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Action, Instruction, Preset};
-use crate::exec::{Op, Row, lanewise};
+use crate::machine::{Op, Row, lanewise};
 use crate::number::{Float, Rounding};
 use crate::ptx::{Operand, Space, Statement};
 use crate::{Error, Result};

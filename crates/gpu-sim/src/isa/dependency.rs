@@ -3,7 +3,7 @@
 use super::Decoder;
 use super::access::{Address, skip_hints};
 use crate::Result;
-use crate::exec::{Op, lanes, op};
+use crate::machine::{Op, lanes, op};
 use crate::ptx::Space;
 
 pub fn control(d: &mut Decoder) -> Result<Op> {

@@ -1,10 +1,15 @@
 //! Floating-point arithmetic. The `.approx` forms are computed to full precision.
 
-use super::convert::to_bf16;
 use super::decoder::{Decoder, Type};
 use crate::Result;
-use crate::exec::Op;
+use crate::machine::Op;
 use crate::number::{Float, Rounding, sum_for_rounding};
+
+/// Rounds the bits of an `f32` to the nearest `bf16`.
+pub fn to_bf16(raw: u64) -> u64 {
+    let raw = raw as u32;
+    (if f32::from_bits(raw).is_nan() { 0x7fff } else { raw.wrapping_add(0x7fff + (raw >> 16 & 1)) >> 16 }).into()
+}
 
 /// How an instruction reads its operands and rounds its result.
 #[derive(Clone, Copy)]

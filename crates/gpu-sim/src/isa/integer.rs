@@ -2,7 +2,7 @@
 
 use super::Decoder;
 use crate::Result;
-use crate::exec::Op;
+use crate::machine::Op;
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {
     let int = d.int_type()?;

@@ -3,7 +3,7 @@
 use super::Preset;
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
-use crate::exec::{Op, lanewise, op};
+use crate::machine::{Op, lanewise, op};
 use crate::number::{Float, Rounding};
 use crate::ptx::Operand;
 

@@ -17,7 +17,7 @@ use std::ops::Range;
 use decoder::{Decoder, Symbols};
 
 use crate::Result;
-use crate::exec::{Op, Row, op};
+use crate::machine::{Op, Row, op};
 use crate::ptx::{Module, Operand, Space, Variable};
 
 pub enum Action {

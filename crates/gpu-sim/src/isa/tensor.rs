@@ -3,7 +3,7 @@
 use super::access::Address;
 use super::{Action, Decoder, Preset};
 use crate::Result;
-use crate::exec::{Machine, Mask, Op, Row, op};
+use crate::machine::{Machine, Mask, Op, Row, op};
 use crate::number::{Float, little_endian};
 use crate::ptx::Space;
 

@@ -3,11 +3,13 @@
 mod lexer;
 mod parser;
 mod registers;
+mod statement;
 
 use std::collections::HashMap;
 
 use lexer::Lexer;
-pub use parser::{Entry, Operand, Statement};
+pub use parser::Entry;
+pub use statement::{Operand, Statement};
 
 use crate::Result;
 

@@ -7,8 +7,8 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor, bail};
 
+use super::address::{Address, address};
 use super::candidate::{Candidate, Context, HotOperation};
-use super::launch::{Address, address};
 use super::memory::Buffer;
 use super::plan::{Form, Planner, TASK_QUERIES, alike_groups};
 use super::rowwise::NormRecord;

@@ -5,13 +5,15 @@ mod candidates;
 use bytemuck::{Pod, Zeroable};
 use candle_core::{Result, Tensor, bail};
 
+use super::address::{Address, address};
 use super::candidate::{Candidate, Context, HotOperation};
 use super::inputs::{self, Inputs};
-use super::launch::{Address, address, arguments};
+use super::launch::arguments;
 use super::matmul::tiled::{Tiled, can_apply_gate};
 use super::matmul::{Output, block_tokens};
 use super::memory::{Buffer, Scratch, room_for};
-use super::rowwise::{self, row_threads};
+use super::row_threads::row_threads;
+use super::rowwise;
 use super::weights::{Kind, Stored, Weights};
 use crate::{Activation, Experts, ExpertsShape, Linear, Shape};
 

@@ -4,12 +4,13 @@ use candle_core::{DType, Error, Result};
 
 use super::{FEW_ROWS, Matmul, Needs, Product};
 use crate::backend::LIBRARY_ALGORITHMS;
+use crate::cuda::address::{ALIGNMENT, Address};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::cublaslt::{Algorithm, CublasLt, DEFERRED_DIVISOR, Operands, Problem, Scales};
 use crate::cuda::inputs::InputType;
-use crate::cuda::launch::{ALIGNMENT, Address, Argument, arguments};
+use crate::cuda::launch::{Argument, arguments};
 use crate::cuda::packing::STRIP;
-use crate::cuda::weights::SCALE_BLOCK;
+use crate::cuda::scales::SCALE_BLOCK;
 use crate::{Epilogue, Format, MatmulShape, row_bucket};
 
 /// Each scales 4 outputs.

@@ -4,9 +4,9 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::{Matmul, Needs, Output, Product};
+use crate::cuda::address::{address, has_room_for_rows};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::inputs::{InputType, Inputs, ROW_MULTIPLE};
-use crate::cuda::launch::{address, has_room_for_rows};
 use crate::cuda::rowwise;
 use crate::cuda::weights::Stored;
 use crate::{Activation, Epilogue, Linear, MatmulShape, Matrix};

@@ -10,11 +10,10 @@ mod tiling;
 use bytemuck::{Pod, Zeroable};
 
 pub use self::linear::Projection;
-pub use self::tiled::SplitSums;
 pub use self::tiling::block_tokens;
+use super::address::Address;
 use super::candidate::{Candidate, HotOperation};
 use super::inputs::{InputType, Inputs};
-use super::launch::Address;
 use super::rowwise::factors;
 use super::weights::{Stored, Weights};
 use crate::{Activation, MatmulShape, Shape};

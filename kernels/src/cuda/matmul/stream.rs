@@ -6,7 +6,8 @@ use super::{FEW_ROWS, Matmul, Needs, Product};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::inputs::InputType;
 use crate::cuda::launch::{Argument, arguments};
-use crate::cuda::weights::{Kind, SCALE_BLOCK};
+use crate::cuda::scales::SCALE_BLOCK;
+use crate::cuda::weights::Kind;
 use crate::{Format, MatmulShape};
 
 const MAX_WARPS: usize = 8;

@@ -3,19 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 use candle_core::Result;
 
-use super::tiling::{PARTIAL_BYTES, Problem, VARIANTS, Widths, block_tokens};
+use super::tiling::{Problem, VARIANTS, Widths, block_tokens};
 use super::{FEW_ROWS, Matmul, Needs, Output, Product};
+use crate::cuda::address::Address;
 use crate::cuda::candidate::{Candidate, Context};
-use crate::cuda::device::CudaGpu;
 use crate::cuda::inputs::{InputType, Inputs};
-use crate::cuda::launch::Address;
-use crate::cuda::memory::Buffer;
 use crate::cuda::packing::STRIP;
 use crate::cuda::weights::{Kind, Weights};
 use crate::{Epilogue, Format, MatmulShape};
-
-/// The sums of the smallest warp.
-const WARP_SUMS_BYTES: usize = 2048;
 
 /// Mirrors the record in `cuda/tiled.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -34,19 +29,6 @@ struct Job {
     members_per_input: u32,
     warp_units: u32,
     padding: u32,
-}
-
-/// Where blocks that share outputs leave their sums, and count themselves.
-pub struct SplitSums {
-    partials: Buffer,
-    arrivals: Buffer,
-}
-
-impl SplitSums {
-    pub fn new(gpu: &CudaGpu) -> Result<Self> {
-        let bytes = gpu.multiprocessors * PARTIAL_BYTES;
-        Ok(Self { partials: Buffer::new(gpu, bytes)?, arrivals: Buffer::counters(gpu, bytes / WARP_SUMS_BYTES)? })
-    }
 }
 
 /// How the rows of a result are shared among blocks. For one matrix, the addresses are 0.

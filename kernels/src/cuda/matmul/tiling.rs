@@ -4,13 +4,12 @@
 //! deep blocks read least, while narrow or shallow ones keep more multiprocessors busy.
 
 use crate::cuda::packing::{STRIP, UNIT};
+use crate::cuda::split_k::PARTIAL_BYTES;
 
 /// The tokens of a warp in each kernel, with the most warps that it takes.
 pub const VARIANTS: [(usize, usize); 4] = [(8, 16), (16, 16), (32, 8), (64, 8)];
 /// The least that a supported GPU gives a block.
 const MAX_SHARED_BYTES: usize = 99 << 10;
-/// For each multiprocessor: the sums of the largest block.
-pub const PARTIAL_BYTES: usize = 128 << 10;
 const STAGES: usize = 4;
 const WARP_OUTPUTS: usize = 2 * STRIP;
 const MAX_SPLITS: usize = 16;

@@ -1,6 +1,6 @@
 //! What cuBLASLt's descriptors say, and which combinations the cuBLAS manual allows.
 
-use crate::device::gemm::check_types;
+use crate::device::blas::check_types;
 use crate::{Config, Float, Result, ScaleMode, Scales};
 
 /// FP8 kernels need all pointers and contiguous sizes to be multiples of this many bytes.

@@ -1,6 +1,15 @@
 //! What an instruction can reach: one warp's registers, and memory.
 
-use super::{Access, Counters, SharedMemory, Tracker};
+mod counters;
+mod footprint;
+mod overlap;
+mod shared;
+
+pub use counters::Counters;
+pub use footprint::{ByteSet, Footprint};
+pub use overlap::{Access, Running, Tracker, Waited};
+pub use shared::SharedMemory;
+
 use crate::Result;
 use crate::memory::GlobalMemory;
 
