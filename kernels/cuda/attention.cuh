@@ -1,13 +1,13 @@
-// What the candidates for attention share: their job, and the layout of the cache.
+// What the candidates for attention share: their parameters, and the layout of the cache.
 #pragma once
 
 #include "e4m3.cuh"
-#include "plan.cuh"
+#include "metadata.cuh"
 
 // Finite, so that a query that sees none of its keys gets weights of 0, not NaN.
 constexpr float LOWEST_SCORE = -1e30f;
 
-// Mirrors the record in src/cuda/attention.rs.
+// Mirrors the struct in src/cuda/attention/mod.rs.
 struct Attention {
     Element* out;
     Element* qkv;

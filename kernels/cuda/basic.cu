@@ -4,7 +4,7 @@
 #include "e4m3.cuh"
 #include "matrix.cuh"
 #include "offload.cuh"
-#include "plan.cuh"
+#include "metadata.cuh"
 #include "rowwise.cuh"
 
 extern "C" __global__ void embed(float* out, const Weights table, const Row* rows, const int* chosen, float scale) {
@@ -66,10 +66,10 @@ extern "C" __global__ void gather_rows(uint4* out, const uint4* input, const int
 
 constexpr int REORDERED_ROWS = 16;
 
-// Puts inputs into the order of a matrix's columns. Block x has 16 rows, or one member of the experts, each of which
-// has its own order.
+// Puts inputs into the order of a matrix's columns. Block x has 16 rows, or with experts one assignment, since
+// each expert has its own order.
 extern "C" __global__ void reorder_inputs(Element* out, const Element* input, const int* order, const Weights* experts,
-                                          const int* choices, int rows, int width, int members_per_input) {
+                                          const int* choices, int rows, int width, int assignments_per_input) {
     begin_short_kernel();
     int column = blockIdx.y * blockDim.x + threadIdx.x, count = experts ? 1 : REORDERED_ROWS;
     if (column >= width) return;
@@ -77,7 +77,7 @@ extern "C" __global__ void reorder_inputs(Element* out, const Element* input, co
     int source = order ? order[column] : column, first = blockIdx.x * count;
 #pragma unroll 4
     for (int row = first; row < min(first + count, rows); row++) {
-        out[size_t(row) * width + column] = input[size_t(row / members_per_input) * width + source];
+        out[size_t(row) * width + column] = input[size_t(row / assignments_per_input) * width + source];
     }
 }
 
@@ -87,8 +87,8 @@ extern "C" __global__ void sum_experts(Element* out, const Element* results, con
     for (int at = threadIdx.x * 4; at < width; at += blockDim.x * 4) {
         float4 sum = {};
 #pragma unroll 4
-        for (int member = blockIdx.x * chosen; member < (blockIdx.x + 1) * chosen; member++) {
-            sum = sum + load4(results + size_t(member) * width + at) * shares[member];
+        for (int assignment = blockIdx.x * chosen; assignment < (blockIdx.x + 1) * chosen; assignment++) {
+            sum = sum + load4(results + size_t(assignment) * width + at) * shares[assignment];
         }
         store4(out + size_t(blockIdx.x) * width + at, sum);
     }

@@ -6,13 +6,13 @@
 #include "choice.cuh"
 
 // The tokens that may still be drawn: those whose weight is at least `floor`.
-struct Kept {
+struct KeptTokens {
     const float* weights;
     int vocab;
     float own_heaviest;
     float floor, count, mass;
 
-    __device__ Kept from(float weight) const {
+    __device__ KeptTokens from(float weight) const {
         float2 own = {};
         // Once the floor is high, few threads have anything to read.
         if (own_heaviest >= weight) {
@@ -31,7 +31,7 @@ struct Kept {
         float too_few = 0;
         while (too_high - __float_as_uint(floor) > 1 && count - too_few > 1) {
             unsigned middle = (__float_as_uint(floor) + too_high) / 2;
-            Kept rest = from(__uint_as_float(middle));
+            KeptTokens rest = from(__uint_as_float(middle));
             if (enough(rest)) {
                 *this = rest;
             } else {
@@ -49,7 +49,8 @@ struct Kept {
             int part = (end - start + warps - 1) / warps;
             float own = 0;
 #pragma unroll 8
-            for (int token = start + warp * part + threadIdx.x % 32; token < min(start + (warp + 1) * part, end); token += 32) {
+            for (int token = start + warp * part + threadIdx.x % 32; token < min(start + (warp + 1) * part, end);
+                 token += 32) {
                 if (weights[token] >= floor) own += weights[token];
             }
             own = across_lanes(own, Sum());
@@ -74,7 +75,7 @@ struct Kept {
 };
 
 __device__ inline int draw(float* weights, const float* logits, int vocab, float best, const Choice& choice) {
-    Kept kept = {weights, vocab, 0, __uint_as_float(1), 0, 0};
+    KeptTokens kept = {weights, vocab, 0, __uint_as_float(1), 0, 0};
     float2 own = {};
     FOR_OWN_TOKENS(token) {
         // The best token weighs 1, so min-p is a plain floor.
@@ -87,9 +88,10 @@ __device__ inline int draw(float* weights, const float* logits, int vocab, float
     float2 all = across_block(own, float2{}, Sum());
     kept.count = all.x;
     kept.mass = all.y;
-    if (choice.top_k > 0 && choice.top_k < kept.count) kept.cut([&](const Kept& rest) { return rest.count >= choice.top_k; });
+    if (choice.top_k > 0 && choice.top_k < kept.count)
+        kept.cut([&](const KeptTokens& rest) { return rest.count >= choice.top_k; });
     float needed = choice.top_p * kept.mass;
-    if (choice.top_p < 1) kept.cut([&](const Kept& rest) { return rest.count > 0 && rest.mass >= needed; });
+    if (choice.top_p < 1) kept.cut([&](const KeptTokens& rest) { return rest.count > 0 && rest.mass >= needed; });
     return kept.pick(choice.uniform * kept.mass);
 }
 
@@ -111,7 +113,8 @@ __device__ inline void score(int* out, const float* logits, int vocab, int token
     }
 }
 
-// Row r is choice `first + r`, whose token goes to that word of `results`; -1 if there is none. Blocks have 2 warps or more.
+// Row r is choice `first + r`, whose token goes to that word of `results`; -1 if there is none. Blocks have 2 warps or
+// more.
 extern "C" __global__ void __launch_bounds__(1024, 1)
     choose_bisect(int* results, float* scratch, const float* all_logits, const int* words, int first, int vocab) {
     const Choice choice = reinterpret_cast<const Choice*>(words)[first + blockIdx.x];
@@ -138,5 +141,6 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
         if (token >= 0 && choice.scale > 0) token = draw(work, adjusted ? work : logits, vocab, best.logit, choice);
     }
     if (threadIdx.x == 0) results[first + blockIdx.x] = token;
-    if (token >= 0 && choice.scores >= 0) score(results + choice.scores, logits, vocab, token, choice.top, own, raw_best);
+    if (token >= 0 && choice.scores >= 0)
+        score(results + choice.scores, logits, vocab, token, choice.top, own, raw_best);
 }

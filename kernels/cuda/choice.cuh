@@ -1,10 +1,11 @@
-// What the candidates for sampling share. Each has one block for a row of logits, whose threads take turns at its tokens.
+// What the candidates for sampling share. Each has one block for a row of logits, whose threads take turns at its
+// tokens.
 #pragma once
 
 #include "element.cuh"
 #include "reduce.cuh"
 
-// These two mirror the records in src/cuda/sample.rs. Offsets count words, and -1 stands for none.
+// These two mirror the structs in src/cuda/sample.rs. Offsets count words, and -1 stands for none.
 struct Choice {
     int given;
     int top;

@@ -13,7 +13,9 @@ __device__ inline float2 widen(unsigned pair) { return __half22float2(reinterpre
 #else
 using Element = __nv_bfloat16;
 
-__device__ inline float2 widen(unsigned pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)}; }
+__device__ inline float2 widen(unsigned pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+}
 #endif
 
 template <typename T>
@@ -117,10 +119,11 @@ struct Norm {
 //   sums: (row g, columns 2t, 2t + 1), and the same of row g + 8.
 template <typename T = Element>
 __device__ inline void multiply_add(float4& sums, uint4 a, unsigned b_first, unsigned b_second) {
-#define MMA(type)                                                                                                   \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                                     \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                  \
-                 : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                           \
+#define MMA(type)                                                                  \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+                 ".f32 "                                                           \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)          \
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_first), "r"(b_second))
     if constexpr (IS_HALF<T>) {
         MMA("f16");

@@ -4,28 +4,29 @@
 #include "flash.cuh"
 
 template <typename Cached, int HEAD>
-__device__ inline void run_task(const Attention& job) {
+__device__ inline void run_task(const Attention& params) {
     extern __shared__ __align__(128) float shared[];
-    const Task task = job.tasks[blockIdx.x / job.heads.kv];
-    int kv_head = blockIdx.x % job.heads.kv;
+    const Task task = params.tasks[blockIdx.x / params.heads.kv];
+    int kv_head = blockIdx.x % params.heads.kv;
     if (task.queries == 0) {
         // The kernel must not end before its predecessor, even if all of it is padding.
         if (blockIdx.x == 0) await_predecessor();
         return;
     }
-    Stages<Cached, HEAD> stages = {job, task, kv_head, {shared_address(shared)}};
+    Stages<Cached, HEAD> stages = {params, task, kv_head, {shared_address(shared)}};
     stages.fill();
     task.queries <= 16 ? attend<true>(stages, shared) : attend<false>(stages, shared);
-    merge_parts<HEAD>(job, task, kv_head);
+    merge_parts<HEAD>(params, task, kv_head);
 }
 
-#define FLASH(suffix, Cached, HEAD)                                                                                 \
-    extern "C" __global__ void rotary_flash_##suffix(const Attention job) {                                         \
-        begin_short_kernel();                                                                                       \
-        rotate_rows<Cached, HEAD>(job);                                                                             \
-    }                                                                                                               \
-    extern "C" __global__ void __launch_bounds__(FLASH_WARPS * 32, 2) attention_flash_##suffix(const Attention job) { \
-        run_task<Cached, HEAD>(job);                                                                                \
+#define FLASH(suffix, Cached, HEAD)                                            \
+    extern "C" __global__ void rotary_flash_##suffix(const Attention params) { \
+        begin_short_kernel();                                                  \
+        rotate_rows<Cached, HEAD>(params);                                     \
+    }                                                                          \
+    extern "C" __global__ void __launch_bounds__(FLASH_WARPS * 32, 2)          \
+        attention_flash_##suffix(const Attention params) {                     \
+        run_task<Cached, HEAD>(params);                                        \
     }
 
 FLASH(64, Element, 64)

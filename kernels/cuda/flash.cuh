@@ -1,10 +1,10 @@
 // Paged attention over a ragged batch, on tensor cores, with an online softmax.
 //
-// A block of four warps runs one task for one KV head. Its queries are tokens by the query heads that share the KV head,
-// so keys and values are read once for all of them. They come KEYS at a time through two or three stages of shared
-// memory. In a wide task, for a prompt, each warp has 16 of the queries and all keys. In a narrow one, for decoding,
-// each has all queries, at most 16, and 16 of the keys. A head is padded with zeros to HEAD.
-// An FP8 cache stays FP8 in shared memory, and is widened in registers.
+// A block of four warps runs one task for one KV head. Its queries are tokens by the query heads that share the KV
+// head, so keys and values are read once for all of them. They come KEYS at a time through two or three stages of
+// shared memory. In a wide task, for a prompt, each warp has 16 of the queries and all keys. In a narrow one, for
+// decoding, each has all queries, at most 16, and 16 of the keys. A head is padded with zeros to HEAD. An FP8 cache
+// stays FP8 in shared memory, and is widened in registers.
 #pragma once
 
 #include "dependent.cuh"
@@ -33,13 +33,14 @@ struct Softmax {
     }
 };
 
-// The stages of keys and values, and after them the queries. src/cuda/attention.rs gives shared memory for these.
+// The stages of keys and values, and after them the queries. src/cuda/attention/candidates.rs gives shared memory for
+// these.
 template <typename Cached, int HEAD>
 struct Stages {
     static constexpr int KEYS = HEAD <= 128 ? 64 : 32, OWN_KEYS = KEYS / FLASH_WARPS;
     using Lines = Tile<HEAD * sizeof(Cached)>;
     using Queries = Tile<HEAD * sizeof(Element)>;
-    const Attention& job;
+    const Attention& params;
     const Task& task;
     int kv_head;
     Lines first;
@@ -47,12 +48,12 @@ struct Stages {
     int stage = 0, base = task.start, lines = find_lines();
 
     __device__ Lines keys(int index) const { return first.after(index * 2 * KEYS); }
-    __device__ Queries queries() const { return {keys(job.stages).address}; }
-    __device__ int after(int index) const { return index + 1 == job.stages ? 0 : index + 1; }
+    __device__ Queries queries() const { return {keys(params.stages).address}; }
+    __device__ int after(int index) const { return index + 1 == params.stages ? 0 : index + 1; }
 
     __device__ int find_lines() const {
         int key = base + threadIdx.x / 32 * OWN_KEYS + lane();
-        return lane() < OWN_KEYS && key < task.end ? job.key_line(task, kv_head, key) : -1;
+        return lane() < OWN_KEYS && key < task.end ? params.key_line(task, kv_head, key) : -1;
     }
 
     __device__ void fetch() {
@@ -62,11 +63,11 @@ struct Stages {
             for (int turn = 0; turn < OWN_KEYS * Lines::CHUNKS / 32; turn++) {
                 int key = (turn * 32 + lane()) / Lines::CHUNKS, chunk = lane() % Lines::CHUNKS;
                 int line = __shfl_sync(ALL_LANES, lines, key), row = threadIdx.x / 32 * OWN_KEYS + key;
-                bool wanted = line >= 0 && chunk * PER_CHUNK < job.heads.size;
-                const Cached* from = static_cast<const Cached*>(job.cache);
-                from += wanted ? size_t(line) * job.heads.size + chunk * PER_CHUNK : 0;
+                bool wanted = line >= 0 && chunk * PER_CHUNK < params.heads.size;
+                const Cached* from = static_cast<const Cached*>(params.cache);
+                from += wanted ? size_t(line) * params.heads.size + chunk * PER_CHUNK : 0;
                 keys(stage).fill(row, chunk, from, wanted);
-                keys(stage).after(KEYS).fill(row, chunk, from + job.heads.block_size * job.heads.size, wanted);
+                keys(stage).after(KEYS).fill(row, chunk, from + params.heads.block_size * params.heads.size, wanted);
             }
             base += KEYS;
             lines = find_lines();
@@ -75,53 +76,54 @@ struct Stages {
         stage = after(stage);
     }
 
-    __device__ void await_next() const { job.stages == 3 ? await_stages<1>() : await_stages<0>(); }
+    __device__ void await_next() const { params.stages == 3 ? await_stages<1>() : await_stages<0>(); }
 
     // For queries that `rotate_rows` has prepared. The rest of their 16 rows, or of all 64, become zeros.
     __device__ void fetch_queries() const {
 #pragma unroll 1
         for (int at = threadIdx.x; at < (task.queries <= 16 ? 16 : TASK_QUERIES) * Queries::CHUNKS; at += blockDim.x) {
             int row = at / Queries::CHUNKS, chunk = at % Queries::CHUNKS;
-            bool wanted = row < task.queries && chunk * 8 < job.heads.size;
-            size_t offset = wanted ? job.query_offset(task, kv_head, row, job.heads.qkv_width()) + chunk * 8 : 0;
-            queries().fill(row, chunk, job.qkv + offset, wanted);
+            bool wanted = row < task.queries && chunk * 8 < params.heads.size;
+            size_t offset = wanted ? params.query_offset(task, kv_head, row, params.heads.qkv_width()) + chunk * 8 : 0;
+            queries().fill(row, chunk, params.qkv + offset, wanted);
         }
     }
 
     // For a narrow task of one row. The part that sees the row's own key and value also writes them to the cache.
     __device__ void rotate_own_row() const {
-        const Heads heads = job.heads;
+        const Heads heads = params.heads;
         int count = task.queries + (task.end > task.first_position ? 2 : 0);
 #pragma unroll 1
         for (int start = 0; start < count; start += 32 * FLASH_WARPS / (HEAD / 8)) {
             int index = start + threadIdx.x / (HEAD / 8), head = kv_head * task.queries + index;
             if (index >= task.queries) head = heads.query + (index - task.queries) * heads.kv + kv_head;
-            rotate_head<Cached, HEAD>(job, task.first_row, index < count ? head : -1, [&](int dimension, uint2 bits) {
-                write_shared(queries().chunk(index, dimension / 8) + dimension % 8 * 2, bits);
-            });
+            rotate_head<Cached, HEAD>(params, task.first_row, index < count ? head : -1,
+                                      [&](int dimension, uint2 bits) {
+                                          write_shared(queries().chunk(index, dimension / 8) + dimension % 8 * 2, bits);
+                                      });
         }
     }
 
     // Afterwards the queries and the first stage are there, and all other stages but one are on their way.
     __device__ void fill() {
-        if (job.rows_are_independent) {
+        if (params.rows_are_independent) {
             // Earlier keys were written by earlier passes, so they need no wait.
 #pragma unroll 1
-            while (stage + 1 < job.stages && min(base + KEYS, task.end) <= task.first_position) fetch();
+            while (stage + 1 < params.stages && min(base + KEYS, task.end) <= task.first_position) fetch();
             for (int at = threadIdx.x; at < 16 * Queries::CHUNKS; at += blockDim.x) {
                 write_shared(queries().address + 16 * at, uint4{});
             }
             __syncthreads();
         }
         begin_long_kernel();
-        if (job.rows_are_independent) {
+        if (params.rows_are_independent) {
             rotate_own_row();
             __syncthreads();
         } else {
             fetch_queries();
         }
 #pragma unroll 1
-        while (stage + 1 < job.stages) fetch();
+        while (stage + 1 < params.stages) fetch();
         await_next();
     }
 };
@@ -131,7 +133,8 @@ template <typename Cached, typename Keys>
 __device__ inline uint4 read_keys(Keys keys, int part) {
     if constexpr (sizeof(Cached) == 2) return keys.matrices(lane() / 16 * 8 + lane() % 8, 2 * part + lane() / 8 % 2);
     uint2 codes = keys.two_matrices(lane() % 16, part);
-    return {widen_low<__half>(codes.x), widen_high<__half>(codes.x), widen_low<__half>(codes.y), widen_high<__half>(codes.y)};
+    return {widen_low<__half>(codes.x), widen_high<__half>(codes.x), widen_low<__half>(codes.y),
+            widen_high<__half>(codes.y)};
 }
 
 // The same of 16 values, as the B operands for dimensions 0 to 7 and 8 to 15.
@@ -145,7 +148,7 @@ __device__ inline uint4 read_values(Values values, int part) {
 
 // A warp's 16 queries. A lane's share of each result belongs to an upper and a lower one.
 template <typename Cached, int HEAD>
-struct Attending {
+struct Accumulator {
     using T = Operand<Cached>;
     Softmax upper, lower;
     float4 sums[HEAD / 8] = {};
@@ -198,14 +201,16 @@ struct Attending {
         });
     }
 
-    __device__ void store_results(const Attention& job, const Task& task, int kv_head, int first_query) const {
+    __device__ void store_results(const Attention& params, const Task& task, int kv_head, int first_query) const {
         for_queries([&](int query, float2 softmax, auto sum) {
             if (first_query + query >= task.queries) return;
-            unsigned* pairs = reinterpret_cast<unsigned*>(job.result(task, kv_head, first_query + query)) + lane() % 4;
-            float share = __fdividef(job.value_scale, softmax.y);
+            unsigned* pairs =
+                reinterpret_cast<unsigned*>(params.result(task, kv_head, first_query + query)) + lane() % 4;
+            float share = __fdividef(params.value_scale, softmax.y);
 #pragma unroll
             for (int chunk = 0; chunk < HEAD / 8; chunk++) {
-                if (chunk * 8 < job.heads.size) pairs[4 * chunk] = narrow(sum(chunk).x * share, sum(chunk).y * share);
+                if (chunk * 8 < params.heads.size)
+                    pairs[4 * chunk] = narrow(sum(chunk).x * share, sum(chunk).y * share);
             }
         });
     }
@@ -216,7 +221,7 @@ __device__ inline void attend(Stages<Cached, HEAD>& stages, float* shared) {
     constexpr int KEYS = Stages<Cached, HEAD>::KEYS, WARP_KEYS = NARROW ? 16 : KEYS;
     // The largest heads need the registers for their sums.
     constexpr bool KEEPS_QUERIES = HEAD <= 128;
-    const Attention& job = stages.job;
+    const Attention& params = stages.params;
     const Task& task = stages.task;
     int warp = threadIdx.x / 32, first_query = NARROW ? 0 : 16 * warp, first_key = NARROW ? 16 * warp : 0;
     bool has_work = first_query < task.queries && first_key < KEYS;
@@ -228,10 +233,11 @@ __device__ inline void attend(Stages<Cached, HEAD>& stages, float* shared) {
 #pragma unroll
         for (int part = 0; part < HEAD / 16; part++) kept_queries[part] = read_queries(part);
     }
-    int upper_position = job.position(task, first_query + lane() / 4);
-    int lower_position = job.position(task, first_query + lane() / 4 + 8);
-    int first_position = job.position(task, first_query), last_unseen = job.position(task, task.queries - 1) - job.window;
-    Attending<Cached, HEAD> attending;
+    int upper_position = params.position(task, first_query + lane() / 4);
+    int lower_position = params.position(task, first_query + lane() / 4 + 8);
+    int first_position = params.position(task, first_query),
+        last_unseen = params.position(task, task.queries - 1) - params.window;
+    Accumulator<Cached, HEAD> accumulator;
 
 #pragma unroll 1
     for (int base = task.start, stage = 0; base < task.end; base += KEYS, stage = stages.after(stage)) {
@@ -250,10 +256,13 @@ __device__ inline void attend(Stages<Cached, HEAD>& stages, float* shared) {
                     multiply_add<Operand<Cached>>(scores[2 * group + 1], query, key.z, key.w);
                 }
             }
-            // A part is a multiple of KEYS long or ends after its last query, so this also hides what lies past the end.
+            // A part is a multiple of KEYS long or ends after its last query, so this also hides what lies past the
+            // end.
             if (start + WARP_KEYS > first_position + 1 || start <= last_unseen) {
                 // A later key is a huge distance back.
-                auto is_hidden = [&](int key, int position) { return unsigned(position - key) >= unsigned(job.window); };
+                auto is_hidden = [&](int key, int position) {
+                    return unsigned(position - key) >= unsigned(params.window);
+                };
 #pragma unroll
                 for (int group = 0; group < WARP_KEYS / 8; group++) {
                     int key = start + 8 * group + lane() % 4 * 2;
@@ -263,20 +272,20 @@ __device__ inline void attend(Stages<Cached, HEAD>& stages, float* shared) {
                     if (is_hidden(key + 1, lower_position)) scores[group].w = -INFINITY;
                 }
             }
-            attending.add(scores, keys.after(KEYS), job.score_scale);
+            accumulator.add(scores, keys.after(KEYS), params.score_scale);
         }
         stages.await_next();
     }
 
-    float* partials = task.parts > 1 ? partials_of<HEAD>(job, task, stages.kv_head, task.part) : nullptr;
+    float* partials = task.parts > 1 ? partials_of<HEAD>(params, task, stages.kv_head, task.part) : nullptr;
     if constexpr (NARROW) {
         constexpr int STRIDE = 16 * PARTIAL_WIDTH<HEAD>;
-        if (has_work) attending.store_partials(shared + warp * STRIDE, task.queries);
+        if (has_work) accumulator.store_partials(shared + warp * STRIDE, task.queries);
         __syncthreads();
-        merge<HEAD, KEYS / 16>(job, task, stages.kv_head, shared, STRIDE, KEYS / 16, partials);
+        merge<HEAD, KEYS / 16>(params, task, stages.kv_head, shared, STRIDE, KEYS / 16, partials);
     } else if (partials) {
-        attending.store_partials(partials + first_query * PARTIAL_WIDTH<HEAD>, task.queries - first_query);
+        accumulator.store_partials(partials + first_query * PARTIAL_WIDTH<HEAD>, task.queries - first_query);
     } else {
-        attending.store_results(job, task, stages.kv_head, first_query);
+        accumulator.store_results(params, task, stages.kv_head, first_query);
     }
 }

@@ -8,7 +8,8 @@ struct Fp8Cores : Fp8 {
 
     __device__ void read(unsigned slot) {
 #pragma unroll
-        for (int tile = 0; tile < 2; tile++) tiles[tile] = Tile<UNIT>{slot}.after(16 * tile).matrices(lane() % 16, lane() / 16);
+        for (int tile = 0; tile < 2; tile++)
+            tiles[tile] = Tile<UNIT>{slot}.after(16 * tile).matrices(lane() % 16, lane() / 16);
     }
 
     static __device__ uint4 read_tokens(Tile<UNIT> tokens) {
@@ -21,11 +22,12 @@ struct Fp8Cores : Fp8 {
 #pragma unroll
         for (int tile = 0; tile < 2; tile++) {
             float4 product;
-            asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
-                         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
-                         : "=f"(product.x), "=f"(product.y), "=f"(product.z), "=f"(product.w)
-                         : "r"(tiles[tile].x), "r"(tiles[tile].y), "r"(tiles[tile].z), "r"(tiles[tile].w),
-                           "r"(tokens.x), "r"(tokens.y), "f"(0.0f));
+            asm volatile(
+                "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+                : "=f"(product.x), "=f"(product.y), "=f"(product.z), "=f"(product.w)
+                : "r"(tiles[tile].x), "r"(tiles[tile].y), "r"(tiles[tile].z), "r"(tiles[tile].w), "r"(tokens.x),
+                  "r"(tokens.y), "f"(0.0f));
             sums[tile] = sums[tile] + product;
         }
     }

@@ -1,4 +1,4 @@
-// What every matmul takes. The records mirror those in src/cuda/weights.rs and src/cuda/matmul/mod.rs.
+// What every matmul takes. The structs mirror those in src/cuda/weights.rs and src/cuda/matmul/mod.rs.
 //
 // 16-bit and FP8 weights are [outputs][inputs], as cuBLASLt takes them. FP8 scales are [group of inputs][output], and
 // both they and the codes are padded to whole strips. INT4 weights are in the strips that strips.cuh describes.

@@ -24,17 +24,18 @@ struct Partial {
 };
 
 template <int HEAD>
-__device__ inline float* partials_of(const Attention& job, const Task& task, int kv_head, int part) {
-    return job.partials + (size_t(task.first_partial + part) * job.heads.kv + kv_head) * TASK_QUERIES * PARTIAL_WIDTH<HEAD>;
+__device__ inline float* partials_of(const Attention& params, const Task& task, int kv_head, int part) {
+    return params.partials +
+           (size_t(task.first_partial + part) * params.heads.kv + kv_head) * TASK_QUERIES * PARTIAL_WIDTH<HEAD>;
 }
 
 // Adds up `count` results for each of the task's queries, which start `stride` apart. The sum becomes the final result,
 // or with `to` another partial one.
 template <int HEAD, int AT_ONCE>
-__device__ inline void merge(const Attention& job, const Task& task, int kv_head, const float* from, int stride,
+__device__ inline void merge(const Attention& params, const Task& task, int kv_head, const float* from, int stride,
                              int count, float* to) {
     int dimension = threadIdx.x % (HEAD / 4) * 4;
-    if (dimension >= job.heads.size) return;
+    if (dimension >= params.heads.size) return;
 #pragma unroll 1
     for (int query = threadIdx.x / (HEAD / 4); query < task.queries; query += 32 * FLASH_WARPS / (HEAD / 4)) {
         Partial merged;
@@ -58,16 +59,17 @@ __device__ inline void merge(const Attention& job, const Task& task, int kv_head
             store4(partial + dimension, merged.sum);
             if (dimension == 0) *reinterpret_cast<float2*>(partial + HEAD) = {merged.top, merged.total};
         } else {
-            store4(job.result(task, kv_head, query) + dimension, merged.sum * __fdividef(job.value_scale, merged.total));
+            store4(params.result(task, kv_head, query) + dimension,
+                   merged.sum * __fdividef(params.value_scale, merged.total));
         }
     }
 }
 
 // The block that finishes the last part of a split context merges them all.
 template <int HEAD>
-__device__ inline void merge_parts(const Attention& job, const Task& task, int kv_head) {
+__device__ inline void merge_parts(const Attention& params, const Task& task, int kv_head) {
     if (task.parts == 1) return;
-    if (!block_arrives_last(job.arrivals + task.first_partial * job.heads.kv + kv_head, task.parts)) return;
-    int stride = job.heads.kv * TASK_QUERIES * PARTIAL_WIDTH<HEAD>;
-    merge<HEAD, 8>(job, task, kv_head, partials_of<HEAD>(job, task, kv_head, 0), stride, task.parts, nullptr);
+    if (!block_arrives_last(params.arrivals + task.first_partial * params.heads.kv + kv_head, task.parts)) return;
+    int stride = params.heads.kv * TASK_QUERIES * PARTIAL_WIDTH<HEAD>;
+    merge<HEAD, 8>(params, task, kv_head, partials_of<HEAD>(params, task, kv_head, 0), stride, task.parts, nullptr);
 }

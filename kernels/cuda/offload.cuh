@@ -3,7 +3,7 @@
 
 #include "dependent.cuh"
 
-// Mirrors the record in src/cuda/offload.rs. As a parameter, it needs no upload.
+// Mirrors the struct in src/cuda/offload.rs. As a parameter, it needs no upload.
 struct Move {
     uint4* caches[64];
     int blocks[64];

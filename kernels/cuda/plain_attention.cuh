@@ -7,28 +7,29 @@
 constexpr int LARGEST_HEAD = 256;
 
 // `line` counts from the start of the cache. An FP8 cache's scales are left to the caller.
-__device__ inline float read_cached(const Attention& job, int line, bool is_value, int dimension) {
-    size_t start = size_t(line) * job.heads.size;
-    if (!job.fp8_cache) return static_cast<const Element*>(job.cache)[start + dimension];
+__device__ inline float read_cached(const Attention& params, int line, bool is_value, int dimension) {
+    size_t start = size_t(line) * params.heads.size;
+    if (!params.fp8_cache) return static_cast<const Element*>(params.cache)[start + dimension];
     int place = is_value ? value_place(dimension) : key_place(dimension);
-    return from_e4m3(static_cast<const unsigned char*>(job.cache)[start + place]);
+    return from_e4m3(static_cast<const unsigned char*>(params.cache)[start + place]);
 }
 
 // Block x is a row, and block y one of its heads. Queries stay where they are, and keys and values go to the cache.
-extern "C" __global__ void rotary_plain(const Attention job) {
-    const Heads heads = job.heads;
+extern "C" __global__ void rotary_plain(const Attention params) {
+    const Heads heads = params.heads;
     int row = blockIdx.x, head = blockIdx.y, half = heads.size / 2;
-    if (job.lines[row] < 0) return;
+    if (params.lines[row] < 0) return;
     bool is_query = head < heads.query, is_value = head >= heads.query + heads.kv;
-    Element* values = job.qkv + size_t(row) * heads.qkv_width() + head * heads.size;
+    Element* values = params.qkv + size_t(row) * heads.qkv_width() + head * heads.size;
     auto store = [&](int dimension, float value) {
         if (is_query) {
             values[dimension] = value;
-        } else if (job.fp8_cache) {
-            size_t at = job.cache_offset(row, head) + (is_value ? value_place(dimension) : key_place(dimension));
-            static_cast<unsigned char*>(job.cache)[at] = to_e4m3(value / (is_value ? job.value_scale : job.key_scale));
+        } else if (params.fp8_cache) {
+            size_t at = params.cache_offset(row, head) + (is_value ? value_place(dimension) : key_place(dimension));
+            static_cast<unsigned char*>(params.cache)[at] =
+                to_e4m3(value / (is_value ? params.value_scale : params.key_scale));
         } else {
-            static_cast<Element*>(job.cache)[job.cache_offset(row, head) + dimension] = value;
+            static_cast<Element*>(params.cache)[params.cache_offset(row, head) + dimension] = value;
         }
     };
     if (is_value) {
@@ -40,13 +41,13 @@ extern "C" __global__ void rotary_plain(const Attention job) {
         squares += float(values[dimension]) * float(values[dimension]);
     }
     squares = across_lanes(squares, Sum());
-    Norm norm = {is_query ? job.query_norm.weight : job.key_norm.weight,
-                 is_query ? job.query_norm.epsilon : job.key_norm.epsilon};
+    Norm norm = {is_query ? params.query_norm.weight : params.key_norm.weight,
+                 is_query ? params.query_norm.epsilon : params.key_norm.epsilon};
     auto normed = [&](int dimension) {
         float value = values[dimension];
         return norm.weight ? value * norm.factor(squares, heads.size) * norm.weight[dimension] : value;
     };
-    const float* cosines = job.rotations + size_t(row) * heads.size;
+    const float* cosines = params.rotations + size_t(row) * heads.size;
     for (int pair = lane(); pair < half; pair += 32) {
         float first = normed(pair), second = normed(half + pair), cosine = cosines[pair], sine = cosines[half + pair];
         store(pair, first * cosine - second * sine);
@@ -55,34 +56,35 @@ extern "C" __global__ void rotary_plain(const Attention job) {
 }
 
 // Block x is a task and a KV head, and block y one of its queries.
-extern "C" __global__ void attention_plain(const Attention job) {
-    const Task task = job.tasks[blockIdx.x / job.heads.kv];
-    int kv_head = blockIdx.x % job.heads.kv, index = blockIdx.y;
+extern "C" __global__ void attention_plain(const Attention params) {
+    const Task task = params.tasks[blockIdx.x / params.heads.kv];
+    int kv_head = blockIdx.x % params.heads.kv, index = blockIdx.y;
     if (index >= task.queries) return;
     auto for_own_dimensions = [&](auto action) {
 #pragma unroll
         for (int turn = 0; turn < LARGEST_HEAD / 32; turn++) {
-            if (turn * 32 + lane() >= job.heads.size) break;
+            if (turn * 32 + lane() >= params.heads.size) break;
             action(turn, turn * 32 + lane());
         }
     };
-    const Element* query = job.qkv + job.query_offset(task, kv_head, index, job.heads.qkv_width());
-    int position = job.position(task, index);
+    const Element* query = params.qkv + params.query_offset(task, kv_head, index, params.heads.qkv_width());
+    int position = params.position(task, index);
     float top = LOWEST_SCORE, total = 0, sums[LARGEST_HEAD / 32] = {};
 #pragma unroll 1
-    for (int key = max(position - job.window + 1, 0); key <= position; key++) {
-        int key_line = job.key_line(task, kv_head, key), value_line = key_line + job.heads.block_size;
+    for (int key = max(position - params.window + 1, 0); key <= position; key++) {
+        int key_line = params.key_line(task, kv_head, key), value_line = key_line + params.heads.block_size;
         float product = 0;
-        for_own_dimensions([&](int, int at) { product += float(query[at]) * read_cached(job, key_line, false, at); });
-        float score = across_lanes(product, Sum()) * job.score_scale;
+        for_own_dimensions(
+            [&](int, int at) { product += float(query[at]) * read_cached(params, key_line, false, at); });
+        float score = across_lanes(product, Sum()) * params.score_scale;
         // Weights are relative to the top score so far, so all earlier ones shrink when it rises.
         float raised = fmaxf(top, score), shrink = power_of_2(top - raised), weight = power_of_2(score - raised);
         top = raised;
         total = total * shrink + weight;
         for_own_dimensions([&](int turn, int at) {
-            sums[turn] = sums[turn] * shrink + weight * read_cached(job, value_line, true, at);
+            sums[turn] = sums[turn] * shrink + weight * read_cached(params, value_line, true, at);
         });
     }
-    Element* result = job.result(task, kv_head, index);
-    for_own_dimensions([&](int turn, int at) { result[at] = sums[turn] / total * job.value_scale; });
+    Element* result = params.result(task, kv_head, index);
+    for_own_dimensions([&](int turn, int at) { result[at] = sums[turn] / total * params.value_scale; });
 }

@@ -73,11 +73,12 @@ extern "C" __global__ void matmul_plain(const Output out, const Weights weights,
     multiply_plainly(out, weights, kind, input + size_t(first) * weights.inputs, first, min(PLAIN_ROWS, rows - first));
 }
 
-// Block x has one member.
+// Block x has one assignment.
 extern "C" __global__ void experts_plain(const Output out, const Weights* experts, Kind kind, const Element* input,
-                                         const int* choices, int members_per_input) {
+                                         const int* choices, int assignments_per_input) {
     const Weights weights = experts[choices[blockIdx.x]];
-    multiply_plainly(out, weights, kind, input + size_t(blockIdx.x / members_per_input) * weights.inputs, blockIdx.x, 1);
+    multiply_plainly(out, weights, kind, input + size_t(blockIdx.x / assignments_per_input) * weights.inputs,
+                     blockIdx.x, 1);
 }
 
 extern "C" __global__ void route_plain(const Routing routing) {

@@ -22,13 +22,18 @@ __device__ inline unsigned last_that(unsigned first, unsigned end, Holds holds) 
 }
 
 __device__ inline int draw_plainly(const float* logits, int vocab, float best, const Choice& choice) {
-    // The best token weighs 1, and those that weigh at least `floor` are kept. Positive floats are ordered as their bits.
+    // The best token weighs 1, and those that weigh at least `floor` are kept. Positive floats are ordered as their
+    // bits.
     auto weight = [&](int token, unsigned floor) {
         float own = power_of_2((logits[token] - best) * choice.scale);
         return __float_as_uint(own) >= floor ? own : 0;
     };
-    auto count = [&](unsigned floor) { return sum_over_tokens(vocab, [&](int token) { return weight(token, floor) > 0; }); };
-    auto mass = [&](unsigned floor, int end) { return sum_over_tokens(end, [&](int token) { return weight(token, floor); }); };
+    auto count = [&](unsigned floor) {
+        return sum_over_tokens(vocab, [&](int token) { return weight(token, floor) > 0; });
+    };
+    auto mass = [&](unsigned floor, int end) {
+        return sum_over_tokens(end, [&](int token) { return weight(token, floor); });
+    };
     unsigned floor = __float_as_uint(fabsf(choice.min_p)), above_all = __float_as_uint(1) + 1;
     if (choice.top_k > 0 && choice.top_k < count(floor)) {
         floor = last_that(floor, above_all, [&](unsigned higher) { return count(higher) >= choice.top_k; });
@@ -66,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
 
     Scored best = best_of_block(own_best(logits, vocab));
     float top = best.logit;
-    float log_total = logf(sum_over_tokens(vocab, [&](int other) { return power_of_2((logits[other] - top) * LOG2_E); }));
+    float log_total =
+        logf(sum_over_tokens(vocab, [&](int other) { return power_of_2((logits[other] - top) * LOG2_E); }));
     auto logprob = [&](int of) { return __float_as_int(__fsub_rn(logits[of] - top, log_total)); };
     int* scores = results + choice.scores;
     if (threadIdx.x == 0) scores[0] = logprob(token);

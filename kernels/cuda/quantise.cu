@@ -8,7 +8,7 @@
 #include "matrix.cuh"
 #include "rowwise.cuh"
 
-// Mirrors the record in src/cuda/inputs.rs.
+// Mirrors the struct in src/cuda/inputs.rs.
 struct Quantised {
     unsigned char* codes;
     // [group][row]
@@ -52,7 +52,8 @@ __device__ inline void quantise(Quantised to, int width, float4 (&first)[TURNS],
     }
     for_turns([&](int at, float4 values) {
         float largest = fmaxf(to.has_groups ? across_lanes(largest_of(values), Largest()) : of_row, 1e-20f);
-        if (to.has_groups ? lane() == 0 : at == 0) to.scales[at / 128 * gridDim.x + blockIdx.x] = largest * (1 / E4M3_LARGEST);
+        if (to.has_groups ? lane() == 0 : at == 0)
+            to.scales[at / 128 * gridDim.x + blockIdx.x] = largest * (1 / E4M3_LARGEST);
         values = values * __fdividef(E4M3_LARGEST, largest);
         unsigned codes = to_e4m3(values.x, values.y) | unsigned(to_e4m3(values.z, values.w)) << 16;
         if (at < width) *reinterpret_cast<unsigned*>(to.codes + size_t(blockIdx.x) * width + at) = codes;

@@ -12,16 +12,19 @@ using Operand = std::conditional_t<sizeof(Cached) == 1, __half, Element>;
 template <typename Cached>
 __device__ inline uint2 query_bits(float4 a) {
     using T = Operand<Cached>;
-    auto held = [](float value) { return std::is_same_v<T, Element> ? value : fminf(fmaxf(value, -65504.0f), 65504.0f); };
+    auto held = [](float value) {
+        return std::is_same_v<T, Element> ? value : fminf(fmaxf(value, -65504.0f), 65504.0f);
+    };
     return {narrow<T>(held(a.x), held(a.y)), narrow<T>(held(a.z), held(a.w))};
 }
 
 template <typename Cached>
-__device__ inline void store_cached(const Attention& job, Cached* line, bool is_value, int dimension, float4 values) {
+__device__ inline void store_cached(const Attention& params, Cached* line, bool is_value, int dimension,
+                                    float4 values) {
     if constexpr (sizeof(Cached) == 2) {
         store4(line + dimension, values);
     } else {
-        values = values * __fdividef(1, is_value ? job.value_scale : job.key_scale);
+        values = values * __fdividef(1, is_value ? params.value_scale : params.key_scale);
         unsigned short low = to_e4m3(values.x, values.y), high = to_e4m3(values.z, values.w);
         if (is_value) {
             Cached* at = line + value_place(dimension);
@@ -36,24 +39,24 @@ __device__ inline void store_cached(const Attention& job, Cached* line, bool is_
 // Whole warps call this, and lanes without a head pass -1. Keys and values go to the cache, and a query's dimensions to
 // `store_query`.
 template <typename Cached, int HEAD, typename StoreQuery>
-__device__ inline void rotate_head(const Attention& job, int row, int head, StoreQuery store_query) {
-    const Heads heads = job.heads;
+__device__ inline void rotate_head(const Attention& params, int row, int head, StoreQuery store_query) {
+    const Heads heads = params.heads;
     int half = heads.size / 2, pair = threadIdx.x % (HEAD / 8) * 4;
     bool exists = head >= 0 && pair < half, is_query = head < heads.query, is_value = head >= heads.query + heads.kv;
     float4 first = {}, second = {}, cosine = {}, sine = {};
     if (exists) {
-        const Element* at = job.qkv + size_t(row) * heads.qkv_width() + head * heads.size + pair;
+        const Element* at = params.qkv + size_t(row) * heads.qkv_width() + head * heads.size + pair;
         first = load4(at), second = load4(at + half);
     }
     if (exists && !is_value) {
-        const float* cosines = job.rotations + size_t(row) * heads.size + pair;
+        const float* cosines = params.rotations + size_t(row) * heads.size + pair;
         cosine = load4(cosines), sine = load4(cosines + half);
     }
-    if (job.query_norm.weight) {
+    if (params.query_norm.weight) {
         float squares = across_lanes<HEAD / 8>(sum_of_squares(first) + sum_of_squares(second), Sum());
         if (exists && !is_value) {
-            Norm norm = {is_query ? job.query_norm.weight : job.key_norm.weight,
-                         is_query ? job.query_norm.epsilon : job.key_norm.epsilon};
+            Norm norm = {is_query ? params.query_norm.weight : params.key_norm.weight,
+                         is_query ? params.query_norm.epsilon : params.key_norm.epsilon};
             float factor = norm.factor(squares, heads.size);
             first = first * factor * load4(norm.weight + pair);
             second = second * factor * load4(norm.weight + half + pair);
@@ -72,18 +75,18 @@ __device__ inline void rotate_head(const Attention& job, int row, int head, Stor
         store_query(swaps ? half + pair : pair, swaps ? high : low);
         store_query(swaps ? pair : half + pair, swaps ? low : high);
     } else {
-        Cached* line = static_cast<Cached*>(job.cache) + job.cache_offset(row, head);
-        store_cached(job, line, is_value, pair, first);
-        store_cached(job, line, is_value, half + pair, second);
+        Cached* line = static_cast<Cached*>(params.cache) + params.cache_offset(row, head);
+        store_cached(params, line, is_value, pair, first);
+        store_cached(params, line, is_value, half + pair, second);
     }
 }
 
 // Block x has a row, and block y some of its heads. Queries stay where they are, as operands.
 template <typename Cached, int HEAD>
-__device__ inline void rotate_rows(const Attention& job) {
+__device__ inline void rotate_rows(const Attention& params) {
     int row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / (HEAD / 8);
-    if (job.lines[row] < 0) return;
-    Element* query = job.qkv + size_t(row) * job.heads.qkv_width() + head * job.heads.size;
+    if (params.lines[row] < 0) return;
+    Element* query = params.qkv + size_t(row) * params.heads.qkv_width() + head * params.heads.size;
     auto store_query = [&](int dimension, uint2 bits) { *reinterpret_cast<uint2*>(query + dimension) = bits; };
-    rotate_head<Cached, HEAD>(job, row, head < job.heads.query + 2 * job.heads.kv ? head : -1, store_query);
+    rotate_head<Cached, HEAD>(params, row, head < params.heads.query + 2 * params.heads.kv ? head : -1, store_query);
 }

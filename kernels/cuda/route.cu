@@ -1,7 +1,7 @@
 // The router's matmul, the choice of experts and the grouping by expert, in one kernel.
 //
 // Block x scores 16 experts for the 16 rows of block y. The last to finish with those rows chooses their experts, and
-// the last of all sorts the members.
+// the last of all sorts the assignments.
 
 #include "routing.cuh"
 #include "stream.cuh"
@@ -40,9 +40,9 @@ __device__ inline void choose_experts(const Routing& routing, int row) {
     }
 }
 
-// Calls `action` with each member and its expert. A thread asks for several at once, so that it waits only once.
+// Calls `action` with each assignment and its expert. A thread asks for several at once, so that it waits only once.
 template <typename Action>
-__device__ inline void for_own_members(const Routing& routing, Action action) {
+__device__ inline void for_own_assignments(const Routing& routing, Action action) {
     constexpr int AT_ONCE = 8;
     int count = routing.rows * routing.chosen;
 #pragma unroll 1
@@ -50,8 +50,8 @@ __device__ inline void for_own_members(const Routing& routing, Action action) {
         int experts[AT_ONCE];
 #pragma unroll
         for (int turn = 0; turn < AT_ONCE; turn++) {
-            int member = first + turn * blockDim.x;
-            experts[turn] = member < count ? routing.choices[member] : -1;
+            int assignment = first + turn * blockDim.x;
+            experts[turn] = assignment < count ? routing.choices[assignment] : -1;
         }
 #pragma unroll
         for (int turn = 0; turn < AT_ONCE; turn++) {
@@ -60,29 +60,33 @@ __device__ inline void for_own_members(const Routing& routing, Action action) {
     }
 }
 
-// The order of an expert's members varies, which no result depends on.
+// The order of an expert's assignments varies, which no result depends on.
 __device__ inline void group_by_expert(const Routing& routing) {
     __shared__ int counts[MAX_EXPERTS], next_places[MAX_EXPERTS];
     for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) counts[expert] = 0;
-    for (int visit = threadIdx.x; visit < routing.max_visits; visit += blockDim.x) routing.visits[visit] = {};
+    for (int row_block = threadIdx.x; row_block < routing.max_row_blocks; row_block += blockDim.x)
+        routing.row_blocks[row_block] = {};
     __syncthreads();
-    for_own_members(routing, [&](int, int expert) { atomicAdd(&counts[expert], 1); });
+    for_own_assignments(routing, [&](int, int expert) { atomicAdd(&counts[expert], 1); });
     __syncthreads();
     for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) {
-        // The size of a visit is a power of 2.
-        int size = routing.visit_size, shift = 31 - __clz(size), own = counts[expert], first = 0, visit = 0;
+        // The size of a row block is a power of 2.
+        int size = routing.row_block_size, shift = 31 - __clz(size), own = counts[expert], first = 0, row_block = 0;
         if (own == 0) continue;
 #pragma unroll 8
         for (int earlier = 0; earlier < expert; earlier++) {
             first += counts[earlier];
-            visit += (counts[earlier] + size - 1) >> shift;
+            row_block += (counts[earlier] + size - 1) >> shift;
         }
         next_places[expert] = first;
 #pragma unroll 1
-        for (int at = 0; at < own; at += size) routing.visits[visit++] = {expert, first + at, min(size, own - at)};
+        for (int at = 0; at < own; at += size)
+            routing.row_blocks[row_block++] = {expert, first + at, min(size, own - at)};
     }
     __syncthreads();
-    for_own_members(routing, [&](int member, int expert) { routing.members[atomicAdd(&next_places[expert], 1)] = member; });
+    for_own_assignments(routing, [&](int assignment, int expert) {
+        routing.assignments[atomicAdd(&next_places[expert], 1)] = assignment;
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(STREAM_WARPS * 32, 2)

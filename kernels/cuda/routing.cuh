@@ -1,29 +1,29 @@
-// What the routing of a mixture of experts works out. Choice j of row r is member r * chosen + j, and has that row of
-// the buffers.
+// The routing of a mixture of experts. An assignment sends one row to one expert: row r's choice j is assignment
+// r * chosen + j, which is also its row in the experts' buffers.
 #pragma once
 
 #include <climits>
 
-#include "plan.cuh"
+#include "metadata.cuh"
 
-// Mirrors the record in src/cuda/experts.rs.
+// Mirrors the struct in src/cuda/experts/mod.rs.
 struct Routing {
     // [row][expert]
     float* scores;
-    // Of each member: its expert, and the weight of its result.
+    // Of each assignment: its expert, and the weight of its result.
     int* choices;
     float* shares;
-    // The members sorted by expert, and cut into visits.
-    int* members;
-    Visit* visits;
+    // The assignments sorted by expert, and cut into row blocks.
+    int* assignments;
+    RowBlock* row_blocks;
     // Of all blocks of rows, and then of each.
     unsigned* arrivals;
     int rows;
     int experts;
     int chosen;
     int normalise;
-    int visit_size;
-    int max_visits;
+    int row_block_size;
+    int max_row_blocks;
 };
 
 // Orders all floats, so that even a row of NaN, as padding may have, gets experts that exist.

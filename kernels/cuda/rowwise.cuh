@@ -19,7 +19,7 @@ __device__ inline void for_own_columns(int width, Action action) {
     }
 }
 
-// Mirrors the record in src/cuda/rowwise.rs.
+// Mirrors the struct in src/cuda/rowwise.rs.
 struct AddNorm {
     float* residual;
     const Element* delta;
@@ -40,9 +40,8 @@ struct AddNorm {
         if (delta_norm.weight) {
             for_own_columns(width, [&](int turn, int) { squares += sum_of_squares(values[turn]); });
             float factor = delta_norm.factor(across_block(squares, 0.0f, Sum()), width);
-            for_own_columns(width, [&](int turn, int at) {
-                values[turn] = values[turn] * factor * load4(delta_norm.weight + at);
-            });
+            for_own_columns(
+                width, [&](int turn, int at) { values[turn] = values[turn] * factor * load4(delta_norm.weight + at); });
             squares = 0;
         }
         for_own_columns(width, [&](int turn, int at) {

@@ -3,10 +3,10 @@
 #include "stream.cuh"
 
 // Asking for few resident blocks leaves the registers to keep all of a turn's loads in flight.
-#define STREAM(name, Stored, GROUPS, BLOCKS)                                                                        \
-    extern "C" __global__ void __launch_bounds__(STREAM_WARPS * 32, BLOCKS)                                         \
-        name(const Output out, const Weights weights, const Element* input, int tokens) {                           \
-        multiply_streaming<Stored, GROUPS>(out, weights, input, tokens);                                            \
+#define STREAM(name, Stored, GROUPS, BLOCKS)                                              \
+    extern "C" __global__ void __launch_bounds__(STREAM_WARPS * 32, BLOCKS)               \
+        name(const Output out, const Weights weights, const Element* input, int tokens) { \
+        multiply_streaming<Stored, GROUPS>(out, weights, input, tokens);                  \
     }
 
 STREAM(matmul_stream_8, Element, 1, 3)

@@ -18,10 +18,11 @@ constexpr int PIECES = 4;
 // Weights are read once, so they stay out of L1, where the tokens' inputs are.
 __device__ inline uint4 stream_if(bool wanted, const void* from) {
     uint4 bits = {};
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; "
-                 "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
-                 : "l"(from), "r"(unsigned(wanted)));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; "
+        "@p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+        : "l"(from), "r"(unsigned(wanted)));
     return bits;
 }
 
@@ -35,7 +36,7 @@ __device__ inline uint4 load_if(bool wanted, const Element* from) {
 
 // What a lane holds of its upper and its lower row in one turn.
 template <typename Stored>
-struct Turn {
+struct Fragment {
     static constexpr bool IS_FP8 = sizeof(Stored) == 1;
     static constexpr int LANE_INPUTS = 16 / sizeof(Stored), PIECE_INPUTS = 4 * LANE_INPUTS;
     static constexpr int INPUTS = PIECES * PIECE_INPUTS;
@@ -43,7 +44,9 @@ struct Turn {
     // For FP8, of each 128 inputs.
     float2 scales[2];
 
-    static __device__ int input_of(int start, int piece) { return start + piece * PIECE_INPUTS + lane() % 4 * LANE_INPUTS; }
+    static __device__ int input_of(int start, int piece) {
+        return start + piece * PIECE_INPUTS + lane() % 4 * LANE_INPUTS;
+    }
 
     static __device__ const Stored* at(const Weights& weights, int row, int input) {
         return reinterpret_cast<const Stored*>(weights.data) + size_t(row) * weights.inputs + input;
@@ -73,7 +76,8 @@ struct Turn {
         for (int index = 0; index < PIECES * GROUPS * LOADS; index++) {
             int piece = index / LOADS / GROUPS, group = index / LOADS % GROUPS, load = index % LOADS;
             int token = group * 8 + lane() / 4, first = input_of(start, piece);
-            values[piece][group][load] = load_if(token < tokens && first < inputs, input + token * inputs + first + 8 * load);
+            values[piece][group][load] =
+                load_if(token < tokens && first < inputs, input + token * inputs + first + 8 * load);
         }
         float4 unscaled[GROUPS] = {};
 #pragma unroll
@@ -107,7 +111,7 @@ struct Turn {
 // GROUPS is the number of groups of 8 tokens.
 template <typename Stored, int GROUPS>
 __device__ inline void multiply_streaming(const Output& out, const Weights& weights, const Element* input, int tokens) {
-    using Own = Turn<Stored>;
+    using Own = Fragment<Stored>;
     int warp = threadIdx.x / 32, warps = blockDim.x / 32, outputs = out.outputs_of(weights);
     int upper = blockIdx.x * (out.gated ? 8 : 16) + lane() / 4, lower = upper + (out.gated ? outputs : 8);
     // Past the end of the matrix, its last row stands in.
@@ -138,7 +142,8 @@ __device__ inline void multiply_streaming(const Output& out, const Weights& weig
         for (int other = 0; other < warps; other++) sum = sum + of_warp[other][group][lane()];
         auto store = [&](int token, float above, float below) {
             if (token >= tokens) return;
-            if (upper < outputs) out.store(token, weights.first_output + upper, out.gated ? out.activation(above) * below : above);
+            if (upper < outputs)
+                out.store(token, weights.first_output + upper, out.gated ? out.activation(above) * below : above);
             if (lower < outputs) out.store(token, weights.first_output + lower, below);
         };
         store(group * 8 + lane() % 4 * 2, sum.x, sum.z);

@@ -9,20 +9,21 @@
 #pragma once
 
 #include "dependent.cuh"
-#include "plan.cuh"
+#include "metadata.cuh"
 #include "reduce.cuh"
 #include "strips.cuh"
 
 constexpr int STAGES = 4;
 
-// Mirrors the record in src/cuda/matmul/tiled.rs.
-struct Job {
+// Mirrors the struct in src/cuda/matmul/tiled.rs.
+struct Params {
     Weights weights;
     Output out;
-    // With experts, block x makes a visit, and its tokens are members. Member m has row m of the result.
+    // With experts, block x takes one of `row_blocks`, whose tokens are assignments. Assignment m has
+    // row m of the result.
     const Weights* experts;
-    const Visit* visits;
-    const int* members;
+    const RowBlock* row_blocks;
+    const int* assignments;
     const char* input;
     // One for each row of FP8 inputs.
     const float* input_scales;
@@ -30,22 +31,24 @@ struct Job {
     float4* partials;
     unsigned* arrivals;
     int tokens;
-    int members_per_input;
+    int assignments_per_input;
     int warp_units;
     int padding;
 };
 
-// What falls to a warp.
-struct Share {
+// The outputs and tokens that one warp computes.
+struct WarpWork {
     Weights weights;
     // Of the result: a gated matrix has twice as many.
     int outputs;
     int first_outputs[2];
     int first_token, tokens;
-    const int* members;
+    const int* assignments;
 
     __device__ bool has_work() const { return first_outputs[0] < outputs && tokens > 0; }
-    __device__ int member(int token) const { return members ? members[first_token + token] : first_token + token; }
+    __device__ int assignment(int token) const {
+        return assignments ? assignments[first_token + token] : first_token + token;
+    }
 };
 
 // [group of tokens][strip][tile]
@@ -66,7 +69,7 @@ struct Sums {
 };
 
 template <typename Strip, int GROUPS>
-__device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Share& share, char* shared) {
+__device__ inline void accumulate(Sums<GROUPS>& sums, const Params& params, const WarpWork& work, char* shared) {
     constexpr int INPUT_BYTES = sizeof(typename Strip::Input);
     using Tokens = Tile<UNIT * INPUT_BYTES>;
     // The host gives a block enough warps along the outputs for that many copies to cover the tokens.
@@ -74,9 +77,9 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     // sm_90 and sm_100 widen FP8 operands in registers, which leaves none to spare beside the most sums.
     constexpr bool IS_TIGHT = GROUPS == 8 && INPUT_BYTES == 1;
     auto keep = [](unsigned value) { return IS_TIGHT ? value : kept(value); };
-    const Weights& weights = share.weights;
-    int first_unit = (blockIdx.z * blockDim.z + threadIdx.z) * job.warp_units;
-    int units = min(job.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
+    const Weights& weights = work.weights;
+    int first_unit = (blockIdx.z * blockDim.z + threadIdx.z) * params.warp_units;
+    int units = min(params.warp_units, (weights.inputs + UNIT - 1) / UNIT - first_unit);
 
     int slots_bytes = blockDim.x / 32 * 2 * Strip::SLOT_BYTES;
     int depth_bytes = slots_bytes + blockDim.y * TOKEN_CHUNKS * 16;
@@ -87,9 +90,9 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
     // Warps along the tokens fetch one strip each. Past the end of the matrix, the first stands in for the second.
     Strip strips[2];
     unsigned fetched = GROUPS == 8 && blockDim.y > 1 ? 1 << threadIdx.y : 3;
-    fetched = keep(share.first_outputs[0] < share.outputs ? fetched : 0);
-    strips[0].seek(weights, share.first_outputs[0], first_unit);
-    strips[1].seek(weights, share.first_outputs[1] < weights.outputs ? share.first_outputs[1] : share.first_outputs[0],
+    fetched = keep(work.first_outputs[0] < work.outputs ? fetched : 0);
+    strips[0].seek(weights, work.first_outputs[0], first_unit);
+    strips[1].seek(weights, work.first_outputs[1] < weights.outputs ? work.first_outputs[1] : work.first_outputs[0],
                    first_unit);
 
     // A thread's chunks of the tokens: where they go, where they come from, and in how many steps they exist.
@@ -102,10 +105,10 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
         int row_bytes = weights.inputs * INPUT_BYTES;
         int first_byte = (first_unit * Tokens::CHUNKS + chunk % Tokens::CHUNKS) * 16;
         targets[copy] = keep(tokens.chunk(token, chunk % Tokens::CHUNKS));
-        sources[copy] = job.input;
+        sources[copy] = params.input;
         lengths[copy] = chunk < TOKEN_CHUNKS ? 0 : -1;
-        if (token >= share.tokens || first_byte >= row_bytes) continue;
-        sources[copy] += size_t(share.member(token) / job.members_per_input) * row_bytes + first_byte;
+        if (token >= work.tokens || first_byte >= row_bytes) continue;
+        sources[copy] += size_t(work.assignment(token) / params.assignments_per_input) * row_bytes + first_byte;
         lengths[copy] = (row_bytes - first_byte - 1) / (UNIT * INPUT_BYTES) + 1;
     }
 
@@ -147,11 +150,11 @@ __device__ inline void accumulate(Sums<GROUPS>& sums, const Job& job, const Shar
 
 #pragma unroll 1
     for (int step = 0; step < min(STAGES - 1, units); step++) fetch_weights(step);
-    if (!job.experts) begin_long_kernel();
+    if (!params.experts) begin_long_kernel();
 
-    int own_steps = share.has_work() ? units : 0;
+    int own_steps = work.has_work() ? units : 0;
 #pragma unroll 1
-    for (int step = 1 - STAGES; step < job.warp_units; step++) {
+    for (int step = 1 - STAGES; step < params.warp_units; step++) {
         if (step >= 0) await_stages<STAGES - 2>();
         if (step + STAGES - 1 < units) {
             if (step >= 0) fetch_weights(step + STAGES - 1);
@@ -214,17 +217,17 @@ __device__ inline void add_warps(Sums<GROUPS>& sums, bool has_work, char* shared
     }
 }
 
-// Where the warps in the same place of the blocks along z leave their sums. The last to arrive adds them up.
+// Split-K: the warps in the same place of the blocks along z store their partial sums, and the last adds them up.
 template <int GROUPS>
-struct Meeting {
+struct SplitK {
     static constexpr int COUNT = Sums<GROUPS>::COUNT;
     float4* partials;
     unsigned* arrivals;
 
-    __device__ explicit Meeting(const Job& job) {
+    __device__ explicit SplitK(const Params& params) {
         int warp = (((blockIdx.x * gridDim.y + blockIdx.y) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x) / 32;
-        partials = job.partials + warp * gridDim.z * 32 * COUNT + lane();
-        arrivals = job.arrivals + warp;
+        partials = params.partials + warp * gridDim.z * 32 * COUNT + lane();
+        arrivals = params.arrivals + warp;
     }
 
     static __device__ bool has_token(int group, int tokens) { return int(group * 8 + lane() % 4 * 2) < tokens; }
@@ -267,26 +270,28 @@ __device__ inline void store_some(Out* to, float4 values, int count) {
 }
 
 template <int GROUPS>
-__device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Share& share) {
-    const Output& out = job.out;
-    Meeting<GROUPS> meeting(job);
-    if (gridDim.z > 1 && !meeting.arrives_last(sums, share.tokens)) return;
+__device__ inline void store_sums(Sums<GROUPS>& sums, const Params& params, const WarpWork& work) {
+    const Output& out = params.out;
+    SplitK<GROUPS> split_k(params);
+    if (gridDim.z > 1 && !split_k.arrives_last(sums, work.tokens)) return;
     float4 biases[2];
 #pragma unroll
     for (int strip = 0; strip < 2; strip++) {
-        auto bias = [&](int row) { return out.bias_of(share.weights, share.first_outputs[strip] + lane() / 4 * 4 + row); };
+        auto bias = [&](int row) {
+            return out.bias_of(work.weights, work.first_outputs[strip] + lane() / 4 * 4 + row);
+        };
         biases[strip] = {bias(0), bias(1), bias(2), bias(3)};
     }
     // Each turn takes the first group and moves the others up, so that one copy of this code serves them all.
 #pragma unroll 1
-    for (int first = 0; first < share.tokens; first += 8) {
-        if (gridDim.z > 1) meeting.add_up(sums, first / 8, share.tokens);
+    for (int first = 0; first < work.tokens; first += 8) {
+        if (gridDim.z > 1) split_k.add_up(sums, first / 8, work.tokens);
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
             int token = first + lane() % 4 * 2 + odd;
-            if (token >= share.tokens) continue;
-            int member = share.member(token);
-            float scale = job.input_scales ? job.input_scales[member / job.members_per_input] : 1;
+            if (token >= work.tokens) continue;
+            int assignment = work.assignment(token);
+            float scale = params.input_scales ? params.input_scales[assignment / params.assignments_per_input] : 1;
             float4 values[2];
 #pragma unroll
             for (int strip = 0; strip < 2; strip++) {
@@ -296,8 +301,8 @@ __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Shar
             if (out.gated) values[0] = out.activation(values[0]) * values[1];
 #pragma unroll
             for (int strip = 0; strip < 2; strip++) {
-                int output = share.first_outputs[strip] + lane() / 4 * 4, count = share.outputs - output;
-                size_t row = size_t(member) * out.width, at = row + share.weights.first_output + output;
+                int output = work.first_outputs[strip] + lane() / 4 * 4, count = work.outputs - output;
+                size_t row = size_t(assignment) * out.width, at = row + work.weights.first_output + output;
                 if (out.logits) {
                     store_some(static_cast<float*>(out.data) + at, values[strip], count);
                 } else if (out.places) {
@@ -313,41 +318,42 @@ __device__ inline void store_sums(Sums<GROUPS>& sums, const Job& job, const Shar
 }
 
 template <typename Strip, int GROUPS>
-__device__ inline void multiply_tiled(const Job& job) {
+__device__ inline void multiply_tiled(const Params& params) {
     constexpr int TOKENS = 8 * GROUPS;
     extern __shared__ __align__(128) char shared[];
     int first_token = blockIdx.x * blockDim.y * TOKENS;
-    Visit visit = {0, first_token, job.tokens - first_token};
-    Share share = {job.weights};
-    if (job.experts) {
+    RowBlock row_block = {0, first_token, params.tokens - first_token};
+    WarpWork work = {params.weights};
+    if (params.experts) {
         begin_long_kernel();
-        visit = job.visits[blockIdx.x];
-        if (visit.count == 0) return;
-        share.weights = job.experts[visit.expert];
+        row_block = params.row_blocks[blockIdx.x];
+        if (row_block.count == 0) return;
+        work.weights = params.experts[row_block.expert];
     }
-    share.outputs = job.out.outputs_of(share.weights);
-    int warp_outputs = job.out.gated ? STRIP : 2 * STRIP, block_start = blockIdx.y * (blockDim.x / 32) * warp_outputs;
-    if (block_start >= share.outputs) return;
-    share.first_outputs[0] = block_start + threadIdx.x / 32 * warp_outputs;
-    share.first_outputs[1] = share.first_outputs[0] + (job.out.gated ? share.outputs : STRIP);
-    share.first_token = visit.first + threadIdx.y * TOKENS;
-    share.tokens = min(TOKENS, visit.count - int(threadIdx.y) * TOKENS);
-    share.members = job.members;
+    work.outputs = params.out.outputs_of(work.weights);
+    int warp_outputs = params.out.gated ? STRIP : 2 * STRIP,
+        block_start = blockIdx.y * (blockDim.x / 32) * warp_outputs;
+    if (block_start >= work.outputs) return;
+    work.first_outputs[0] = block_start + threadIdx.x / 32 * warp_outputs;
+    work.first_outputs[1] = work.first_outputs[0] + (params.out.gated ? work.outputs : STRIP);
+    work.first_token = row_block.first + threadIdx.y * TOKENS;
+    work.tokens = min(TOKENS, row_block.count - int(threadIdx.y) * TOKENS);
+    work.assignments = params.assignments;
 
     Sums<GROUPS> sums;
-    accumulate<Strip>(sums, job, share, shared);
-    if (blockDim.z > 1) add_warps(sums, share.has_work(), shared);
-    if (share.has_work() && threadIdx.z == 0) store_sums(sums, job, share);
+    accumulate<Strip>(sums, params, work, shared);
+    if (blockDim.z > 1) add_warps(sums, work.has_work(), shared);
+    if (work.has_work() && threadIdx.z == 0) store_sums(sums, params, work);
 }
 
 // The most warps are as in src/cuda/matmul/tiling.rs.
-#define TILED_FOR(name, Strip, TOKENS, WARPS)                                                                       \
-    extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) name##_##TOKENS(const Job job) {                    \
-        multiply_tiled<Strip, TOKENS / 8>(job);                                                                     \
+#define TILED_FOR(name, Strip, TOKENS, WARPS)                                                          \
+    extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) name##_##TOKENS(const Params params) { \
+        multiply_tiled<Strip, TOKENS / 8>(params);                                                     \
     }
 
-#define TILED(name, Strip)                                                                                          \
-    TILED_FOR(name, Strip, 8, 16)                                                                                   \
-    TILED_FOR(name, Strip, 16, 16)                                                                                  \
-    TILED_FOR(name, Strip, 32, 8)                                                                                   \
+#define TILED(name, Strip)         \
+    TILED_FOR(name, Strip, 8, 16)  \
+    TILED_FOR(name, Strip, 16, 16) \
+    TILED_FOR(name, Strip, 32, 8)  \
     TILED_FOR(name, Strip, 64, 8)

@@ -40,7 +40,8 @@ mod tests {
     #[test]
     fn rounding_agrees_with_candle_at_every_value_and_every_tie() {
         let steps = (0..0x7E).flat_map(|code| {
-            let (low, high) = (decode(code), decode(code + 1));
+            let low = decode(code);
+            let high = decode(code + 1);
             let middle = f32::midpoint(low, high);
             [low, middle.next_down(), middle, middle.next_up(), high]
         });

@@ -51,11 +51,11 @@ pub trait Kernels: Send {
     ) -> Result<()>;
 
     /// Runs `pass`, the only place for the operations that take `batch`. If a pass was recorded for a batch
-    /// of the same form, that one is replayed instead.
+    /// that needs the same launches, that CUDA graph is replayed instead.
     fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()>;
 
     /// Records `pass` for [`Kernels::run`] without running it, on a device that gains from that.
-    /// Batches that only decode have one form for each number of rows.
+    /// One recording serves all batches that only decode and have the same number of rows.
     ///
     /// The tensors that it uses must live for as long as such batches are run.
     fn record(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()>;
@@ -130,7 +130,7 @@ pub trait Kernels: Send {
     fn chosen(&self) -> Result<Vec<Chosen>>;
 }
 
-pub(crate) fn expect_form(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
+pub(crate) fn expect_shape(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<()> {
     if tensor.dtype() != dtype || tensor.dims() != shape || !tensor.is_contiguous() {
         bail!("a kernel takes a contiguous {dtype:?} tensor of shape {shape:?}, not {tensor:?}");
     }

@@ -18,7 +18,7 @@ const TRIES: usize = 12;
 /// Keeps a divisor above 0.
 const TINY: f32 = 1e-30;
 
-type Lanes = [f32; LANES];
+type F32x16 = [f32; LANES];
 
 pub struct Quantiser {
     source: Box<dyn MatrixSource>,
@@ -100,7 +100,8 @@ fn to_int4(weights: &[f32], inputs: usize) -> Codes {
         }
         let (scales, zeros) = search.best();
         for (lane, (codes, weights)) in codes.chunks_exact_mut(GROUP).zip(groups).enumerate() {
-            let (per_step, zero) = (scales[lane].recip(), zeros[lane]);
+            let per_step = scales[lane].recip();
+            let zero = zeros[lane];
             for (code, &weight) in codes.iter_mut().zip(weights) {
                 *code = (level(weight * per_step, zero) + zero + ROUNDER).to_bits() as u8;
             }
@@ -122,30 +123,35 @@ fn level(steps: f32, zero: f32) -> f32 {
 }
 
 struct Search {
-    weights: [Lanes; GROUP],
-    costs: [Lanes; GROUP],
+    weights: [F32x16; GROUP],
+    costs: [F32x16; GROUP],
 }
 
 impl Search {
     /// Each try rounds the weights to levels, and fits a scale to those by least squares. Returns the scales and
     /// zeros that leave the least error.
     #[inline(always)]
-    fn best(&self) -> (Lanes, Lanes) {
-        let (mut below, mut above) = ([0.0; LANES], [TINY; LANES]);
+    fn best(&self) -> (F32x16, F32x16) {
+        let mut below = [0.0; LANES];
+        let mut above = [TINY; LANES];
         for weights in &self.weights {
             for lane in 0..LANES {
                 (below[lane], above[lane]) = (larger(below[lane], -weights[lane]), larger(above[lane], weights[lane]));
             }
         }
-        let (mut scales, mut zeros, mut explained) = ([TINY; LANES], [8.0; LANES], [0.0; LANES]);
+        let mut scales = [TINY; LANES];
+        let mut zeros = [8.0; LANES];
+        let mut explained = [0.0; LANES];
         for attempt in 0..TRIES {
             let steps = STEPS_TRIED.start + (STEPS_TRIED.end - STEPS_TRIED.start) * attempt as f32 / TRIES as f32;
-            let (mut per_step, mut zero) = ([0.0; LANES], [0.0; LANES]);
+            let mut per_step = [0.0; LANES];
+            let mut zero = [0.0; LANES];
             for lane in 0..LANES {
                 per_step[lane] = steps / (above[lane] + below[lane]);
                 zero[lane] = level(7.5 + (below[lane] - above[lane]) / 2.0 * per_step[lane], 0.0);
             }
-            let (mut products, mut squares) = ([0.0; LANES], [TINY; LANES]);
+            let mut products = [0.0; LANES];
+            let mut squares = [TINY; LANES];
             for (weights, costs) in self.weights.iter().zip(&self.costs) {
                 for lane in 0..LANES {
                     let level = level(weights[lane] * per_step[lane], zero[lane]);

@@ -23,7 +23,8 @@ pub struct Setup {
 impl Setup {
     /// Without windows or FP8, and with room for the batches of a test.
     pub fn new(dtype: DType, heads: Heads, block_size: usize) -> Self {
-        let (max_rows, max_table_entries) = (2048, 4096);
+        let max_rows = 2048;
+        let max_table_entries = 4096;
         Self {
             dtype,
             fp8_cache: false,

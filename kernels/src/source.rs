@@ -70,7 +70,8 @@ impl Format {
 
     /// Whether the kernels take a matrix with this many inputs.
     pub fn check(self, inputs: usize) -> Result<()> {
-        let (group, unit) = (self.group(), Self::ALIGNMENT);
+        let group = self.group();
+        let unit = Self::ALIGNMENT;
         if group == 0 || !group.is_multiple_of(unit) || !inputs.is_multiple_of(unit) {
             bail!("it has {inputs} inputs in groups of {group}; both must be multiples of {unit}");
         }
@@ -90,11 +91,14 @@ impl Source<'_> {
 impl dyn QuantisedSource + '_ {
     /// The whole matrix in `f32`, with its inputs in order: what the kernels are tested against.
     pub fn dequantise(&self) -> Result<Tensor> {
-        let ((outputs, inputs), format) = (self.shape(), self.format());
-        let (Codes { codes, scales, zeros }, groups) = (self.read(0..outputs)?, inputs.div_ceil(format.group()));
+        let (outputs, inputs) = self.shape();
+        let format = self.format();
+        let Codes { codes, scales, zeros } = self.read(0..outputs)?;
+        let groups = inputs.div_ceil(format.group());
         let mut weights = vec![0.0; codes.len()];
         for (index, &code) in codes.iter().enumerate() {
-            let (row, column) = (index / inputs, index % inputs);
+            let row = index / inputs;
+            let column = index % inputs;
             let group = row * groups + column / format.group();
             let value = match format {
                 Format::Fp8 { .. } => e4m3::decode(code),

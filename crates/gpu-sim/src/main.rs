@@ -9,7 +9,8 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     let [folder] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..] else {
         return Err("usage: scripts/gpu-sim --oracle DIR".into());
     };
-    let (cases, config) = (oracle::cases(Path::new(folder))?, Config::from_env()?);
+    let cases = oracle::cases(Path::new(folder))?;
+    let config = Config::from_env()?;
     let mut failed = 0;
     for case in &cases {
         match case.run(config.clone()) {

@@ -70,7 +70,8 @@ struct Allocation {
 #[inline(always)]
 fn bitmap_parts(range: Range<usize>) -> impl Iterator<Item = (usize, u8)> {
     (range.start / 8..range.end.div_ceil(8)).map(move |index| {
-        let (low, high) = (range.start.saturating_sub(index * 8), (range.end - index * 8).min(8));
+        let low = range.start.saturating_sub(index * 8);
+        let high = (range.end - index * 8).min(8);
         (index, ((1u32 << high) - (1 << low)) as u8)
     })
 }
@@ -151,7 +152,8 @@ impl GlobalMemory {
         let access = format!("global {verb} of {len} bytes");
         match self.slots.get(slot) {
             Some(Some(found)) => {
-                let (offset, size) = (offset as isize, found.bytes.len());
+                let offset = offset as isize;
+                let size = found.bytes.len();
                 error!(IllegalAddress, "out-of-bounds {access} at offset {offset} of an allocation of {size} bytes")
             }
             Some(None) => error!(IllegalAddress, "use after free: {access} at {address:#x}"),
@@ -166,7 +168,8 @@ impl GlobalMemory {
     #[inline(always)]
     pub fn read(&self, address: u64, len: usize) -> Result<&[u8]> {
         let (found, range) = self.find(address, len, "read")?;
-        let (offset, size) = (range.start, found.bytes.len());
+        let offset = range.start;
+        let size = found.bytes.len();
         ensure!(
             found.is_written(range.clone()),
             LaunchFailed,

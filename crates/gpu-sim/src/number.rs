@@ -127,7 +127,8 @@ impl Float {
         if x.is_nan() {
             return self.sign_bit() - 1;
         }
-        let (sign, size) = (if x.is_sign_negative() { self.sign_bit() } else { 0 }, x.abs());
+        let sign = if x.is_sign_negative() { self.sign_bit() } else { 0 };
+        let size = x.abs();
         let exponent = ((size.to_bits() >> 52) as i32 - 1023).clamp(1 - self.bias(), self.bias() + 2);
         let steps = size * power_of_two(self.fraction_bits() as i32 - exponent);
         let outward = matches!((rounding, sign), (Rounding::Up, 0) | (Rounding::Down, 1..));

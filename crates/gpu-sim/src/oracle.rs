@@ -48,7 +48,8 @@ impl Case {
             dynamic_shared_bytes: field(&self.fields, "dynamic_shared_bytes", Value::as_u64)? as usize,
         };
 
-        let (mut arguments, mut outputs) = (Vec::new(), Vec::new());
+        let mut arguments = Vec::new();
+        let mut outputs = Vec::new();
         for param in field(&self.fields, "params", Value::as_array)? {
             arguments.push(match field(param, "type", Value::as_str)? {
                 "i32" => (field(param, "value", Value::as_i64)? as i32).to_le_bytes().to_vec(),
@@ -85,10 +86,12 @@ impl Case {
 
 fn compare(param: &Value, got: &[u8], want: &[u8]) -> Result {
     let float = field(param, "dtype", |dtype| Float::named(dtype.as_str()?))?;
-    let (atol, rtol) = (param["atol"].as_f64().unwrap_or(0.0), param["rtol"].as_f64().unwrap_or(0.0));
+    let atol = param["atol"].as_f64().unwrap_or(0.0);
+    let rtol = param["rtol"].as_f64().unwrap_or(0.0);
     let exact = atol == 0.0 && rtol == 0.0;
     for (index, (got_bytes, want_bytes)) in got.chunks(float.bytes()).zip(want.chunks(float.bytes())).enumerate() {
-        let (got, want) = (float.decode(little_endian(got_bytes)), float.decode(little_endian(want_bytes)));
+        let got = float.decode(little_endian(got_bytes));
+        let want = float.decode(little_endian(want_bytes));
         let close = !exact && want.is_finite() && (got - want).abs() <= atol + rtol * want.abs();
         if !(got_bytes == want_bytes || close || (got.is_nan() && want.is_nan())) {
             return Err(format!("wrong result: element {index} of {} is {got}, not {want}", param["name"]).into());

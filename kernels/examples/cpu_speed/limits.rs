@@ -58,7 +58,8 @@ fn huge_pages() -> Vec<u8> {
 /// `work` returns how much it did.
 fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     let once = |_| {
-        let (start, work) = (Instant::now(), &work);
+        let start = Instant::now();
+        let work = &work;
         let done: usize = thread::scope(|scope| {
             let workers: Vec<_> = (0..threads).map(|thread| scope.spawn(move || work(thread))).collect();
             workers.into_iter().map(|worker| worker.join().expect("the loops do not panic")).sum()

@@ -89,16 +89,18 @@ impl Bench {
         let kernels = self.processor.kernels(Setup { fp8_cache, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
         let blocks = context / BLOCK_SIZE;
         let caches = (0..LAYERS).map(|_| kernels.kv_cache(sequences * blocks)).collect::<Result<Vec<_>>>()?;
-        let (mut batch, rows) = (Batch::default(), sequences * tokens);
+        let mut batch = Batch::default();
+        let rows = sequences * tokens;
         for sequence in 0..sequences {
             let table = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
             batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
         }
-        let (qkv, rotations) = (random(rows, HEADS.qkv_width())?, random(rows, HEADS.size)?);
+        let qkv = random(rows, HEADS.qkv_width())?;
+        let rotations = random(rows, HEADS.size)?;
         let out = random(rows, HEADS.query_width())?;
         // A page that was never written is one page of zeros, which would stay in the cache.
-        let (host, copies) =
-            (kernels.host_cache(LAYERS, 1)?, (0..sequences * blocks).map(|block| BlockId(block as u32)));
+        let host = kernels.host_cache(LAYERS, 1)?;
+        let copies = (0..sequences * blocks).map(|block| BlockId(block as u32));
         kernels.copy_blocks(
             &caches,
             &host,
@@ -127,7 +129,8 @@ impl Bench {
         arithmetic_seconds: f64,
         run: impl Fn(usize) -> Result<()>,
     ) -> Result<()> {
-        let (start, mut times) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut times = Vec::new();
         while start.elapsed().as_secs_f64() < 0.5 {
             let start = Instant::now();
             run(times.len() % LAYERS)?;
@@ -135,7 +138,8 @@ impl Bench {
         }
         // Near the best time, as for the limits, since neighbours on the machine can only slow a run.
         times.sort_by(f64::total_cmp);
-        let (seconds, reading_seconds) = (times[times.len() / 20], bytes as f64 / self.limits.bytes);
+        let seconds = times[times.len() / 20];
+        let reading_seconds = bytes as f64 / self.limits.bytes;
         let bound = if reading_seconds > arithmetic_seconds { "bandwidth" } else { "arithmetic" };
         let share = 100.0 * reading_seconds.max(arithmetic_seconds) / seconds;
         println!("{name:40} {:9.0} µs a layer {share:5.0}% of {bound}", seconds * 1e6);

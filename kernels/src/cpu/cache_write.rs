@@ -16,7 +16,8 @@ pub fn run<W: Element>(
     group: usize,
     scales: CacheScales,
 ) {
-    let (isa, cache) = (cpu.isa, Disjoint::new(cache));
+    let isa = cpu.isa;
+    let cache = Disjoint::new(cache);
     // One task for each head, since two segments may fill one shared page in turn.
     cpu.pool.run(paging.heads.kv, |head| {
         let mut key = vec![0.0; paging.heads.size];

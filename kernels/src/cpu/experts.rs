@@ -9,26 +9,27 @@ use super::{Cpu, linear, rowwise};
 use crate::{Activation, Experts};
 
 pub fn mix(cpu: &Cpu, out: &mut [f32], input: &[f32], experts: &Experts) -> Result<()> {
-    let (width, count) = (experts.router.inputs, experts.router.outputs);
+    let width = experts.router.inputs;
+    let count = experts.router.outputs;
     let mut scores = vec![0.0; input.len() / width * count];
     linear::multiply(cpu, &mut scores, input, slice::from_ref(&experts.router), None)?;
-    let mut guests: Vec<Vec<(usize, f32)>> = vec![Vec::new(); count];
+    let mut routed: Vec<Vec<(usize, f32)>> = vec![Vec::new(); count];
     for (row, scores) in scores.chunks_exact(count).enumerate() {
-        route(scores, experts).for_each(|(expert, weight)| guests[expert].push((row, weight)));
+        route(scores, experts).for_each(|(expert, weight)| routed[expert].push((row, weight)));
     }
 
     out.fill(0.0);
     let [mut rows, mut gate_up, mut activated] = [const { Vec::new() }; 3];
-    for (expert, guests) in guests.iter().enumerate().filter(|(_, guests)| !guests.is_empty()) {
+    for (expert, routed) in routed.iter().enumerate().filter(|(_, routed)| !routed.is_empty()) {
         let inner = experts.gate_up[expert].outputs() / 2;
         rows.clear();
-        guests.iter().for_each(|(row, _)| rows.extend_from_slice(&input[row * width..][..width]));
-        gate_up.resize(guests.len() * 2 * inner, 0.0);
-        activated.resize(guests.len() * inner, 0.0);
+        routed.iter().for_each(|(row, _)| rows.extend_from_slice(&input[row * width..][..width]));
+        gate_up.resize(routed.len() * 2 * inner, 0.0);
+        activated.resize(routed.len() * inner, 0.0);
         linear::multiply(cpu, &mut gate_up, &rows, &experts.gate_up[expert].parts, None)?;
         rowwise::gate(cpu, &mut activated, &gate_up, inner, Activation::Silu);
         linear::multiply(cpu, &mut rows, &activated, &experts.down[expert].parts, None)?;
-        for (&(row, weight), result) in guests.iter().zip(rows.chunks_exact(width)) {
+        for (&(row, weight), result) in routed.iter().zip(rows.chunks_exact(width)) {
             out[row * width..].iter_mut().zip(result).for_each(|(out, result)| *out += weight * result);
         }
     }

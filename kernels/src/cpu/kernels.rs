@@ -144,8 +144,10 @@ impl Kernels for CpuKernels {
         delta_norm: Option<&Norm>,
         norm: &Norm,
     ) -> Result<()> {
-        let (shape, width) = (residual.dims(), residual.dim(1)?);
-        let (delta, norm) = (delta.map(|delta| read(delta, shape)).transpose()?, ReadNorm::new(norm, width)?);
+        let shape = residual.dims();
+        let width = residual.dim(1)?;
+        let delta = delta.map(|delta| read(delta, shape)).transpose()?;
+        let norm = ReadNorm::new(norm, width)?;
         let delta_norm = delta_norm.map(|norm| ReadNorm::new(norm, width)).transpose()?;
         let delta_norm = delta_norm.as_ref().map(ReadNorm::scaling);
         write(out, shape, |out| {
@@ -156,7 +158,8 @@ impl Kernels for CpuKernels {
     }
 
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        let (rows, outputs) = (input.dim(0)?, linear.outputs());
+        let rows = input.dim(0)?;
+        let outputs = linear.outputs();
         let input = read(input, &[rows, linear.parts[0].inputs])?;
         let bias = linear.bias.as_ref().map(|bias| read(bias, &[outputs])).transpose()?;
         write(out, &[rows, outputs], |out| linear::multiply(&self.cpu, out, &input, &linear.parts, bias.as_deref()))?
@@ -185,15 +188,20 @@ impl Kernels for CpuKernels {
 
     fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()> {
         let Attention { cache: KvCache(cache), group, scale, head_norms, cache_scales } = layer;
-        let (rows, paging, heads) = (batch.rows(), self.paging, self.paging.heads);
+        let rows = batch.rows();
+        let paging = self.paging;
+        let heads = self.paging.heads;
         if let Some(HeadNorms { query, key }) = head_norms {
-            let (query, key) = (ReadNorm::new(query, heads.size)?, ReadNorm::new(key, heads.size)?);
+            let query = ReadNorm::new(query, heads.size)?;
+            let key = ReadNorm::new(key, heads.size)?;
             write(qkv, &[rows, heads.qkv_width()], |qkv| {
                 rotary::norm_heads(&self.cpu, qkv, heads, query.scaling(), key.scaling())
             })?;
         }
-        let (qkv, rotations) = (read(qkv, &[rows, heads.qkv_width()])?, read(rotations, &[rows, heads.size])?);
-        let (input, layer_groups) = (Projections { qkv: &qkv, rotations: &rotations, heads }, self.setup.groups);
+        let qkv = read(qkv, &[rows, heads.qkv_width()])?;
+        let rotations = read(rotations, &[rows, heads.size])?;
+        let input = Projections { qkv: &qkv, rotations: &rotations, heads };
+        let layer_groups = self.setup.groups;
         with_cache_element!(self.cache_dtype(), W => write(cache, cache.dims(), |cache: &mut [u8]| {
             let cache: &mut [W] = cast_slice_mut(cache);
             cache_write::run(&self.cpu, cache, paging, input, batch, group, cache_scales);
@@ -222,7 +230,8 @@ impl Kernels for CpuKernels {
     ) -> Result<()> {
         let mut chosen = Vec::with_capacity(choices.len());
         for rows in pieces(choices.len(), rows_at_once) {
-            let (logits, choices) = (logits(rows.clone())?, &choices[rows]);
+            let logits = logits(rows.clone())?;
+            let choices = &choices[rows];
             let vocab_size = logits.dim(1)?;
             let shape = [choices.len(), vocab_size];
             chosen.extend(write(&logits, &shape, |logits| sample::run(&self.cpu, logits, vocab_size, choices))?);

@@ -1,6 +1,6 @@
 //! Arithmetic in a form that the compiler vectorises, with the same bits in every lane and on every CPU.
 
-use super::tile::{LANES, Lanes};
+use super::tile::{F32x16, LANES};
 
 /// 2 to the power `x`, within 3 parts in 10 million. Exactly 1 at 0, and 0 from -127 down; it stops growing at 127.
 #[inline(always)]
@@ -34,7 +34,7 @@ pub fn add(sums: &mut [f32], terms: &[f32]) {
 
 /// Combines the lanes pairwise, halving their number each time.
 #[inline(always)]
-pub fn across(lanes: Lanes, combine: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn across(lanes: F32x16, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let eight: [f32; 8] = std::array::from_fn(|lane| combine(lanes[lane], lanes[lane + 8]));
     let four: [f32; 4] = std::array::from_fn(|lane| combine(eight[lane], eight[lane + 4]));
     combine(combine(four[0], four[2]), combine(four[1], four[3]))

@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, 
 use half::{bf16, f16};
 
 use super::tile::with_element;
-use crate::kernels::expect_form;
+use crate::kernels::expect_shape;
 
 const CACHE_LINE: usize = 64;
 
@@ -88,7 +88,8 @@ impl<W: Plain> Deref for Values<'_, W> {
 /// Runs `body` on a tensor's values, as an in-place candle op.
 pub fn write<W: Plain, R>(tensor: &Tensor, shape: &[usize], body: impl FnOnce(&mut [W]) -> R) -> Result<R> {
     expect_on_cpu::<W>(tensor, shape)?;
-    let (body, result) = (Cell::new(Some(body)), Cell::new(None));
+    let body = Cell::new(Some(body));
+    let result = Cell::new(None);
     tensor.inplace_op1(&InPlace(&|storage, layout| {
         let values = W::values_mut(storage).zip(body.take());
         result.set(values.map(|(values, body)| body(&mut values[extent(layout)])));
@@ -113,7 +114,7 @@ fn expect_on_cpu<W: Plain>(tensor: &Tensor, shape: &[usize]) -> Result<()> {
     if !tensor.device().is_cpu() {
         bail!("a CPU kernel cannot use {tensor:?}");
     }
-    expect_form(tensor, W::DTYPE, shape)
+    expect_shape(tensor, W::DTYPE, shape)
 }
 
 fn extent(layout: &Layout) -> Range<usize> {

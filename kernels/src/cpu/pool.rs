@@ -93,7 +93,8 @@ impl Pool {
 
     /// Calls `task` with the index and contents of each `width` values of `data`.
     pub fn for_rows<T: Send>(&self, data: &mut [T], width: usize, task: impl Fn(usize, &mut [T]) + Sync) {
-        let (rows, rows_per_task) = (data.len() / width, VALUES_PER_TASK.div_ceil(width));
+        let rows = data.len() / width;
+        let rows_per_task = VALUES_PER_TASK.div_ceil(width);
         let data = Disjoint::new(data);
         self.run(rows.div_ceil(rows_per_task), |index| {
             for row in index * rows_per_task..rows.min((index + 1) * rows_per_task) {

@@ -33,7 +33,9 @@ pub fn add_norm(
     delta_norm: Option<Scaling>,
     norm: Scaling,
 ) {
-    let (isa, width, residual) = (cpu.isa, norm.weight.len(), Disjoint::new(residual));
+    let isa = cpu.isa;
+    let width = norm.weight.len();
+    let residual = Disjoint::new(residual);
     cpu.pool.for_rows(out, width, |row, out| {
         // SAFETY: each row belongs to one task.
         let sums = unsafe { residual.slice(row * width..(row + 1) * width) };

@@ -12,7 +12,7 @@ use crate::e4m3;
 pub const LANES: usize = 16;
 pub const TILE: usize = LANES * LANES;
 
-pub type Lanes = [f32; LANES];
+pub type F32x16 = [f32; LANES];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {

@@ -4,7 +4,7 @@ use candle_core::cuda_backend::CudaStorageSlice;
 use candle_core::cuda_backend::cudarc::driver::{CudaSlice, DevicePtr};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
-use crate::kernels::expect_form;
+use crate::kernels::expect_shape;
 
 /// Of device memory; 0 for none.
 pub type Address = u64;
@@ -14,7 +14,7 @@ pub const ALIGNMENT: Address = 16;
 
 /// Where a tensor starts. An error if it has another type or shape.
 pub fn address(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Result<Address> {
-    expect_form(tensor, dtype, shape)?;
+    expect_shape(tensor, dtype, shape)?;
     let (start, _) = extent(tensor)?;
     if !start.is_multiple_of(ALIGNMENT) {
         bail!("{tensor:?} does not start at a multiple of {ALIGNMENT} bytes");

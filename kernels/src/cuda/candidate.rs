@@ -7,13 +7,14 @@ use candle_core::{Error, Result};
 
 use super::device::CudaGpu;
 use super::launch::Kernel;
-use super::split_k::SplitSums;
+use super::split_k::SplitKWorkspace;
 use crate::{Backends, Setup, Shape};
 
-pub trait HotOperation: Sized + 'static {
+/// An operation that has candidates.
+pub trait Op: Sized + 'static {
     type Shape: Copy;
     /// What the caller must know of a candidate before it can make a call.
-    type Needs;
+    type Requirements;
     type Call<'a>;
 
     /// In any order: [`crate::Operation::candidates`] has the order of preference.
@@ -22,14 +23,14 @@ pub trait HotOperation: Sized + 'static {
     fn describe(shape: Self::Shape) -> Shape;
 }
 
-/// Its kernels carry its name.
-pub trait Candidate<O: HotOperation> {
+/// One way to run an operation. The names of its kernels contain its own, so that a profile shows which one ran.
+pub trait Candidate<O: Op> {
     fn name(&self) -> &'static str;
 
-    /// The same for all rows of a bucket. It loads no module.
+    /// The answer must be the same for all rows of a bucket, and must not load a module, which the driver may refuse.
     fn supports(&self, context: &Context, shape: O::Shape, rows: usize) -> bool;
 
-    fn needs(&self, context: &Context, shape: O::Shape) -> Result<O::Needs>;
+    fn requirements(&self, context: &Context, shape: O::Shape) -> Result<O::Requirements>;
 
     fn launch(&self, context: &Context, call: &O::Call<'_>) -> Result<()>;
 }
@@ -39,28 +40,28 @@ pub struct Context {
     pub gpu: Arc<CudaGpu>,
     pub setup: Setup,
     pub backends: RefCell<Backends>,
-    pub split_sums: SplitSums,
+    pub split_k: SplitKWorkspace,
 }
 
 impl Context {
     pub fn new(gpu: Arc<CudaGpu>, setup: Setup) -> Result<Self> {
-        Ok(Self { split_sums: SplitSums::new(&gpu)?, gpu, setup, backends: RefCell::default() })
+        Ok(Self { split_k: SplitKWorkspace::new(&gpu)?, gpu, setup, backends: RefCell::default() })
     }
 
     pub fn kernel(&self, module: &'static str, name: &str) -> Result<Kernel<'_>> {
         Kernel::load(&self.gpu, module, self.setup.dtype, name)
     }
 
-    pub fn candidates<O: HotOperation>(&self, shape: O::Shape, rows: usize) -> Vec<&'static str> {
+    pub fn candidates<O: Op>(&self, shape: O::Shape, rows: usize) -> Vec<&'static str> {
         let names = O::describe(shape).operation().candidates().into_iter();
         names.filter(|name| self.supporting::<O>(name, shape, rows).is_some()).collect()
     }
 
-    pub fn choose<O: HotOperation>(&self, shape: O::Shape, rows: usize) -> Result<&'static dyn Candidate<O>> {
+    pub fn choose<O: Op>(&self, shape: O::Shape, rows: usize) -> Result<&'static dyn Candidate<O>> {
         self.choose_among(shape, rows, |_| true)
     }
 
-    pub fn choose_among<O: HotOperation>(
+    pub fn choose_among<O: Op>(
         &self,
         shape: O::Shape,
         rows: usize,
@@ -74,12 +75,7 @@ impl Context {
         supporting.find(|&candidate| suits(candidate)).ok_or_else(none)
     }
 
-    fn supporting<O: HotOperation>(
-        &self,
-        name: &str,
-        shape: O::Shape,
-        rows: usize,
-    ) -> Option<&'static dyn Candidate<O>> {
+    fn supporting<O: Op>(&self, name: &str, shape: O::Shape, rows: usize) -> Option<&'static dyn Candidate<O>> {
         O::CANDIDATES
             .iter()
             .copied()

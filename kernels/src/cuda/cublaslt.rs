@@ -107,12 +107,12 @@ impl CublasLt {
     /// What the heuristics put at `rank`, from 0. They have none for a scale mode that this GPU or library lacks.
     pub fn algorithm(&self, problem: Problem, rank: usize) -> Option<Algorithm> {
         let mut ranked = self.ranked.lock().unwrap_or_else(PoisonError::into_inner);
-        ranked.entry(problem).or_insert_with(|| self.ask_heuristics(problem).unwrap_or_default()).get(rank).copied()
+        ranked.entry(problem).or_insert_with(|| self.query_heuristics(problem).unwrap_or_default()).get(rank).copied()
     }
 
     /// Whether an algorithm that was found for other rows takes these too.
     pub fn suits(&self, problem: Problem, algorithm: &Algorithm) -> bool {
-        let Ok(Descriptors { matmul, layouts: [a, b, d] }) = Descriptors::new(problem, self.stand_ins()) else {
+        let Ok(Descriptors { matmul, layouts: [a, b, d] }) = Descriptors::new(problem, self.dummy_operands()) else {
             return false;
         };
         // SAFETY: zeros are a valid result, which the library fills in from descriptors that exist.
@@ -158,8 +158,8 @@ impl CublasLt {
         outcome.map_err(failure)
     }
 
-    fn ask_heuristics(&self, problem: Problem) -> Outcome<Vec<Algorithm>> {
-        let Descriptors { matmul, layouts: [a, b, d] } = Descriptors::new(problem, self.stand_ins())?;
+    fn query_heuristics(&self, problem: Problem) -> Outcome<Vec<Algorithm>> {
+        let Descriptors { matmul, layouts: [a, b, d] } = Descriptors::new(problem, self.dummy_operands())?;
         let preference = Owned(result::create_matmul_pref()?, result::destroy_matmul_pref);
         prefer(&preference, Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
         // The other schemes add up the parts of a split sum in the output's 16 bits.
@@ -192,7 +192,7 @@ impl CublasLt {
     }
 
     /// The heuristics look only at whether there are scales and a bias, and how they are aligned.
-    fn stand_ins(&self) -> Operands {
+    fn dummy_operands(&self) -> Operands {
         let any = self.workspace + ALIGNMENT;
         Operands { weights: any, weight_scales: any, input: any, input_scales: any, bias: any, out: any }
     }

@@ -91,7 +91,8 @@ impl CudaGpu {
 
     /// Queues a copy of `from`, for which there must be room at `to`.
     pub fn copy_to(&self, to: Address, from: &Tensor, shape: &[usize]) -> Result<()> {
-        let (source, bytes) = (address(from, from.dtype(), shape)?, from.elem_count() * from.dtype().size_in_bytes());
+        let source = address(from, from.dtype(), shape)?;
+        let bytes = from.elem_count() * from.dtype().size_in_bytes();
         // SAFETY: both addresses are the device's, and the stream frees memory only after the copy.
         unsafe { driver::result::memcpy_dtod_async(to, source, bytes, self.bound_stream()?) }.w()
     }

@@ -7,10 +7,10 @@ use super::address::Address;
 use super::candidate::Context;
 use super::device::CudaGpu;
 use super::launch::{Argument, arguments};
-use super::memory::{Buffer, room_for};
+use super::memory::{Buffer, bytes_for};
 use super::row_threads::threads_in_turns;
 use super::scales::SCALE_BLOCK;
-use super::weights::{Kind, Weights};
+use super::weights::{WeightType, Weights};
 
 /// As in `cuda/basic.cu`.
 const REORDERED_ROWS: usize = 16;
@@ -40,14 +40,14 @@ pub struct Inputs {
 
 /// Which expert each row of a result belongs to.
 #[derive(Clone, Copy)]
-pub struct Members {
+pub struct Assignments {
     pub count: usize,
     pub choices: Address,
     /// Each expert's [`Weights`].
     pub experts: Address,
 }
 
-/// Mirrors the record in `cuda/quantise.cu`.
+/// Mirrors the struct in `cuda/quantise.cu`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Quantised {
@@ -58,8 +58,8 @@ struct Quantised {
 }
 
 /// The bytes that [`Inputs::prepare`] may need for a matrix.
-pub fn room(gpu: &CudaGpu, kind: Kind, reorders: bool, rows: usize, width: usize) -> usize {
-    room_for(&parts(reorders, kind == Kind::Fp8 && gpu.architecture >= 89, rows, width))
+pub fn scratch_bytes(gpu: &CudaGpu, kind: WeightType, reorders: bool, rows: usize, width: usize) -> usize {
+    bytes_for(&parts(reorders, kind == WeightType::Fp8 && gpu.architecture >= 89, rows, width))
 }
 
 /// The bytes of the reordered inputs, of their FP8 codes, and of their scales.
@@ -88,37 +88,37 @@ impl Inputs {
     }
 
     /// How the kernel before a matmul should write these inputs, so that they need no kernel of their own.
-    pub fn as_taken(self, weights: Weights, input_type: InputType, room: &Buffer) -> Result<Self> {
+    pub fn as_taken(self, weights: Weights, input_type: InputType, scratch: &Buffer) -> Result<Self> {
         match (weights.order != 0, input_type) {
             (_, InputType::Elements) => Ok(Self { places: weights.places(), ..self }),
             (true, _) => Ok(self),
             (false, _) => {
-                let [_, start, scales] = room.divide(parts(false, true, self.rows, self.width))?;
+                let [_, start, scales] = scratch.divide(parts(false, true, self.rows, self.width))?;
                 Ok(Self { start, scales, input_type, ..self })
             }
         }
     }
 
-    /// Does what the kernel before has left undone. Reordering gives each of the `members` a row of its own.
+    /// Does what the kernel before has left undone. Reordering gives each of the `assignments` a row of its own.
     pub fn prepare(
         mut self,
         context: &Context,
         weights: Weights,
         input_type: InputType,
-        room: &Buffer,
-        members: Option<Members>,
+        scratch: &Buffer,
+        assignments: Option<Assignments>,
     ) -> Result<Self> {
         if self.places != 0 || self.is_quantised() {
             return Ok(self);
         }
         let reorders = weights.order != 0;
         let quantises = input_type != InputType::Elements;
-        let rows = members.filter(|_| reorders).map_or(self.rows, |members| members.count);
+        let rows = assignments.filter(|_| reorders).map_or(self.rows, |assignments| assignments.count);
         let width = self.width;
-        let [reordered, codes, scales] = room.divide(parts(reorders, quantises, rows, width))?;
+        let [reordered, codes, scales] = scratch.divide(parts(reorders, quantises, rows, width))?;
         if reorders {
-            let (blocks, experts, choices) = match members {
-                Some(members) => (rows, members.experts, members.choices),
+            let (blocks, experts, choices) = match assignments {
+                Some(assignments) => (rows, assignments.experts, assignments.choices),
                 None => (rows.div_ceil(REORDERED_ROWS), 0, 0),
             };
             let per_input = rows / self.rows;

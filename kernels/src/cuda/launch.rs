@@ -18,10 +18,10 @@ use super::modules::Function;
 pub struct Argument([u8; 80]);
 
 impl Argument {
-    pub fn of<T: Pod>(record: T) -> Self {
+    pub fn of<T: Pod>(params: T) -> Self {
         const { assert!(size_of::<T>() <= size_of::<Self>()) };
         let mut argument = Self([0; _]);
-        argument.0[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&record));
+        argument.0[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&params));
         argument
     }
 }
@@ -73,15 +73,15 @@ impl<'a> Kernel<'a> {
         self.queue([grid.0, grid.1, 1], [threads.next_multiple_of(32), 1, 1], 0, &mut pointers)
     }
 
-    /// For a kernel whose one parameter mirrors `record`.
-    pub fn launch_record(
+    /// For a kernel whose one parameter mirrors `params`.
+    pub fn launch_with(
         &self,
         grid: [usize; 3],
         block: [usize; 3],
         shared_bytes: usize,
-        record: &impl Pod,
+        params: &impl Pod,
     ) -> Result<()> {
-        self.queue(grid, block, shared_bytes, &mut [std::ptr::from_ref(record).cast_mut().cast()])
+        self.queue(grid, block, shared_bytes, &mut [std::ptr::from_ref(params).cast_mut().cast()])
     }
 
     fn queue(

@@ -14,7 +14,7 @@ use super::memory::{Buffer, Scratch};
 use super::packing::{Packing, STRIP, UNIT};
 use super::row_threads::expect_aligned_rows;
 use super::scales::{SCALE_BLOCK, Scales, replace_negligible};
-use super::weights::{Kind, Stored, Weights};
+use super::weights::{DeviceMatrix, WeightType, Weights};
 use crate::kernels::pieces;
 use crate::matrix::Opaque;
 use crate::{Codes, Format, Matrix, MatrixSource, QuantisedSource, Source};
@@ -24,18 +24,18 @@ const LOAD_VALUES: usize = 4 << 20;
 /// How many quantised weights each loading thread holds at a time.
 const PACKED_VALUES: usize = 512 << 10;
 
-pub fn load(context: &Context, sources: &[Source], input_room: &Scratch) -> Result<Vec<Matrix>> {
+pub fn load(context: &Context, sources: &[Source], input_scratch: &Scratch) -> Result<Vec<Matrix>> {
     let Context { gpu, setup, .. } = context;
     let input_bytes = |&source: &Source| match source {
         Source::Floats(_) => 0,
         Source::Quantised(source) => {
-            let kind = Kind::of(Some(source.format()));
-            inputs::room(gpu, kind, source.input_order().is_some(), setup.max_rows, source.shape().1)
+            let kind = WeightType::of(Some(source.format()));
+            inputs::scratch_bytes(gpu, kind, source.input_order().is_some(), setup.max_rows, source.shape().1)
         }
     };
-    let input_room = input_room.at_least(gpu, sources.iter().map(input_bytes).max().unwrap_or(0))?;
+    let input_scratch = input_scratch.at_least(gpu, sources.iter().map(input_bytes).max().unwrap_or(0))?;
     let all =
-        sources.iter().map(|&source| allocate(gpu, setup.dtype, source, &input_room)).collect::<Result<Vec<_>>>()?;
+        sources.iter().map(|&source| allocate(gpu, setup.dtype, source, &input_scratch)).collect::<Result<Vec<_>>>()?;
     let mut loaders = Vec::new();
     for (stored, &source) in all.iter().zip(sources) {
         match source {
@@ -45,14 +45,14 @@ pub fn load(context: &Context, sources: &[Source], input_room: &Scratch) -> Resu
     }
     let work = loaders.iter().flat_map(|loader| loader.pieces().map(move |rows| (loader, rows))).collect();
     on_all_threads(work, |(loader, rows)| loader.fill(gpu, setup.dtype, rows))?;
-    let matrix = |stored: Stored| {
+    let matrix = |stored: DeviceMatrix| {
         let Weights { outputs, inputs, .. } = stored.weights;
         Matrix { outputs: outputs as usize, inputs: inputs as usize, bytes: stored.bytes, stored: Opaque::new(stored) }
     };
     Ok(all.into_iter().map(matrix).collect())
 }
 
-fn allocate(gpu: &CudaGpu, dtype: DType, source: Source, input_room: &Buffer) -> Result<Stored> {
+fn allocate(gpu: &CudaGpu, dtype: DType, source: Source, input_scratch: &Buffer) -> Result<DeviceMatrix> {
     let (outputs, inputs) = source.shape();
     let mut weights = Weights { outputs: outputs as u32, inputs: inputs as u32, group_units: 1, ..Weights::default() };
     let (format, order) = match source {
@@ -75,14 +75,14 @@ fn allocate(gpu: &CudaGpu, dtype: DType, source: Source, input_room: &Buffer) ->
             padded / STRIP * packing.strip_bytes()
         }
     };
-    let kind = Kind::of(format);
+    let kind = WeightType::of(format);
     let data = Buffer::new(gpu, bytes)?;
     let order = order.map(|order| Buffer::holding(gpu, &with_places(order, inputs)?)).transpose()?;
     weights.data = data.start;
-    weights.scales = if kind == Kind::Fp8 { data.start + (padded * inputs) as Address } else { 0 };
+    weights.scales = if kind == WeightType::Fp8 { data.start + (padded * inputs) as Address } else { 0 };
     weights.order = order.as_ref().map_or(0, |order| order.start);
-    let input_room = input_room.clone();
-    Ok(Stored { format, kind, weights, block_scales: OnceLock::new(), input_room, bytes, data, _order: order })
+    let input_scratch = input_scratch.clone();
+    Ok(DeviceMatrix { format, kind, weights, block_scales: OnceLock::new(), input_scratch, bytes, data, _order: order })
 }
 
 /// An order of inputs, followed by its inverse.
@@ -106,13 +106,13 @@ fn fill_floats(gpu: &CudaGpu, dtype: DType, data: &Buffer, source: &dyn MatrixSo
 
 /// Loads a quantised matrix in pieces, which any threads may take.
 struct CodeLoader<'a> {
-    stored: &'a Stored,
+    stored: &'a DeviceMatrix,
     source: &'a dyn QuantisedSource,
     fp8_scales: Mutex<Scales>,
 }
 
 impl<'a> CodeLoader<'a> {
-    fn new(stored: &'a Stored, source: &'a dyn QuantisedSource) -> Self {
+    fn new(stored: &'a DeviceMatrix, source: &'a dyn QuantisedSource) -> Self {
         let (outputs, inputs) = source.shape();
         let scales = Scales::new(outputs, outputs.next_multiple_of(STRIP), inputs.div_ceil(source.format().group()));
         Self { stored, source, fp8_scales: Mutex::new(scales) }
@@ -135,7 +135,7 @@ impl<'a> CodeLoader<'a> {
     }
 
     fn fill_fp8(&self, gpu: &CudaGpu, group: usize, rows: Range<usize>, mut codes: Codes) -> Result<()> {
-        let Stored { weights, data, block_scales, .. } = self.stored;
+        let DeviceMatrix { weights, data, block_scales, .. } = self.stored;
         let inputs = weights.inputs as usize;
         replace_negligible(&mut codes, inputs, group);
         codes.codes.resize(rows.len().next_multiple_of(STRIP) * inputs, 0);

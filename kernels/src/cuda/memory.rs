@@ -63,7 +63,7 @@ impl Buffer {
 pub const LINE_BYTES: usize = 128;
 
 /// What [`Buffer::divide`] needs.
-pub fn room_for(sizes: &[usize]) -> usize {
+pub fn bytes_for(sizes: &[usize]) -> usize {
     sizes.iter().map(|size| size.next_multiple_of(LINE_BYTES)).sum()
 }
 

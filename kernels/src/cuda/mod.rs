@@ -12,10 +12,10 @@ mod launch;
 mod loading;
 mod matmul;
 mod memory;
+mod metadata;
 mod modules;
 mod offload;
 mod packing;
-mod plan;
 mod profile;
 mod row_threads;
 mod rowwise;
@@ -38,22 +38,22 @@ use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
 use self::address::{Address, address, uninitialised};
-use self::attention::{Attender, Tensors};
+use self::attention::{PagedAttention, Tensors};
 use self::candidate::Context;
 use self::device::CudaGpu;
 pub use self::device::open;
-use self::experts::Mixer;
+use self::experts::Moe;
 use self::inputs::ROW_MULTIPLE;
 use self::launch::{Argument, arguments};
 use self::matmul::{Matmul, Projection};
 use self::memory::Scratch;
+use self::metadata::{GraphKey, MetadataBuilder};
 use self::offload::Offload;
-use self::plan::{Form, Planner};
 use self::profile::Profile;
 use self::row_threads::row_threads;
 use self::sample::Sampler;
 use self::staging::Staging;
-use self::weights::{Kind, Stored};
+use self::weights::{DeviceMatrix, WeightType};
 use crate::matrix::Opaque;
 use crate::{
     Activation, AddNorm, Attention, Backends, Batch, Choice, Chosen, Experts, HostCache, Kernels, KvCache, Linear,
@@ -61,14 +61,14 @@ use crate::{
 };
 
 pub struct CudaKernels {
-    graphs: RefCell<HashMap<Form, Graph>>,
-    planner: Planner,
+    graphs: RefCell<HashMap<GraphKey, Graph>>,
+    builder: MetadataBuilder,
     plan: RefCell<Staging>,
     /// Of the batch whose pass is being queued.
-    form: Cell<Option<Form>>,
-    input_room: Scratch,
-    mixer: Mixer,
-    attender: Attender,
+    key: Cell<Option<GraphKey>>,
+    input_scratch: Scratch,
+    moe: Moe,
+    attention: PagedAttention,
     sampler: RefCell<Sampler>,
     context: Context,
 }
@@ -81,16 +81,16 @@ unsafe impl Send for Graph {}
 impl CudaKernels {
     fn new(gpu: Arc<CudaGpu>, setup: Setup) -> Result<Self> {
         modules::expect_16_bits(setup.dtype)?;
-        let planner = Planner { setup, multiprocessors: gpu.multiprocessors };
+        let builder = MetadataBuilder { setup, multiprocessors: gpu.multiprocessors };
         let context = Context::new(gpu, setup)?;
         Ok(Self {
             graphs: RefCell::default(),
-            planner,
-            plan: RefCell::new(Staging::new(&context.gpu, planner.max_words())?),
-            form: Cell::new(None),
-            input_room: Scratch::default(),
-            mixer: Mixer::new(&context)?,
-            attender: Attender::new(&context, &planner)?,
+            builder,
+            plan: RefCell::new(Staging::new(&context.gpu, builder.max_words())?),
+            key: Cell::new(None),
+            input_scratch: Scratch::default(),
+            moe: Moe::new(&context)?,
+            attention: PagedAttention::new(&context, &builder)?,
             sampler: RefCell::new(Sampler::new(&context)?),
             context,
         })
@@ -100,33 +100,33 @@ impl CudaKernels {
         if self.context.setup.fp8_cache { DType::U8 } else { self.context.setup.dtype }
     }
 
-    fn plan(&self, batch: &Batch, as_if_split: bool) -> Result<(Form, Vec<u32>)> {
-        Ok(self.planner.plan(batch, Attender::resident_blocks(&self.context, batch.rows())?, as_if_split))
+    fn plan(&self, batch: &Batch, as_if_split: bool) -> Result<(GraphKey, Vec<u32>)> {
+        Ok(self.builder.plan(batch, PagedAttention::resident_blocks(&self.context, batch.rows())?, as_if_split))
     }
 
-    fn capture(&self, form: Form, pass: &dyn Fn() -> Result<()>) -> Result<Graph> {
+    fn capture(&self, key: GraphKey, pass: &dyn Fn() -> Result<()>) -> Result<Graph> {
         let gpu = &self.context.gpu;
         // Loading a module may wait for the device, which a capture forbids.
-        gpu.dry_run(|| self.queue(form, pass))?;
+        gpu.dry_run(|| self.queue(key, pass))?;
         gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
-        let queued = self.queue(form, pass);
+        let queued = self.queue(key, pass);
         let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
         let graph = queued.and(graph.w())?.ok_or_else(|| Error::msg("the driver captured no graph"))?;
         graph.upload().w()?;
         Ok(Graph(graph))
     }
 
-    fn queue(&self, form: Form, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        self.form.set(Some(form));
+    fn queue(&self, key: GraphKey, pass: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.key.set(Some(key));
         let result = pass();
-        self.form.set(None);
+        self.key.set(None);
         result
     }
 
-    /// The current batch's form, and where its words start.
-    fn planned(&self) -> Result<(Form, Address)> {
-        let form = self.form.get().ok_or_else(|| Error::msg("an operation that takes a batch belongs in its pass"))?;
-        Ok((form, self.plan.borrow().address()?))
+    /// The current batch's key, and where its words start.
+    fn planned(&self) -> Result<(GraphKey, Address)> {
+        let key = self.key.get().ok_or_else(|| Error::msg("an operation that takes a batch belongs in its pass"))?;
+        Ok((key, self.plan.borrow().address()?))
     }
 }
 
@@ -142,8 +142,8 @@ impl Kernels for CudaKernels {
     fn candidates(&self, shape: Shape, rows: usize) -> Vec<&'static str> {
         match shape {
             Shape::Matmul(shape) => self.context.candidates::<Matmul>(shape, rows),
-            Shape::Attention => self.context.candidates::<Attender>((), rows),
-            Shape::Experts(shape) => self.context.candidates::<Mixer>(shape, rows),
+            Shape::Attention => self.context.candidates::<PagedAttention>((), rows),
+            Shape::Experts(shape) => self.context.candidates::<Moe>(shape, rows),
             Shape::Sampling { vocab_size } => self.context.candidates::<Sampler>(vocab_size, rows),
         }
     }
@@ -158,11 +158,11 @@ impl Kernels for CudaKernels {
     }
 
     fn load_matrices(&self, sources: &[Source]) -> Result<Vec<Matrix>> {
-        loading::load(&self.context, sources, &self.input_room)
+        loading::load(&self.context, sources, &self.input_scratch)
     }
 
     fn mixture(&self, experts: Experts) -> Result<Mixture> {
-        Ok(Mixture(Opaque::new(self.mixer.prepare(&self.context, experts)?)))
+        Ok(Mixture(Opaque::new(self.moe.prepare(&self.context, experts)?)))
     }
 
     fn kv_block_bytes(&self) -> usize {
@@ -176,7 +176,8 @@ impl Kernels for CudaKernels {
         if i32::try_from(lines).is_err() {
             bail!("a KV pool of {blocks} blocks is more than the kernels can address; try a smaller --kv-cache-tokens");
         }
-        let (shape, dtype) = ([lines, heads.size], self.cache_dtype());
+        let shape = [lines, heads.size];
+        let dtype = self.cache_dtype();
         // A group that is short of layers never writes its blocks in some caches, and offload copies those too.
         let memory = match groups.count() {
             1 => uninitialised(self.device(), dtype, &shape),
@@ -201,12 +202,12 @@ impl Kernels for CudaKernels {
     }
 
     fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        let (form, words) = self.plan(batch, false)?;
+        let (key, words) = self.plan(batch, false)?;
         self.plan.borrow_mut().upload(&words)?;
-        self.context.gpu.with_profile(|profile| profile.begin_pass(form.rows))?;
-        match self.graphs.borrow().get(&form) {
+        self.context.gpu.with_profile(|profile| profile.begin_pass(key.rows))?;
+        match self.graphs.borrow().get(&key) {
             Some(Graph(graph)) => graph.launch().w(),
-            None => self.queue(form, pass),
+            None => self.queue(key, pass),
         }
     }
 
@@ -214,11 +215,11 @@ impl Kernels for CudaKernels {
         if self.context.gpu.is_profiled() {
             return Ok(());
         }
-        let mut forms = vec![self.plan(batch, false)?.0, self.plan(batch, true)?.0];
-        forms.dedup();
-        for form in forms {
-            let graph = self.capture(form, pass)?;
-            self.graphs.borrow_mut().insert(form, graph);
+        let mut keys = vec![self.plan(batch, false)?.0, self.plan(batch, true)?.0];
+        keys.dedup();
+        for key in keys {
+            let graph = self.capture(key, pass)?;
+            self.graphs.borrow_mut().insert(key, graph);
         }
         Ok(())
     }
@@ -228,25 +229,24 @@ impl Kernels for CudaKernels {
     }
 
     fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, _batch: &Batch) -> Result<()> {
-        let ((form, rows), width) = (self.planned()?, table.inputs);
-        let out = address(residual, DType::F32, &[form.rows, width])?;
-        let (stored, chosen) = (table.stored.get::<Stored>()?, self.sampler.borrow().chosen_tokens()?);
-        if stored.kind == Kind::Int4 || stored.weights.order != 0 {
+        let (key, rows) = self.planned()?;
+        let width = table.inputs;
+        let out = address(residual, DType::F32, &[key.rows, width])?;
+        let stored = table.stored.get::<DeviceMatrix>()?;
+        let chosen = self.sampler.borrow().chosen_tokens()?;
+        if stored.kind == WeightType::Int4 || stored.weights.order != 0 {
             bail!("an embedding table in INT4 or with reordered columns is not supported");
         }
         let arguments = arguments![out, Argument::of(stored.weights), rows, chosen, scale];
-        self.context.kernel("basic", "embed")?.launch((form.rows, 1), row_threads(width)?, arguments)
+        self.context.kernel("basic", "embed")?.launch((key.rows, 1), row_threads(width)?, arguments)
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, _batch: &Batch) -> Result<()> {
-        let ((form, rows), half) = (self.planned()?, self.context.setup.heads.size / 2);
-        let out = address(out, DType::F32, &[form.rows, 2 * half])?;
+        let (key, rows) = self.planned()?;
+        let half = self.context.setup.heads.size / 2;
+        let out = address(out, DType::F32, &[key.rows, 2 * half])?;
         let frequencies = address(frequencies, DType::F32, &[half])?;
-        self.context.kernel("basic", "rotations")?.launch(
-            (form.rows, 1),
-            half,
-            arguments![out, frequencies, rows, half],
-        )
+        self.context.kernel("basic", "rotations")?.launch((key.rows, 1), half, arguments![out, frequencies, rows, half])
     }
 
     fn add_norm(
@@ -296,7 +296,7 @@ impl Kernels for CudaKernels {
     }
 
     fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()> {
-        self.mixer.mix(&self.context, out, input, mixture.0.get()?)
+        self.moe.mix(&self.context, out, input, mixture.0.get()?)
     }
 
     fn attention(
@@ -307,17 +307,20 @@ impl Kernels for CudaKernels {
         layer: Attention,
         _batch: &Batch,
     ) -> Result<()> {
-        let (form, words) = self.planned()?;
-        self.attender.attend(&self.context, form, words, Tensors { out, qkv, rotations }, layer)
+        let (key, words) = self.planned()?;
+        self.attention.attend(&self.context, key, words, Tensors { out, qkv, rotations }, layer)
     }
 
     fn gather_picks(&self, out: &Tensor, input: &Tensor, _batch: &Batch) -> Result<()> {
-        let ((form, words), dtype, width) = (self.planned()?, input.dtype(), input.dim(1)?);
-        let (out, input) =
-            (address(out, dtype, &[form.picks.count, width])?, address(input, dtype, &[form.rows, width])?);
-        let (picks, chunks) = (words + 4 * form.picks.at as Address, width * dtype.size_in_bytes() / 16);
+        let (key, words) = self.planned()?;
+        let dtype = input.dtype();
+        let width = input.dim(1)?;
+        let out = address(out, dtype, &[key.picks.count, width])?;
+        let input = address(input, dtype, &[key.rows, width])?;
+        let picks = words + 4 * key.picks.at as Address;
+        let chunks = width * dtype.size_in_bytes() / 16;
         self.context.kernel("basic", "gather_rows")?.launch(
-            (form.picks.count, 1),
+            (key.picks.count, 1),
             row_threads(width)?,
             arguments![out, input, picks, chunks],
         )

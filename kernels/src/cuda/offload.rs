@@ -21,7 +21,7 @@ const BUFFER_BYTES: usize = 16 << 20;
 /// The caches, and the blocks, of one launch.
 const AT_ONCE: usize = 64;
 
-/// Mirrors the record in `cuda/offload.cuh`.
+/// Mirrors the struct in `cuda/offload.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Move {
@@ -50,7 +50,8 @@ pub struct Offload {
 impl Offload {
     pub fn new(gpu: &Arc<CudaGpu>, dtype: DType, block_bytes: usize, caches: usize, slots: usize) -> Result<Self> {
         let slot_bytes = caches * block_bytes;
-        let (bytes, buffer_slots) = (slots.saturating_mul(slot_bytes), (BUFFER_BYTES / slot_bytes).clamp(1, AT_ONCE));
+        let bytes = slots.saturating_mul(slot_bytes);
+        let buffer_slots = (BUFFER_BYTES / slot_bytes).clamp(1, AT_ONCE);
         let buffer = Buffer::new(gpu, buffer_slots * slot_bytes)?;
         // SAFETY: the host never reads this memory.
         let host = unsafe { result::malloc_host(bytes.max(1), 0) }.map_err(|_| {
@@ -89,7 +90,7 @@ impl Offload {
         let mover = Kernel::load(&self.gpu, "basic", self.dtype, "move_blocks")?;
         let block_len = self.block_bytes / 16;
         caches.chunks(AT_ONCE).enumerate().try_for_each(|(index, caches)| {
-            let record = Move {
+            let params = Move {
                 caches: std::array::from_fn(|at| caches.get(at).copied().unwrap_or(0)),
                 blocks: std::array::from_fn(|at| copies.get(at).map_or(0, |copy| copy.block.0)),
                 buffer: self.buffer.start + (index * AT_ONCE * self.block_bytes) as Address,
@@ -99,14 +100,15 @@ impl Offload {
                 padding: 0,
             };
             let threads = block_len.next_multiple_of(32).min(512);
-            mover.launch_record([copies.len(), caches.len(), 1], [threads, 1, 1], 0, &record)
+            mover.launch_with([copies.len(), caches.len(), 1], [threads, 1, 1], 0, &params)
         })
     }
 
     /// Between the buffer and the host.
     fn cross(&self, copies: &[BlockCopy], restores: bool) -> Result<()> {
-        let (slot_bytes, stream, mut device) =
-            (self.caches * self.block_bytes, self.gpu.bound_stream()?, self.buffer.start);
+        let slot_bytes = self.caches * self.block_bytes;
+        let stream = self.gpu.bound_stream()?;
+        let mut device = self.buffer.start;
         for run in copies.chunk_by(|first, second| first.slot + 1 == second.slot) {
             let host = std::ptr::with_exposed_provenance_mut(self.host + run[0].slot * slot_bytes);
             let bytes = run.len() * slot_bytes;

@@ -40,7 +40,8 @@ impl Packing {
 
     /// Rows that start a strip. The last strip is filled up with weights of 0.
     pub fn pack(self, mut source: Codes) -> Vec<u32> {
-        let (rows, groups) = ((source.codes.len() / self.inputs).next_multiple_of(STRIP), self.groups());
+        let rows = (source.codes.len() / self.inputs).next_multiple_of(STRIP);
+        let groups = self.groups();
         source.codes.resize(rows * self.inputs, 0);
         source.scales.resize(rows * groups, 0.0);
         source.zeros.resize(rows * groups, 0);

@@ -14,26 +14,26 @@ use crate::{Activation, AddNorm, Norm};
 
 const GATE_THREADS: usize = 256;
 
-/// Mirrors the record in `cuda/element.cuh`.
+/// Mirrors the struct in `cuda/element.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct NormRecord {
+pub struct NormParams {
     weight: Address,
     epsilon: f32,
     padding: u32,
 }
 
-/// Mirrors the record in `cuda/rowwise.cuh`.
+/// Mirrors the struct in `cuda/rowwise.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct AddNormRecord {
+struct AddNormParams {
     residual: Address,
     delta: Address,
-    delta_norm: NormRecord,
-    norm: NormRecord,
+    delta_norm: NormParams,
+    norm: NormParams,
 }
 
-impl NormRecord {
+impl NormParams {
     pub fn new(norm: Option<&Norm>, width: usize) -> Result<Self> {
         let Some(&Norm { ref weight, epsilon }) = norm else { return Ok(Self::default()) };
         Ok(Self { weight: address(weight, DType::F32, &[width])?, epsilon, padding: 0 })
@@ -60,19 +60,19 @@ pub fn add_norm(context: &Context, to: Inputs, input: AddNorm) -> Result<()> {
     if width > MAX_NORM_WIDTH {
         bail!("the hidden size is {width}; on a GPU it may be at most {MAX_NORM_WIDTH}");
     }
-    let record = Argument::of(AddNormRecord {
+    let params = Argument::of(AddNormParams {
         residual: address(input.residual, DType::F32, &[rows, width])?,
         delta: input.delta.map_or(Ok(0), |delta| address(delta, context.setup.dtype, &[rows, width]))?,
-        delta_norm: NormRecord::new(input.delta_norm, width)?,
-        norm: NormRecord::new(Some(input.norm), width)?,
+        delta_norm: NormParams::new(input.delta_norm, width)?,
+        norm: NormParams::new(Some(input.norm), width)?,
     });
     let grid = (to.padded_rows(), 1);
     let threads = threads_in_turns(rows, width)?;
     if to.is_quantised() {
-        let arguments = arguments![to.quantised_argument(), record, width];
+        let arguments = arguments![to.quantised_argument(), params, width];
         return context.kernel("quantise", "add_norm_quantised")?.launch(grid, threads, arguments);
     }
-    context.kernel("basic", "add_norm")?.launch(grid, threads, arguments![to.start, to.places, record, width])
+    context.kernel("basic", "add_norm")?.launch(grid, threads, arguments![to.start, to.places, params, width])
 }
 
 pub fn gate(context: &Context, to: Inputs, gate_up: Address, activation: Activation) -> Result<()> {

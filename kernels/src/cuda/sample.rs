@@ -1,5 +1,5 @@
 //! Sampling on the device. Settings go up as words; only tokens and the scores that were asked for come back.
-//! The records mirror those in `cuda/choice.cuh`.
+//! The structs mirror those in `cuda/choice.cuh`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use candle_core::{DType, Result, Tensor};
 use paceline_core::{Sampled, Sampling, Scores, TokenId};
 
 use super::address::{Address, address, uninitialised};
-use super::candidate::{Candidate, Context, HotOperation};
+use super::candidate::{Candidate, Context, Op};
 use super::launch::{Argument, arguments};
 use super::staging::Staging;
 use crate::choice::{exponent_scale, penalised, uniform};
@@ -17,13 +17,13 @@ use crate::kernels::pieces;
 use crate::{Choice, Chosen, PLAIN, Shape};
 
 const NONE: i32 = -1;
-const RECORD_WORDS: usize = size_of::<Record>() / 4;
+const PARAMS_WORDS: usize = size_of::<ChoiceParams>() / 4;
 /// A token, its score, and the 20 likeliest that the API allows.
 const RESULT_WORDS: usize = 2 + 2 * 20;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Record {
+struct ChoiceParams {
     given: i32,
     top: i32,
     scores: i32,
@@ -54,32 +54,32 @@ pub struct Sampler {
     results: Staging,
     /// Room to work on logits, which grows to the largest that were seen.
     scratch: Tensor,
-    pending: Vec<Record>,
+    pending: Vec<ChoiceParams>,
 }
 
-impl HotOperation for Sampler {
+impl Op for Sampler {
     /// The vocabulary's size.
     type Shape = usize;
-    type Needs = ();
-    type Call<'a> = Sample;
+    type Requirements = ();
+    type Call<'a> = SamplingCall;
 
-    const CANDIDATES: &[&dyn Candidate<Self>] = &[&Chooser("bisect"), &Chooser(PLAIN)];
+    const CANDIDATES: &[&dyn Candidate<Self>] = &[&SamplingKernel("bisect"), &SamplingKernel(PLAIN)];
 
     fn describe(vocab_size: usize) -> Shape {
         Shape::Sampling { vocab_size }
     }
 }
 
-pub struct Sample {
+pub struct SamplingCall {
     rows: usize,
     vocab_size: usize,
     arguments: [Argument; 6],
 }
 
 /// A kernel with a block for each row, in the module of that name.
-struct Chooser(&'static str);
+struct SamplingKernel(&'static str);
 
-impl Candidate<Sampler> for Chooser {
+impl Candidate<Sampler> for SamplingKernel {
     fn name(&self) -> &'static str {
         self.0
     }
@@ -88,11 +88,11 @@ impl Candidate<Sampler> for Chooser {
         true
     }
 
-    fn needs(&self, _: &Context, _: usize) -> Result<()> {
+    fn requirements(&self, _: &Context, _: usize) -> Result<()> {
         Ok(())
     }
 
-    fn launch(&self, context: &Context, &Sample { rows, vocab_size, arguments }: &Sample) -> Result<()> {
+    fn launch(&self, context: &Context, &SamplingCall { rows, vocab_size, arguments }: &SamplingCall) -> Result<()> {
         let threads = (vocab_size / 16).clamp(64, 1024);
         context.kernel(self.0, &format!("choose_{}", self.0))?.launch((rows, 1), threads, arguments)
     }
@@ -101,7 +101,7 @@ impl Candidate<Sampler> for Chooser {
 impl Sampler {
     pub fn new(Context { gpu, setup, .. }: &Context) -> Result<Self> {
         Ok(Self {
-            settings: Staging::new(gpu, setup.max_rows * RECORD_WORDS)?,
+            settings: Staging::new(gpu, setup.max_rows * PARAMS_WORDS)?,
             results: Staging::new(gpu, setup.max_rows * RESULT_WORDS)?,
             scratch: uninitialised(&gpu.device, DType::F32, &[1])?,
             pending: Vec::new(),
@@ -132,9 +132,10 @@ impl Sampler {
             }
             let scratch = address(&self.scratch, DType::F32, self.scratch.dims())?;
             let logits = address(&logits, DType::F32, &[rows.len(), vocab_size])?;
-            let (results, settings) = (self.results.address()?, self.settings.address()?);
+            let results = self.results.address()?;
+            let settings = self.settings.address()?;
             let arguments = arguments![results, scratch, logits, settings, rows.start, vocab_size];
-            let sample = Sample { rows: rows.len(), vocab_size, arguments };
+            let sample = SamplingCall { rows: rows.len(), vocab_size, arguments };
             context.choose::<Self>(vocab_size, rows.len())?.launch(context, &sample)?;
         }
         self.results.start_download(result_words)
@@ -142,32 +143,33 @@ impl Sampler {
 
     pub fn finish(&mut self) -> Result<Vec<Chosen>> {
         let words = self.results.downloaded()?;
-        let scores = |record: &Record| {
-            let words = &words[usize::try_from(record.scores).ok()?..][..1 + 2 * record.top as usize];
+        let scores = |params: &ChoiceParams| {
+            let words = &words[usize::try_from(params.scores).ok()?..][..1 + 2 * params.top as usize];
             let top = words[1..].as_chunks().0.iter().map(|&[token, bits]| (TokenId(token), f32::from_bits(bits)));
             Some(Scores { logprob: f32::from_bits(words[0]), top: top.collect() })
         };
-        let chosen = |(record, &token): (&Record, &u32)| {
-            (token as i32 != NONE).then(|| Sampled { token: TokenId(token), scores: scores(record) })
+        let chosen = |(params, &token): (&ChoiceParams, &u32)| {
+            (token as i32 != NONE).then(|| Sampled { token: TokenId(token), scores: scores(params) })
         };
         Ok(self.pending.iter().zip(words).map(chosen).collect())
     }
 
     /// Returns how many words the results will take.
     fn upload(&mut self, context: &Context, choices: &[Choice], vocab_size: usize) -> Result<usize> {
-        let (mut words, mut result_words) = (vec![0; choices.len() * RECORD_WORDS], choices.len());
+        let mut words = vec![0; choices.len() * PARAMS_WORDS];
+        let mut result_words = choices.len();
         for &choice in choices {
-            let (mut record, top) = encode(choice, vocab_size, &mut words);
+            let (mut params, top) = encode(choice, vocab_size, &mut words);
             if let Some(top) = top.map(|top| top.min(vocab_size)) {
-                (record.scores, record.top) = (result_words as i32, top as i32);
+                (params.scores, params.top) = (result_words as i32, top as i32);
                 result_words += 1 + 2 * top;
             }
-            self.pending.push(record);
+            self.pending.push(params);
         }
         if result_words > self.results.capacity() {
             candle_core::bail!("{} choices ask for more scores than a step has room for", choices.len());
         }
-        words[..choices.len() * RECORD_WORDS].copy_from_slice(bytemuck::cast_slice(&self.pending));
+        words[..choices.len() * PARAMS_WORDS].copy_from_slice(bytemuck::cast_slice(&self.pending));
         if words.len() > self.settings.capacity() {
             self.settings = Staging::new(&context.gpu, words.len().next_power_of_two())?;
         }
@@ -176,18 +178,18 @@ impl Sampler {
     }
 }
 
-/// Appends the choice's mask and adjustments to `words`. Returns its record, and how many top scores it wants.
-fn encode(choice: Choice, vocab_size: usize, words: &mut Vec<u32>) -> (Record, Option<usize>) {
-    let blank = Record { given: NONE, scores: NONE, mask: NONE, ..Record::default() };
+/// Appends the choice's mask and adjustments to `words`. Returns its params, and how many top scores it wants.
+fn encode(choice: Choice, vocab_size: usize, words: &mut Vec<u32>) -> (ChoiceParams, Option<usize>) {
+    let blank = ChoiceParams { given: NONE, scores: NONE, mask: NONE, ..ChoiceParams::default() };
     let mut append = |more: &[u32]| {
         words.extend(more);
         (words.len() - more.len()) as i32
     };
     match choice {
-        Choice::Given { token, top } => (Record { given: token.0 as i32, ..blank }, Some(top)),
+        Choice::Given { token, top } => (ChoiceParams { given: token.0 as i32, ..blank }, Some(top)),
         Choice::Sample { sampling, mask, seed, position, prompt, output } => {
             let adjustments = adjustments(sampling, penalised(sampling, prompt, output, vocab_size));
-            let record = Record {
+            let params = ChoiceParams {
                 mask: mask.map_or(NONE, |mask| append(mask.words())),
                 adjustments: append(bytemuck::cast_slice(&adjustments)),
                 adjustment_count: adjustments.len() as i32,
@@ -199,7 +201,7 @@ fn encode(choice: Choice, vocab_size: usize, words: &mut Vec<u32>) -> (Record, O
                 uniform: uniform(seed, position) as f32,
                 ..blank
             };
-            (record, sampling.logprobs)
+            (params, sampling.logprobs)
         }
     }
 }

@@ -56,7 +56,9 @@ impl Staging {
             bail!("a step needs {words} words of staging memory, and there are {}", self.capacity());
         }
         self.latest ^= 1;
-        let (device, stream, host) = (self.address()?, self.gpu.bound_stream()?, &mut self.host[self.latest]);
+        let device = self.address()?;
+        let stream = self.gpu.bound_stream()?;
+        let host = &mut self.host[self.latest];
         if words > 0 {
             copy(&mut host.words()?[..words], device, stream).w()?;
         }

@@ -8,7 +8,7 @@ use super::address::Address;
 use super::memory::Buffer;
 use crate::Format;
 
-/// Mirrors the record in `cuda/matrix.cuh`.
+/// Mirrors the struct in `cuda/matrix.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Weights {
@@ -38,13 +38,13 @@ impl Weights {
 
 /// As in `cuda/plain_matmul.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum WeightType {
     Floats,
     Fp8,
     Int4,
 }
 
-impl Kind {
+impl WeightType {
     pub fn of(format: Option<Format>) -> Self {
         match format {
             None => Self::Floats,
@@ -55,14 +55,14 @@ impl Kind {
 }
 
 /// What a [`crate::Matrix`] holds on a GPU.
-pub struct Stored {
+pub struct DeviceMatrix {
     pub format: Option<Format>,
-    pub kind: Kind,
+    pub kind: WeightType,
     pub weights: Weights,
     /// The FP8 scales once more, without their repeats, if they are those of blocks.
     pub block_scales: OnceLock<Buffer>,
     /// For inputs that are reordered or quantised first.
-    pub input_room: Buffer,
+    pub input_scratch: Buffer,
     pub bytes: usize,
     pub data: Buffer,
     /// Keeps the memory behind `weights.order` alive.

@@ -41,8 +41,11 @@ impl Layer {
 
     /// Through a scattered block table that has no more than the rows see.
     fn attend(&self, qkv: &Tensor, start: usize) -> Vec<Vec<f32>> {
-        let (Setup { heads, block_size, groups, .. }, kernels) = (self.setup, &self.kernels);
-        let (mut batch, rows, group) = (Batch::default(), qkv.dims()[0], groups.count() - 1);
+        let Setup { heads, block_size, groups, .. } = self.setup;
+        let kernels = &self.kernels;
+        let mut batch = Batch::default();
+        let rows = qkv.dims()[0];
+        let group = groups.count() - 1;
         let skipped = groups.first_seen(group, start) / block_size;
         let mut tables = vec![BlockTable::default(); group];
         let blocks = (0..TOKENS.div_ceil(block_size) as u32).rev().skip(skipped).map(BlockId).collect();
@@ -82,7 +85,8 @@ fn plain(&Setup { heads, groups, fp8_cache, .. }: &Setup, qkv: &[Vec<f32>], posi
     };
     let seen = |earlier: &usize| groups.sliding == 0 || position - earlier < groups.window;
     let attend = |query_head: usize| {
-        let (query, kv_head) = (rotated(position, query_head), query_head / (heads.query / heads.kv));
+        let query = rotated(position, query_head);
+        let kv_head = query_head / (heads.query / heads.kv);
         let score = |earlier| {
             query.iter().zip(rotated(earlier, heads.query + kv_head)).map(|(q, k)| q * cached(k)).sum::<f32>()
         };
@@ -116,7 +120,8 @@ fn attention_matches_the_plain_formula() {
         let heads = Heads { query, kv, size };
         let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
         for (isa, setup) in setups(heads, block_size, window) {
-            let (actual, qkv) = (Layer::new(isa, 2, setup).in_chunks(&qkv, 100), rows_of(&qkv));
+            let actual = Layer::new(isa, 2, setup).in_chunks(&qkv, 100);
+            let qkv = rows_of(&qkv);
             // A few roundings of values up to 2, in the type of the cache.
             let tolerance = match setup.dtype {
                 DType::BF16 => 2e-2,
@@ -148,7 +153,8 @@ fn decoding_and_any_chunking_give_the_same_bits() {
 #[test]
 fn head_norms_scale_each_query_and_key_but_no_value() {
     let heads = Heads { query: 2, kv: 1, size: 24 };
-    let (setup, qkv) = (Setup::new(DType::F32, heads, 16), random(20, heads.qkv_width(), 1));
+    let setup = Setup::new(DType::F32, heads, 16);
+    let qkv = random(20, heads.qkv_width(), 1);
     let [query, key] = [2, 3].map(|seed| Norm { weight: random(1, 24, seed).flatten_all().unwrap(), epsilon: 0.01 });
     let mut normed = rows_of(&qkv);
     for (head, norm) in normed.iter_mut().flat_map(|row| row.chunks_mut(24).zip([&query, &query, &key])) {
@@ -162,10 +168,13 @@ fn head_norms_scale_each_query_and_key_but_no_value() {
 #[test]
 fn blocks_come_back_from_the_host_as_they_were() {
     let heads = Heads { query: 2, kv: 2, size: 24 };
-    let (layer, qkv) = (Layer::new(Isa::detect(), 2, Setup::new(DType::BF16, heads, 16)), random(33, 144, 1));
-    let (caches, host) = (std::slice::from_ref(&layer.cache), layer.kernels.host_cache(1, 3).unwrap());
+    let layer = Layer::new(Isa::detect(), 2, Setup::new(DType::BF16, heads, 16));
+    let qkv = random(33, 144, 1);
+    let caches = std::slice::from_ref(&layer.cache);
+    let host = layer.kernels.host_cache(1, 3).unwrap();
     let copies = [(33, 2), (32, 0)].map(|(block, slot)| BlockCopy { block: BlockId(block), slot });
-    let (last, expected) = (qkv.narrow(0, 32, 1).unwrap(), layer.attend(&qkv, 0).split_off(32));
+    let last = qkv.narrow(0, 32, 1).unwrap();
+    let expected = layer.attend(&qkv, 0).split_off(32);
     layer.kernels.copy_blocks(caches, &host, &copies, &[]).unwrap();
     layer.attend(&random(32, 144, 2), 0);
     assert_ne!(layer.attend(&last, 32), expected);

@@ -13,7 +13,8 @@ fn times(weights: &Tensor, input: &[f32]) -> Vec<f32> {
 
 #[test]
 fn a_row_sums_its_two_best_experts_whatever_the_other_rows() {
-    let (router, input) = (random(COUNT, WIDTH, 1), random(30, WIDTH, 2));
+    let router = random(COUNT, WIDTH, 1);
+    let input = random(30, WIDTH, 2);
     let gate_up: Vec<Tensor> = (0..COUNT as u64).map(|seed| random(2 * INNER, WIDTH, 10 + seed)).collect();
     let down: Vec<Tensor> = (0..COUNT as u64).map(|seed| random(WIDTH, INNER, 20 + seed)).collect();
     let plain = |row: &[f32], normalise: bool| {

@@ -10,10 +10,12 @@ fn a_matmul_of_any_shape_is_exact_on_exact_inputs() {
     for (isa, dtype) in variants() {
         let kernels = kernels(isa, 3, dtype);
         for (outputs, inputs) in [(1, 1), (16, 16), (33, 17), (70, 100), (160, 576)] {
-            let (weights, bias) = (random(outputs, inputs, 1), random(1, outputs, 2).flatten_all().unwrap());
+            let weights = random(outputs, inputs, 1);
+            let bias = random(1, outputs, 2).flatten_all().unwrap();
             let [biased, plain] = [Some(bias.clone()), None].map(|bias| linear(&*kernels, &weights, bias));
             for rows in (1..=14).chain([25, 64]) {
-                let (input, out) = (random(rows, inputs, 3), random(rows, outputs, 4));
+                let input = random(rows, inputs, 3);
+                let out = random(rows, outputs, 4);
                 let product = input.matmul(&weights.t().unwrap()).unwrap();
                 let sum = product.broadcast_add(&bias).unwrap();
                 let case = (isa, dtype, rows, outputs, inputs);
@@ -36,7 +38,8 @@ fn squeezed_weights_keep_every_bit() {
     let identity = Tensor::eye(208, DType::F32, &Device::Cpu).unwrap();
     for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 208)]) {
         let kernels = kernels(isa, 2, DType::BF16);
-        let (linear, out) = (linear(&*kernels, &weights, None), kernels.buffer(DType::F32, rows, 70).unwrap());
+        let linear = linear(&*kernels, &weights, None);
+        let out = kernels.buffer(DType::F32, rows, 70).unwrap();
         assert_eq!(linear.parts[0].bytes() < 96 * 208 * 2, isa != Isa::Portable);
         for first in (0..208).step_by(rows) {
             kernels.linear(&out, &identity.narrow(0, first, rows).unwrap(), &linear).unwrap();
@@ -47,7 +50,8 @@ fn squeezed_weights_keep_every_bit() {
 
 #[test]
 fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
-    let (weights, input) = (random(100, 200, 1).sin().unwrap(), random(40, 200, 2).sin().unwrap());
+    let weights = random(100, 200, 1).sin().unwrap();
+    let input = random(40, 200, 2).sin().unwrap();
     for (isa, dtype) in variants() {
         let multiply = |threads, rows| {
             let kernels = kernels(isa, threads, dtype);
@@ -67,8 +71,8 @@ fn embeddings_come_back_from_the_packed_table() {
     let table = random(50, 37, 1);
     for (isa, dtype) in variants() {
         let kernels = kernels(isa, 2, dtype);
-        let (matrix, out) =
-            (linear(&*kernels, &table, None).parts.remove(0), kernels.buffer(DType::F32, 3, 37).unwrap());
+        let matrix = linear(&*kernels, &table, None).parts.remove(0);
+        let out = kernels.buffer(DType::F32, 3, 37).unwrap();
         let embed = |tokens: [u32; 3]| {
             let mut batch = Batch::default();
             batch.push(tokens.map(|token| Token::Known(TokenId(token))), 0, &[]);

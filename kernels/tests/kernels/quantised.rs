@@ -31,7 +31,8 @@ struct Random {
 impl Random {
     /// Its scales are ones that the INT4 layout holds exactly, of either sign, and its FP8 codes are normal or 0.
     fn new(format: Format, (outputs, inputs): (usize, usize), shuffled: bool) -> Self {
-        let (mut rng, groups) = (StdRng::seed_from_u64(1), inputs.div_ceil(format.group()));
+        let mut rng = StdRng::seed_from_u64(1);
+        let groups = inputs.div_ceil(format.group());
         let mut code = |_| match (format, rng.random::<u8>()) {
             (Format::Int4 { .. }, code) => code % 16,
             (_, code) if e4m3::is_nan(code) || code & 0x78 == 0 => 0,
@@ -108,7 +109,8 @@ fn a_quantised_matmul_of_any_shape_is_that_of_its_dequantised_weights() {
         let kernels = kernels_with(isa, 3, byte_inputs);
         for (shape, shuffled) in [((1, 32), false), ((33, 96), true), ((70, 320), false)] {
             // Beside a matrix of another kind, as where an ignore list splits Q, K and V.
-            let (source, plain) = (Random::new(format, shape, shuffled), random(5, shape.1, 3));
+            let source = Random::new(format, shape, shuffled);
+            let plain = random(5, shape.1, 3);
             let parts = kernels.load_matrices(&[Source::Floats(&plain), Source::Quantised(&source)]).unwrap();
             let bias = random(1, shape.0 + 5, 4).flatten_all().unwrap();
             let weights = Tensor::cat(&[&plain, &dequantise(&source)], 0).unwrap().t().unwrap();
@@ -133,7 +135,8 @@ fn a_quantised_matmul_of_any_shape_is_that_of_its_dequantised_weights() {
 
 #[test]
 fn int4_rounds_its_inputs_to_8_bits_only_if_asked_to() {
-    let (source, input) = (Random::new(FORMATS[4], (40, 320), false), random(35, 320, 2).sin().unwrap());
+    let source = Random::new(FORMATS[4], (40, 320), false);
+    let input = random(35, 320, 2).sin().unwrap();
     let expected = input.matmul(&dequantise(&source).t().unwrap()).unwrap();
     for (isa, byte_inputs) in Isa::supported().flat_map(|isa| [(isa, false), (isa, true)]) {
         let kernels = kernels_with(isa, 2, byte_inputs);
@@ -178,9 +181,11 @@ fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
 #[test]
 fn embeddings_come_back_from_an_fp8_table() {
     for (isa, format) in Isa::supported().flat_map(|isa| [(isa, FORMATS[0]), (isa, FORMATS[1])]) {
-        let (kernels, source) = (kernels(isa, 2, DType::BF16), Random::new(format, (50, 160), false));
+        let kernels = kernels(isa, 2, DType::BF16);
+        let source = Random::new(format, (50, 160), false);
         let table = kernels.load_matrices(&[Source::Quantised(&source)]).unwrap().remove(0);
-        let (mut batch, out) = (Batch::default(), kernels.buffer(DType::F32, 2, 160).unwrap());
+        let mut batch = Batch::default();
+        let out = kernels.buffer(DType::F32, 2, 160).unwrap();
         batch.push([49, 17].map(|token| Token::Known(TokenId(token))), 0, &[]);
         kernels.embed(&out, &table, 2.0, &batch).unwrap();
         let doubled = rows_of(&(dequantise(&source) * 2.0).unwrap());

@@ -15,7 +15,9 @@ fn the_norm_adds_to_the_residual_and_scales_each_row_to_its_weight() {
         let [norm, other] =
             [2, 5].map(|seed| Norm { weight: random(1, width, seed).flatten_all().unwrap(), epsilon: 1e-5 });
         for delta_norm in [None, Some(&other)] {
-            let (residual, out, delta) = (random(40, width, 1), random(40, width, 3), random(40, width, 4));
+            let residual = random(40, width, 1);
+            let out = random(40, width, 3);
+            let delta = random(40, width, 4);
             let sum = (&residual + delta_norm.map_or(delta.clone(), |norm| normed(&delta, norm))).unwrap();
             kernels(isa, 2, DType::F32).add_norm(&out, &residual, Some(&delta), delta_norm, &norm).unwrap();
             let rounding = if delta_norm.is_some() { 1e-6 } else { 0.0 };
@@ -28,8 +30,10 @@ fn the_norm_adds_to_the_residual_and_scales_each_row_to_its_weight() {
 #[test]
 fn the_gate_is_silu_or_gelu_also_far_from_zero() {
     for (isa, scale) in Isa::supported().flat_map(|isa| [1.0, 200.0].map(|scale| (isa, scale))) {
-        let (input, out) = ((random(9, 2 * 37, 1) * scale).unwrap(), random(9, 37, 2));
-        let (kernels, gate) = (kernels(isa, 2, DType::F32), input.narrow(1, 0, 37).unwrap());
+        let input = (random(9, 2 * 37, 1) * scale).unwrap();
+        let out = random(9, 37, 2);
+        let kernels = kernels(isa, 2, DType::F32);
+        let gate = input.narrow(1, 0, 37).unwrap();
         let identity = linear(&*kernels, &Tensor::eye(2 * 37, DType::F32, &Device::Cpu).unwrap(), None);
         for (activation, activated) in [(Activation::Silu, gate.silu()), (Activation::GeluTanh, gate.gelu())] {
             kernels.gated_linear(&out, &random(9, 2 * 37, 3), &input, &identity, activation).unwrap();

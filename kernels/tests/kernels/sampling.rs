@@ -16,7 +16,8 @@ fn choose(logits: &[f32], choices: &[Choice]) -> Vec<Option<Sampled>> {
 /// How often each token is drawn, after the prompt `[1]` and the output `[3, 3]`.
 fn shares(sampling: &Sampling, mask: Option<&TokenMask>) -> [f32; 5] {
     const DRAWS: usize = 40_000;
-    let (prompt, output) = (&[TokenId(1)], &[TokenId(3); 2]);
+    let prompt = &[TokenId(1)];
+    let output = &[TokenId(3); 2];
     let choice =
         |draw: usize| Choice::Sample { sampling, mask, seed: draw as u64 / 200, position: draw % 200, prompt, output };
     let mut shares = [0.0; 5];
@@ -28,7 +29,8 @@ fn shares(sampling: &Sampling, mask: Option<&TokenMask>) -> [f32; 5] {
 
 #[test]
 fn each_setting_gives_its_distribution() {
-    let (base, ln_2) = (Sampling::default, std::f32::consts::LN_2);
+    let base = Sampling::default;
+    let ln_2 = std::f32::consts::LN_2;
     let banned = TokenMask::all_except(&[TokenId(1)], 5);
     for (sampling, mask, weights) in [
         (base(), None, PROBABILITIES),
@@ -51,7 +53,8 @@ fn each_setting_gives_its_distribution() {
         (Sampling { frequency_penalty: ln_2, ..base() }, None, [0.1, 0.4, 0.05, 0.0625, 0.2]),
         (Sampling { repetition_penalty: 2.0, ..base() }, None, [0.1, 0.16, 0.05, 0.0625, 0.2]),
     ] {
-        let (actual, total) = (shares(&sampling, mask), weights.iter().sum::<f32>());
+        let actual = shares(&sampling, mask);
+        let total = weights.iter().sum::<f32>();
         // Four standard deviations of a share of 40,000 draws.
         assert_close(&actual, &weights.map(|weight| weight / total), 0.01, &sampling);
         assert_eq!(actual.map(|share| share == 0.0), weights.map(|weight| weight == 0.0), "{sampling:?}");
@@ -80,7 +83,8 @@ fn scores_are_those_of_the_raw_logits() {
 
 #[test]
 fn no_token_comes_from_broken_logits_or_a_closed_mask() {
-    let (sampling, closed) = (&Sampling::default(), TokenMask::all_except(&[TokenId(0), TokenId(1)], 2));
+    let sampling = &Sampling::default();
+    let closed = TokenMask::all_except(&[TokenId(0), TokenId(1)], 2);
     let choice = |mask| Choice::Sample { sampling, mask, seed: 0, position: 0, prompt: &[], output: &[] };
     assert_eq!(choose(&[0.0, f32::NAN], &[choice(None)]), [None]);
     assert_eq!(choose(&[0.0, f32::INFINITY], &[choice(None)]), [None]);

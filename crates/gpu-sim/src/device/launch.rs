@@ -31,7 +31,8 @@ pub struct Function {
 
 impl Device {
     pub fn load_module(&mut self, text: &str) -> Result<Handle> {
-        let (ptx, arch) = (Module::scan(text)?, self.config.arch);
+        let ptx = Module::scan(text)?;
+        let arch = self.config.arch;
         ensure!(ptx.target <= arch, InvalidPtx, "the PTX is for sm_{}, and the device is sm_{arch}", ptx.target);
         let newest = self.config.newest_ptx();
         ensure!(
@@ -69,7 +70,8 @@ impl Device {
         }
         let module = self.modules.get(*module)?;
         let decoded = Kernel::decode(&module.ptx, name, &module.globals)?;
-        let (shared, params) = (decoded.static_shared_bytes, decoded.params.last().map_or(0, |last| last.end));
+        let shared = decoded.static_shared_bytes;
+        let params = decoded.params.last().map_or(0, |last| last.end);
         ensure!(shared <= DEFAULT_SHARED_BYTES, InvalidPtx, "kernel {name} has {shared} bytes of static shared memory");
         ensure!(params <= MAX_PARAM_BYTES, InvalidPtx, "kernel {name} has {params} bytes of parameters");
         Ok(kernel.insert(Arc::new(decoded)).clone())

@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::capture::Capture;
-use super::work::{Neighbours, Position, Work, starts_with_dependent};
+use super::work::{Position, StreamContext, Work, starts_with_dependent};
 use super::{Device, Handle, LEGACY_STREAM, Table};
-use crate::machine::Running;
+use crate::machine::InFlight;
 use crate::{Result, Status};
 
 const PER_THREAD_STREAM: Handle = 2;
@@ -16,7 +16,7 @@ const PER_THREAD_STREAM: Handle = 2;
 pub struct Stream {
     queue: VecDeque<Work>,
     done: u64,
-    running: Running,
+    running: InFlight,
     /// Whether a query has said "not ready" since the last one that ran the queue.
     queried: bool,
     pub blocking: bool,
@@ -103,7 +103,7 @@ impl Device {
             stream.done += 1;
             let has_dependent = starts_with_dependent(&stream.queue);
             let mut running = std::mem::take(&mut stream.running);
-            let outcome = self.execute(&work, Neighbours { in_graph: false, has_dependent, running: &mut running });
+            let outcome = self.execute(&work, StreamContext { in_graph: false, has_dependent, running: &mut running });
             let stream = self.streams.get(position.stream)?;
             stream.running = running;
             match outcome {
@@ -213,7 +213,8 @@ impl Device {
             }
             _ => bail!(InvalidHandle, "the event was not recorded, or has timing turned off"),
         };
-        let (start, end) = (time(start)?, time(end)?);
+        let start = time(start)?;
+        let end = time(end)?;
         // The difference of two instants is zero if they are in the other order.
         Ok(((end - start).as_secs_f32() - (start - end).as_secs_f32()) * 1e3)
     }

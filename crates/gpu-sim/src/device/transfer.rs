@@ -109,7 +109,8 @@ impl Device {
 
     /// Reads pinned memory when the copy runs, and pageable memory now.
     pub fn copy_to_device(&mut self, to: u64, host: &[u8], stream: Handle) -> Result {
-        let (from, len) = (host.as_ptr() as usize, host.len());
+        let from = host.as_ptr() as usize;
+        let len = host.len();
         if len == 0 {
             return Ok(());
         }
@@ -125,7 +126,8 @@ impl Device {
 
     /// Writes pinned memory when the copy runs. For pageable memory it waits.
     pub fn copy_to_host(&mut self, host: &mut [u8], from: u64, stream: Handle) -> Result {
-        let (to, len) = (host.as_ptr() as usize, host.len());
+        let to = host.as_ptr() as usize;
+        let len = host.len();
         if len == 0 {
             return Ok(());
         }

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::planted::spoil;
 use super::{Defect, Device, Gemm, Handle};
 use crate::exec::Launch;
-use crate::machine::{Footprint, Running, Tracker, Waited};
+use crate::machine::{Footprint, InFlight, Tracker, Waited};
 use crate::memory::pinned;
 use crate::{Counters, Error, Result};
 
@@ -64,24 +64,24 @@ pub fn starts_with_dependent<'a>(works: impl IntoIterator<Item = &'a Work>) -> b
 }
 
 /// What is around an item in its stream or graph.
-pub struct Neighbours<'a> {
+pub struct StreamContext<'a> {
     pub in_graph: bool,
     pub has_dependent: bool,
     /// Empty unless the next kernel to run is a dependent launch.
-    pub running: &'a mut Running,
+    pub running: &'a mut InFlight,
 }
 
 impl Device {
-    pub(super) fn execute(&mut self, work: &Work, neighbours: Neighbours) -> Result {
+    pub(super) fn execute(&mut self, work: &Work, context: StreamContext) -> Result {
         match *work {
             Work::Kernel(ref launch) => {
                 let name = &launch.kernel.name;
-                self.run_kernel([name, name], Some(launch), neighbours, |device, counters, tracker| {
+                self.run_kernel([name, name], Some(launch), context, |device, counters, tracker| {
                     device.interpreter.run(launch, &mut device.global, counters, tracker)
                 })?
             }
             Work::Gemm(ref gemm) => {
-                self.run_kernel([gemm.name, &gemm.name_with_rank()], None, neighbours, |device, counters, tracker| {
+                self.run_kernel([gemm.name, &gemm.name_with_rank()], None, context, |device, counters, tracker| {
                     if let Some(counters) = counters {
                         gemm.count(counters);
                     }
@@ -110,10 +110,10 @@ impl Device {
     }
 
     fn run_graph(&mut self, graph: &[Work]) -> Result {
-        let mut running = Running::default();
+        let mut running = InFlight::default();
         graph.iter().enumerate().try_for_each(|(index, work)| {
             let has_dependent = starts_with_dependent(&graph[index + 1..]);
-            self.execute(work, Neighbours { in_graph: true, has_dependent, running: &mut running })
+            self.execute(work, StreamContext { in_graph: true, has_dependent, running: &mut running })
         })
     }
 
@@ -121,7 +121,7 @@ impl Device {
         &mut self,
         [reported_name, name]: [&str; 2],
         launch: Option<&Launch>,
-        Neighbours { in_graph, has_dependent, running }: Neighbours,
+        StreamContext { in_graph, has_dependent, running }: StreamContext,
         run: impl FnOnce(&mut Self, Option<&mut Counters>, Option<&mut Tracker>) -> Result,
     ) -> Result {
         let planted = self.config.fault_file.as_ref().is_some_and(|file| file.exists());
@@ -148,7 +148,7 @@ impl Device {
         if has_dependent {
             running.push(footprint, waited);
         } else {
-            *running = Running::default();
+            *running = InFlight::default();
         }
         self.report.kernel(reported_name, in_graph, launch, &counters)
     }

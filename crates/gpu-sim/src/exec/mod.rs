@@ -31,7 +31,8 @@ pub struct Launch {
 }
 
 fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
+    let x = u64::from(x);
+    let y = u64::from(y);
     [index % x, index / x % y, index / x / y]
 }
 
@@ -53,14 +54,16 @@ impl Interpreter {
         let Launch { kernel, shape, params, .. } = launch;
         let warp_count = shape.threads().div_ceil(32);
         self.warps.resize_with(warp_count.max(self.warps.len()), Default::default);
-        let (warps, shared) = (&mut self.warps[..warp_count], &mut self.shared);
+        let warps = &mut self.warps[..warp_count];
+        let shared = &mut self.shared;
         for (index, (_, memory)) in warps.iter_mut().enumerate() {
             prepare_warp(memory, index, launch);
         }
         for block in 0..shape.grid.iter().map(|&size| u64::from(size)).product() {
             let block = coordinates(block, shape.grid);
             let place = |error: Box<crate::Error>, warp: usize, at: usize| {
-                let (name, line) = (&kernel.name, kernel.code[at].line);
+                let name = &kernel.name;
+                let line = kernel.code[at].line;
                 error.at(format_args!("kernel {name}, PTX line {line}, block {block:?}, warp {warp}"))
             };
             shared.start_block(kernel.static_shared_bytes + shape.dynamic_shared_bytes);

@@ -123,7 +123,9 @@ fn gemm(
 ) -> u32 {
     cublas(name, |device, handles| {
         device.calls.call(name, false)?;
-        let (a, b, c) = (matrix(a)?, matrix(b)?, matrix(c)?);
+        let a = matrix(a)?;
+        let b = matrix(b)?;
+        let c = matrix(c)?;
         // CUBLAS_COMPUTE_32F and its pedantic form, or for f32 inputs one that allows less precision.
         let known = matches!((compute_type, a.float), (68 | 69, _) | (74 | 75 | 77, Float::F32));
         ensure!(known, NotSupported, "compute type {compute_type} is not implemented for {:?}", a.float);

@@ -62,7 +62,8 @@ unsafe extern "C" fn cuLaunchKernel(
     logged("cuLaunchKernel", false, |device| {
         // SAFETY: the caller gives the kernel's arguments.
         let arguments = unsafe { arguments(device, function, params, extra) }?;
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let grid = [grid_x, grid_y, grid_z];
+        let block = [block_x, block_y, block_z];
         let shape = Shape { grid, block, dynamic_shared_bytes: shared_bytes as usize };
         device.launch(function, shape, &arguments, or_default(stream))
     })

@@ -146,7 +146,8 @@ extern "C" fn nvmlDeviceGetMemoryInfo_v2(device: Handle, out: Out<MemoryV2>) -> 
 /// The share of the time since the last call that went to kernels.
 fn busy_percent(simulator: &Simulator) -> u32 {
     let mut last = lock(&LAST_SAMPLE);
-    let (now, busy) = (Instant::now(), simulator.gauges.busy_nanos.load(Relaxed));
+    let now = Instant::now();
+    let busy = simulator.gauges.busy_nanos.load(Relaxed);
     let (then, busy_then) = last.replace((now, busy)).unwrap_or((now, busy));
     (100 * u128::from(busy - busy_then) / (now - then).as_nanos().max(1)).min(100) as u32
 }

@@ -2,14 +2,14 @@
 
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
-use crate::machine::{Access, Lanes, Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Access, Machine, Mask, Op, RegisterId, WarpRegister, lanes, op};
 use crate::memory::{LOCAL_WINDOW, SHARED_WINDOW};
 use crate::number::{Float, Rounding, little_endian};
 use crate::ptx::{Operand, Space};
 
 #[derive(Clone, Copy)]
 pub struct Address {
-    base: Row,
+    base: RegisterId,
     offset: u64,
     space: Space,
     /// What a load from here counts as.
@@ -37,9 +37,10 @@ impl Address {
 
     /// Each lane's address, checked for alignment.
     #[inline(always)]
-    pub fn resolve(self, machine: &Machine, mask: Mask, align: usize) -> Result<Lanes> {
+    pub fn resolve(self, machine: &Machine, mask: Mask, align: usize) -> Result<WarpRegister> {
         let width = if matches!(self.space, Space::Global | Space::Generic) { u64::MAX } else { u32::MAX.into() };
-        let (mut addresses, mut all) = (*machine.get(self.base), 0);
+        let mut addresses = *machine.get(self.base);
+        let mut all = 0;
         for address in &mut addresses {
             *address = address.wrapping_add(self.offset) & width;
             all |= *address;
@@ -55,7 +56,7 @@ impl Address {
 
     /// Takes from `mask` the lanes that point into the same space as its first, and returns them with that space.
     #[inline(always)]
-    pub fn take_space(self, addresses: &Lanes, mask: &mut Mask) -> Option<(Space, Mask)> {
+    pub fn take_space(self, addresses: &WarpRegister, mask: &mut Mask) -> Option<(Space, Mask)> {
         let first = lanes(*mask).next()?;
         if self.space != Space::Generic {
             return Some((self.space, std::mem::take(mask)));
@@ -79,7 +80,8 @@ pub fn skip_hints(d: &mut Decoder) {
 }
 
 fn local<'a>(machine: &'a mut Machine, lane: usize, address: u64, len: usize) -> Result<&'a mut [u8]> {
-    let (at, size) = (address as u32 as usize, machine.warp.local.len() / 32);
+    let at = address as u32 as usize;
+    let size = machine.warp.local.len() / 32;
     ensure!(at + len <= size, IllegalAddress, "out-of-bounds local access of {len} bytes at {at} of {size}");
     Ok(&mut machine.warp.local[lane * size + at..][..len])
 }
@@ -113,17 +115,19 @@ pub fn load(d: &mut Decoder) -> Result<Op> {
     let read = if d.flag("nc") { Access::ConstantRead } else { Access::Read };
     let (space, count, int) = modifiers(d)?;
     let [targets, address] = d.operands()?;
-    let (targets, address) = (d.vector(targets, count, Decoder::target)?, Address::decode(d, address, space)?);
+    let targets = d.vector(targets, count, Decoder::target)?;
+    let address = Address::decode(d, address, space)?;
     let address = Address { read, ..address };
     with_sizes!(d, sized_load(address, targets, int))
 }
 
-fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<Row>, int: Int) -> Op {
+fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<RegisterId>, int: Int) -> Op {
     op(
         #[inline(always)]
         move |machine, mask| {
             let addresses = address.resolve(machine, mask, N)?;
-            let (mut data, mut rest) = ([[0; N]; 32], mask);
+            let mut data = [[0; N]; 32];
+            let mut rest = mask;
             // Parameters and lengths are read by a whole warp from one address.
             let uniform = addresses.iter().fold(0, |differences, address| differences | address ^ addresses[0]) == 0;
             while let Some((space, mask)) = address.take_space(&addresses, &mut rest) {
@@ -167,14 +171,15 @@ fn sized_load<const E: usize, const N: usize>(address: Address, targets: Vec<Row
 pub fn store(d: &mut Decoder) -> Result<Op> {
     let (space, count, int) = modifiers(d)?;
     let [address, sources] = d.operands()?;
-    let (sources, address) = (d.vector(sources, count, Decoder::source)?, Address::decode(d, address, space)?);
+    let sources = d.vector(sources, count, Decoder::source)?;
+    let address = Address::decode(d, address, space)?;
     if address.space == Space::Param {
         return Err(d.unknown());
     }
     with_sizes!(d, sized_store(address, sources, int))
 }
 
-fn sized_store<const E: usize, const N: usize>(address: Address, sources: Vec<Row>, _: Int) -> Op {
+fn sized_store<const E: usize, const N: usize>(address: Address, sources: Vec<RegisterId>, _: Int) -> Op {
     op(
         #[inline(always)]
         move |machine, mut rest| {
@@ -233,7 +238,8 @@ fn atomic_update(name: &str, kind: Type) -> Option<Update> {
 }
 
 pub fn atomic(d: &mut Decoder) -> Result<Op> {
-    let (space, kind) = (d.take(Space::named).unwrap_or(Space::Generic), d.any_type()?);
+    let space = d.take(Space::named).unwrap_or(Space::Generic);
+    let kind = d.any_type()?;
     skip_hints(d);
     let update = d.take(|name| atomic_update(name, kind)).ok_or_else(|| d.unknown())?;
     let (target, address, b, c) = match (d.name, &d.statement.operands[..]) {
@@ -242,11 +248,17 @@ pub fn atomic(d: &mut Decoder) -> Result<Op> {
         ("atom", [target, address, b, c]) => (target, address, b, c),
         _ => return Err(d.unknown()),
     };
-    let (target, address, b, c) = (d.target(target)?, Address::decode(d, address, space)?, d.source(b)?, d.source(c)?);
+    let target = d.target(target)?;
+    let address = Address::decode(d, address, space)?;
+    let b = d.source(b)?;
+    let c = d.source(c)?;
     let len = kind.raw().bits as usize / 8;
     Ok(op(move |machine, mask| {
         let addresses = address.resolve(machine, mask, len)?;
-        let (b, c, mut old, mut rest) = (*machine.get(b), *machine.get(c), [0; 32], mask);
+        let b = *machine.get(b);
+        let c = *machine.get(c);
+        let mut old = [0; 32];
+        let mut rest = mask;
         while let Some((space, mask)) = address.take_space(&addresses, &mut rest) {
             for lane in lanes(mask) {
                 let word = match space {

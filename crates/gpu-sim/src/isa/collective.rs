@@ -2,13 +2,13 @@
 
 use super::{Action, Decoder};
 use crate::Result;
-use crate::machine::{Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Machine, Mask, Op, RegisterId, lanes, op};
 
 /// What a lane gets from one that takes no part: undefined on a GPU, and here a NaN in every format.
 const UNDEFINED: u64 = 0x7fff_7fff;
 
 /// An instruction for the lanes in `members`, a mask that must name each lane that runs it.
-fn together(members: Row, f: impl Fn(&mut Machine, Mask) + Send + Sync + 'static) -> Action {
+fn together(members: RegisterId, f: impl Fn(&mut Machine, Mask) + Send + Sync + 'static) -> Action {
     let op = op(
         #[inline(always)]
         move |machine, mask| {
@@ -58,15 +58,20 @@ fn shuffle_by(
 ) -> Result<Action> {
     let [targets, a, b, c, members] = d.operands()?;
     let (target, predicate) = d.target_pair(targets)?;
-    let (a, b, c, members) = (d.source(a)?, d.source(b)?, d.source(c)?, d.source(members)?);
+    let a = d.source(a)?;
+    let b = d.source(b)?;
+    let c = d.source(c)?;
+    let members = d.source(members)?;
     Ok(together(
         members,
         #[inline(always)]
         move |machine, mask| {
             let [a, b, c, members] = [a, b, c, members].map(|row| machine.get(row));
-            let (mut values, mut in_range) = ([0; 32], [0; 32]);
+            let mut values = [0; 32];
+            let mut in_range = [0; 32];
             for lane in 0..32 {
-                let (segment, clamp) = (c[lane] as i32 >> 8 & 31, c[lane] as i32 & 31);
+                let segment = c[lane] as i32 >> 8 & 31;
+                let clamp = c[lane] as i32 & 31;
                 let bound = lane as i32 & segment | clamp & !segment;
                 let (source, valid) = pick(lane as i32, b[lane] as i32 & 31, segment, bound);
                 let source = if valid { source as usize & 31 } else { lane };
@@ -92,7 +97,9 @@ pub fn vote(d: &mut Decoder) -> Result<Action> {
         _ => |ayes, _| ayes.into(),
     };
     let [target, predicate, members] = d.operands()?;
-    let (target, predicate, members) = (d.target(target)?, d.predicate(predicate)?, d.source(members)?);
+    let target = d.target(target)?;
+    let predicate = d.predicate(predicate)?;
+    let members = d.source(members)?;
     Ok(together(members, move |machine, mask| {
         let ayes = machine.holds(predicate) & mask;
         let results = machine.get(members).map(|members| count(ayes & members as Mask, mask & members as Mask));

@@ -12,8 +12,10 @@ fn clamp(value: i128, to: Int) -> u64 {
 }
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {
-    let (to, from) = (d.any_type()?, d.any_type()?);
-    let (saturate, flush) = (d.flag("sat"), d.flag("ftz"));
+    let to = d.any_type()?;
+    let from = d.any_type()?;
+    let saturate = d.flag("sat");
+    let flush = d.flag("ftz");
     // `.ftz` touches only `f32`.
     let format = |float, rounding| Format { float, rounding, flush: flush && float == F32, saturate };
     match (to, from) {
@@ -34,13 +36,14 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
             }
             d.map(move |[a]| {
                 // Both halves are exact in an `f64`.
-                let (high, low) =
-                    ((from.value(a) >> 32) as i64 as f64 * 4294967296.0, f64::from(from.extend(a) as u32));
+                let high = (from.value(a) >> 32) as i64 as f64 * 4294967296.0;
+                let low = f64::from(from.extend(a) as u32);
                 to.round(if to.float == F64 { high + low } else { sum_for_rounding(high, low, Rounding::Nearest) })
             })
         }
         (Type::Float(to), Type::Float(from)) if let Some(whole) = d.rounding("i") => {
-            let (to, from) = (format(to, whole), format(from, whole));
+            let to = format(to, whole);
+            let from = format(from, whole);
             d.map(move |[a]| to.round(whole.to_integer(from.read(a))))
         }
         (Type::Float(to_float) | Type::Packed(to_float), Type::Float(from_float) | Type::Packed(from_float)) => {
@@ -56,7 +59,8 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
 }
 
 fn between_floats(d: &mut Decoder, types: (Type, Type), to: Format, from: Format) -> Result<Op> {
-    let (finite, relu) = (d.flag("satfinite"), d.flag("relu"));
+    let finite = d.flag("satfinite");
+    let relu = d.flag("relu");
     if to.float.bits() == 8 && !(finite && matches!(types.0, Type::Packed(_))) {
         return Err(d.unknown());
     }
@@ -64,7 +68,8 @@ fn between_floats(d: &mut Decoder, types: (Type, Type), to: Format, from: Format
     let most = if finite { to.float.largest_value() } else { f64::INFINITY };
     let least = if relu { 0.0 } else { -most };
     let one = move |raw: u64| to.round(from.read(raw).clamp(least, most));
-    let (to_bits, from_bits) = (to.float.bits(), from.float.bits());
+    let to_bits = to.float.bits();
+    let from_bits = from.float.bits();
     let widen = |float: Float, raw: u64| u64::from(float.decode_f32(raw as u32).to_bits());
     let to_f16 = |raw| F16.encode(F32.decode(raw), Rounding::Nearest);
     match types {

@@ -3,7 +3,7 @@
 use super::access::{Address, skip_hints};
 use super::{Decoder, Preset, dependency};
 use crate::Result;
-use crate::machine::{Access, AsyncCopy, Machine, Mask, Op, Row, lanes, op};
+use crate::machine::{Access, AsyncCopy, Machine, Mask, Op, RegisterId, lanes, op};
 use crate::ptx::{Operand, Space};
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {
@@ -40,7 +40,8 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
                 [to, from, Operand::Integer(len), wanted] => (to, from, *len, d.source(wanted)?),
                 _ => return Err(d.unknown()),
             };
-            let (to, from) = (Address::decode(d, to, Space::Shared)?, Address::decode(d, from, Space::Global)?);
+            let to = Address::decode(d, to, Space::Shared)?;
+            let from = Address::decode(d, from, Space::Global)?;
             match (level, len) {
                 ("ca", 4) => Ok(copy::<4>(to, from, wanted)),
                 ("ca", 8) => Ok(copy::<8>(to, from, wanted)),
@@ -52,13 +53,14 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
 }
 
 /// Reads `wanted` bytes in each lane, and fills the rest of the `N` with zeros.
-fn copy<const N: usize>(to: Address, from: Address, wanted: Row) -> Op {
+fn copy<const N: usize>(to: Address, from: Address, wanted: RegisterId) -> Op {
     op(
         #[inline(always)]
         move |machine, mask| {
             let wanted = machine.get(wanted).map(|len| len as u32 as usize);
             let reading = lanes(mask).filter(|&lane| wanted[lane] > 0).fold(0, |all, lane| all | 1 << lane);
-            let (to, from) = (to.resolve(machine, mask, N)?, from.resolve(machine, reading, N)?);
+            let to = to.resolve(machine, mask, N)?;
+            let from = from.resolve(machine, reading, N)?;
             for lane in lanes(mask) {
                 let mut bytes = [0; N];
                 match wanted[lane] {
@@ -74,7 +76,8 @@ fn copy<const N: usize>(to: Address, from: Address, wanted: Row) -> Op {
                 counters.global_read(&from, mask, |lane| wanted[lane] as u64);
                 counters.shared_access(&to, mask, N);
             }
-            let (targets, groups) = (to.map(|at| at as u32), machine.warp.committed_groups);
+            let targets = to.map(|at| at as u32);
+            let groups = machine.warp.committed_groups;
             machine.warp.copies.push(AsyncCopy { targets, len: N, in_flight: mask, groups });
             Ok(())
         },

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Action, Instruction, Preset};
-use crate::machine::{Op, Row, lanewise};
+use crate::machine::{Op, RegisterId, lanewise};
 use crate::number::{Float, Rounding};
 use crate::ptx::{Operand, Space, Statement};
 use crate::{Error, Result};
@@ -75,10 +75,10 @@ impl Type {
 /// What a kernel's instructions share.
 pub struct Symbols<'a> {
     pub rows: usize,
-    pub presets: HashMap<Preset, Row>,
+    pub presets: HashMap<Preset, RegisterId>,
     pub addresses: HashMap<&'a str, (Space, u64)>,
     /// The row for results that are thrown away.
-    sink: Row,
+    sink: RegisterId,
 }
 
 impl Symbols<'_> {
@@ -181,7 +181,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
         operands[..].try_into().map_err(|_| error!(InvalidPtx, "unknown instruction `{opcode}` with {count} operands"))
     }
 
-    pub fn preset(&mut self, preset: Preset) -> Row {
+    pub fn preset(&mut self, preset: Preset) -> RegisterId {
         let Symbols { rows, presets, .. } = self.symbols;
         *presets.entry(preset).or_insert_with(|| std::mem::replace(rows, *rows + 1))
     }
@@ -190,7 +190,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
         self.symbols.addresses.get(name).copied().ok_or_else(|| error!(InvalidPtx, "unknown name `{name}`"))
     }
 
-    pub fn source(&mut self, operand: &Operand) -> Result<Row> {
+    pub fn source(&mut self, operand: &Operand) -> Result<RegisterId> {
         let preset = match operand {
             Operand::Register(row) => return Ok(*row),
             Operand::Name(name) => match special_register(name) {
@@ -205,7 +205,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
         Ok(self.preset(preset))
     }
 
-    pub fn target(&mut self, operand: &Operand) -> Result<Row> {
+    pub fn target(&mut self, operand: &Operand) -> Result<RegisterId> {
         match operand {
             Operand::Register(row) => Ok(*row),
             Operand::Name("_") => Ok(self.symbols.sink),
@@ -214,7 +214,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
     }
 
     /// The two targets of `d|p`, where `|p` is optional.
-    pub fn target_pair(&mut self, operand: &Operand) -> Result<(Row, Option<Row>)> {
+    pub fn target_pair(&mut self, operand: &Operand) -> Result<(RegisterId, Option<RegisterId>)> {
         match operand {
             Operand::Pair(pair) => Ok((self.target(&pair[0])?, Some(self.target(&pair[1])?))),
             single => Ok((self.target(single)?, None)),
@@ -222,7 +222,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
     }
 
     /// A predicate, and whether it is negated.
-    pub fn predicate(&mut self, operand: &Operand) -> Result<(Row, bool)> {
+    pub fn predicate(&mut self, operand: &Operand) -> Result<(RegisterId, bool)> {
         if let Operand::Not(inner) = operand {
             Ok((self.source(inner)?, true))
         } else {
@@ -235,8 +235,8 @@ impl<'a, 'k> Decoder<'a, 'k> {
         &mut self,
         operand: &Operand,
         len: usize,
-        row: fn(&mut Self, &Operand) -> Result<Row>,
-    ) -> Result<Vec<Row>> {
+        row: fn(&mut Self, &Operand) -> Result<RegisterId>,
+    ) -> Result<Vec<RegisterId>> {
         let parts = if let Operand::Vector(parts) = operand { parts } else { std::slice::from_ref(operand) };
         ensure!(
             parts.len() == len,
@@ -249,7 +249,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
     }
 
     /// The rows of an instruction with one target and `N` sources.
-    pub fn rows<const N: usize>(&mut self) -> Result<(Row, [Row; N])> {
+    pub fn rows<const N: usize>(&mut self) -> Result<(RegisterId, [RegisterId; N])> {
         let operands = &self.statement.operands;
         if operands.len() != N + 1 {
             return Err(self.unknown().at(format_args!("it has {} operands", operands.len())));

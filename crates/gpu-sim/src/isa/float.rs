@@ -80,7 +80,9 @@ fn bf16_pair_fma(d: &mut Decoder) -> Result<Op> {
     #[inline(always)]
     fn one([a, b, c]: [u64; 3]) -> u64 {
         let value = |raw: u64| f32::from_bits((raw as u32) << 16);
-        let (a, b, c) = (value(a), value(b), value(c));
+        let a = value(a);
+        let b = value(b);
+        let c = value(c);
         let near = a.mul_add(b, c).to_bits();
         if near & 0xffff != 0x8000 {
             return to_bf16(near.into());
@@ -118,7 +120,8 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
         "rcp" | "sqrt" if exact.is_none() => Some(d.require(&["approx"])?),
         _ => None,
     };
-    let (rounding, flush) = (exact.unwrap_or(Rounding::Nearest), d.flag("ftz"));
+    let rounding = exact.unwrap_or(Rounding::Nearest);
+    let flush = d.flag("ftz");
     let format = Format { float, rounding, flush, saturate: d.flag("sat") };
     if float == Float::F64 && rounding != Rounding::Nearest {
         return Err(d.unknown());

@@ -10,7 +10,8 @@ pub fn decode(d: &mut Decoder) -> Result<Op> {
     let high = move |a, b| (int.value(a).wrapping_mul(int.value(b)) >> int.bits) as u64;
     // Division by zero gives an unspecified value, not a fault.
     let divide = move |a, b, f: fn(i128, i128) -> Option<i128>| f(int.value(a), int.value(b)).unwrap_or(-1) as u64;
-    let (a32, unsigned32) = (|raw: u64| raw as u32, int.bits == 32 && int.sign == 0);
+    let a32 = |raw: u64| raw as u32;
+    let unsigned32 = int.bits == 32 && int.sign == 0;
     match (d.name, d.one_of(&["lo", "hi", "wide"])) {
         ("add", None) => d.map(|[a, b]| a.wrapping_add(b)),
         ("sub", None) => d.map(|[a, b]| a.wrapping_sub(b)),

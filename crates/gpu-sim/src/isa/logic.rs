@@ -11,7 +11,8 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
     let bits = d.any_type()?.raw().bits;
     match d.operands()? {
         [target, source @ Operand::Vector(parts)] if matches!(parts.len(), 2 | 4) => {
-            let (target, part) = (d.target(target)?, Int::new(bits / parts.len() as u32, false));
+            let target = d.target(target)?;
+            let part = Int::new(bits / parts.len() as u32, false);
             let pack = move |low: u64, high: u64| low & part.mask | high << part.bits;
             Ok(match d.vector(source, parts.len(), Decoder::source)?[..] {
                 [a, b, c, e] => lanewise(target, [a, b, c, e], move |[a, b, c, e]| pack(a, pack(b, pack(c, e)))),
@@ -19,7 +20,8 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
             })
         }
         [target @ Operand::Vector(parts), source] if matches!(parts.len(), 2 | 4) => {
-            let (targets, source) = (d.vector(target, parts.len(), Decoder::target)?, d.source(source)?);
+            let targets = d.vector(target, parts.len(), Decoder::target)?;
+            let source = d.source(source)?;
             let width = bits as usize / parts.len();
             Ok(op(
                 #[inline(always)]
@@ -84,7 +86,8 @@ pub fn compare(d: &mut Decoder) -> Result<Op> {
         (Type::Int(int), false) if accepted < UNORDERED => {
             let [less, equal, greater] = [LESS, EQUAL, GREATER].map(holds);
             set_outcome(d, move |a, b| {
-                let (a, b) = (int.rank(a), int.rank(b));
+                let a = int.rank(a);
+                let b = int.rank(b);
                 let unequal = if a < b { less } else { greater };
                 if a == b { equal } else { unequal }
             })
@@ -146,7 +149,8 @@ pub fn bits(d: &mut Decoder) -> Result<Op> {
         }
         "brev" => d.map(move |[a]| a.reverse_bits() >> (64 - int.bits)),
         "bfe" => d.map(move |[a, start, len]| {
-            let (start, len) = (start & 0xff, len & 0xff);
+            let start = start & 0xff;
+            let len = len & 0xff;
             if int.sign == 0 || len == 0 {
                 return (a & int.mask).unbounded_shr(start as u32) & low_bits(len);
             }
@@ -165,9 +169,11 @@ pub fn bits(d: &mut Decoder) -> Result<Op> {
             (0..8).fold(0, |sum, row| sum | term(row))
         }),
         "shf" if width == 32 => {
-            let (left, wrap) = (d.require(&["l", "r"])? == "l", d.require(&["wrap", "clamp"])? == "wrap");
+            let left = d.require(&["l", "r"])? == "l";
+            let wrap = d.require(&["wrap", "clamp"])? == "wrap";
             d.map(move |[low, high, by]| {
-                let (both, by) = (high << 32 | low & int.mask, if wrap { by & 31 } else { (by & int.mask).min(32) });
+                let both = high << 32 | low & int.mask;
+                let by = if wrap { by & 31 } else { (by & int.mask).min(32) };
                 if left { both << by >> 32 } else { both >> by }
             })
         }

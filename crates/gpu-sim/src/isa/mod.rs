@@ -17,27 +17,27 @@ use std::ops::Range;
 use decoder::{Decoder, Symbols};
 
 use crate::Result;
-use crate::machine::{Op, Row, op};
+use crate::machine::{Op, RegisterId, op};
 use crate::ptx::{Module, Operand, Space, Variable};
 
 pub enum Action {
     Run(Op),
     /// Runs once all the lanes in the mask `members` have arrived, and synchronises them.
     Together {
-        members: Row,
+        members: RegisterId,
         op: Op,
     },
     Jump(usize),
     Barrier {
-        id: Row,
-        threads: Option<Row>,
+        id: RegisterId,
+        threads: Option<RegisterId>,
     },
     Exit,
 }
 
 pub struct Instruction {
     /// A predicate, and whether it is negated.
-    pub guard: Option<(Row, bool)>,
+    pub guard: Option<(RegisterId, bool)>,
     pub action: Action,
     pub line: u32,
 }
@@ -57,9 +57,9 @@ pub struct Kernel {
     pub name: String,
     pub code: Vec<Instruction>,
     pub rows: usize,
-    pub presets: Vec<(Row, Preset)>,
+    pub presets: Vec<(RegisterId, Preset)>,
     /// The presets that change from block to block, with their axes.
-    pub block_index_rows: Vec<(Row, usize)>,
+    pub block_index_rows: Vec<(RegisterId, usize)>,
     pub params: Vec<Range<usize>>,
     pub static_shared_bytes: usize,
     pub local_bytes: usize,
@@ -86,7 +86,8 @@ impl Kernel {
         let mut symbols = Symbols::new(entry.registers);
         symbols.addresses.extend(globals.iter().map(|(name, &address)| (name.as_str(), (Space::Global, address))));
         let mut lay_out = |space| {
-            let (mut spans, mut end) = (Vec::new(), 0usize);
+            let mut spans = Vec::new();
+            let mut end = 0usize;
             for variable in variables.iter().filter(|variable| variable.space == space) {
                 let start = end.next_multiple_of(variable.align);
                 symbols.addresses.insert(&variable.name, (space, start as u64));

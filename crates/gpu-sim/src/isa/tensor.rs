@@ -3,7 +3,7 @@
 use super::access::Address;
 use super::{Action, Decoder, Preset};
 use crate::Result;
-use crate::machine::{Machine, Mask, Op, Row, op};
+use crate::machine::{Machine, Mask, Op, RegisterId, op};
 use crate::number::{Float, little_endian};
 use crate::ptx::Space;
 
@@ -19,7 +19,9 @@ fn check_whole(mask: Mask) -> Result {
 
 pub fn mma(d: &mut Decoder) -> Result<Action> {
     d.require_all(&["sync", "aligned", "row", "col", "f32", "f32"])?;
-    let (shape, a_type, b_type) = (d.require(&["m16n8k16", "m16n8k32"])?, d.take(Float::named), d.take(Float::named));
+    let shape = d.require(&["m16n8k16", "m16n8k32"])?;
+    let a_type = d.take(Float::named);
+    let b_type = d.take(Float::named);
     let [targets, a, b, c] = d.operands()?;
     let rows = [
         d.vector(targets, 4, Decoder::target)?,
@@ -38,7 +40,7 @@ pub fn mma(d: &mut Decoder) -> Result<Action> {
 
 /// The `E` elements of a register, each by lane.
 #[inline(always)]
-fn unpack<const E: usize>(machine: &Machine, row: Row, decode: &impl Fn(u32) -> f32) -> [[f32; 32]; E] {
+fn unpack<const E: usize>(machine: &Machine, row: RegisterId, decode: &impl Fn(u32) -> f32) -> [[f32; 32]; E] {
     let mut elements = [[0.0; 32]; E];
     for (index, values) in elements.iter_mut().enumerate() {
         for (value, &raw) in values.iter_mut().zip(machine.get(row)) {
@@ -51,7 +53,10 @@ fn unpack<const E: usize>(machine: &Machine, row: Row, decode: &impl Fn(u32) -> 
 /// Element `e` of a register is at depth `E * member + e` in one half of k. A's registers are the upper and lower
 /// eight rows of the first half, then of the second; B's are the two halves; C's are columns `2 * member` and the
 /// next in the upper rows, then in the lower.
-fn multiply<const E: usize>([d, a, b, c]: [Vec<Row>; 4], decode: impl Fn(u32) -> f32 + Send + Sync + 'static) -> Op {
+fn multiply<const E: usize>(
+    [d, a, b, c]: [Vec<RegisterId>; 4],
+    decode: impl Fn(u32) -> f32 + Send + Sync + 'static,
+) -> Op {
     op(
         #[inline(always)]
         move |machine, mask| {
@@ -72,7 +77,8 @@ fn multiply<const E: usize>([d, a, b, c]: [Vec<Row>; 4], decode: impl Fn(u32) ->
                     }
                 }
                 for odd in 0..2 {
-                    let (addends, sums) = (machine.get(c[2 * lower + odd]), sums.as_flattened());
+                    let addends = machine.get(c[2 * lower + odd]);
+                    let sums = sums.as_flattened();
                     for (lane, result) in results[2 * lower + odd].iter_mut().enumerate() {
                         *result = (f32::from_bits(addends[lane] as u32) + sums[2 * lane + odd]).to_bits().into();
                     }
@@ -104,7 +110,8 @@ pub fn load_matrix(d: &mut Decoder) -> Result<Action> {
     let space = if d.one_of(&["shared", "shared::cta"]).is_some() { Space::Shared } else { Space::Generic };
     let transposed = d.flag("trans");
     let [targets, address] = d.operands()?;
-    let (targets, address) = (d.vector(targets, count, Decoder::target)?, Address::decode(d, address, space)?);
+    let targets = d.vector(targets, count, Decoder::target)?;
+    let address = Address::decode(d, address, space)?;
     let givers = Mask::MAX >> (32 - 8 * count);
     let op = op(
         #[inline(always)]

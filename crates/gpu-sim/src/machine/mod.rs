@@ -7,18 +7,18 @@ mod shared;
 
 pub use counters::Counters;
 pub use footprint::{ByteSet, Footprint};
-pub use overlap::{Access, Running, Tracker, Waited};
+pub use overlap::{Access, InFlight, Tracker, Waited};
 pub use shared::SharedMemory;
 
 use crate::Result;
 use crate::memory::GlobalMemory;
 
 /// A register across a warp. Bits above a value's type may hold anything, and a predicate is bit 0.
-pub type Lanes = [u64; 32];
+pub type WarpRegister = [u64; 32];
 /// A bit for each lane.
 pub type Mask = u32;
 /// The index of a register. Constants and special registers have rows too.
-pub type Row = usize;
+pub type RegisterId = usize;
 
 #[inline(always)]
 pub fn lanes(mut mask: Mask) -> impl Iterator<Item = usize> {
@@ -40,7 +40,7 @@ pub struct AsyncCopy {
 
 #[derive(Default)]
 pub struct WarpMemory {
-    pub registers: Vec<Lanes>,
+    pub registers: Vec<WarpRegister>,
     /// The lanes' local memories, one after another.
     pub local: Vec<u8>,
     pub copies: Vec<AsyncCopy>,
@@ -63,18 +63,18 @@ pub struct Machine<'a, 't> {
 impl Machine<'_, '_> {
     /// Notes an access of `len` bytes of global memory by each lane in `mask`.
     #[inline(always)]
-    pub fn track(&mut self, access: Access, addresses: &Lanes, len: usize, mask: Mask) -> Result {
+    pub fn track(&mut self, access: Access, addresses: &WarpRegister, len: usize, mask: Mask) -> Result {
         let Some(tracker) = &mut self.tracker else { return Ok(()) };
         tracker.note(access, addresses, len as u64, mask, self.warp.waited)
     }
 
     #[inline(always)]
-    pub fn get(&self, row: Row) -> &Lanes {
+    pub fn get(&self, row: RegisterId) -> &WarpRegister {
         &self.warp.registers[row]
     }
 
     #[inline(always)]
-    pub fn set(&mut self, row: Row, values: &Lanes, mask: Mask) {
+    pub fn set(&mut self, row: RegisterId, values: &WarpRegister, mask: Mask) {
         let register = &mut self.warp.registers[row];
         if mask == Mask::MAX {
             *register = *values;
@@ -85,8 +85,9 @@ impl Machine<'_, '_> {
 
     /// The lanes in which a predicate holds.
     #[inline(always)]
-    pub fn holds(&self, (row, negated): (Row, bool)) -> Mask {
-        let (mut mask, values) = (0, self.get(row));
+    pub fn holds(&self, (row, negated): (RegisterId, bool)) -> Mask {
+        let mut mask = 0;
+        let values = self.get(row);
         for (lane, &value) in values.iter().enumerate() {
             mask |= (value as Mask & 1) << lane;
         }
@@ -116,8 +117,8 @@ pub fn op(f: impl Fn(&mut Machine, Mask) -> Result + Send + Sync + 'static) -> O
 
 /// Sets `target` to `f` of the sources in each lane. `f` sees inactive lanes too, so it must not panic.
 pub fn lanewise<const N: usize>(
-    target: Row,
-    sources: [Row; N],
+    target: RegisterId,
+    sources: [RegisterId; N],
     f: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
 ) -> Op {
     op(

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Footprint, Lanes, Mask, lanes};
+use super::{Footprint, Mask, WarpRegister, lanes};
 use crate::Result;
 use crate::memory::allocation_of;
 
@@ -29,7 +29,7 @@ pub enum Waited {
 
 /// The kernels that may still be running when a dependent kernel starts, oldest first.
 #[derive(Default)]
-pub struct Running {
+pub struct InFlight {
     kernels: Vec<Footprint>,
     /// This many of the oldest outlast a wait too, because a kernel after them never waited.
     unawaited: usize,
@@ -37,7 +37,7 @@ pub struct Running {
     written_allocations: BTreeSet<usize>,
 }
 
-impl Running {
+impl InFlight {
     pub fn is_empty(&self) -> bool {
         self.kernels.is_empty()
     }
@@ -78,7 +78,7 @@ impl Running {
 
 /// Follows one kernel's global accesses.
 pub struct Tracker<'a> {
-    pub running: &'a Running,
+    pub running: &'a InFlight,
     /// Filled only if something will look at it.
     pub footprint: Option<&'a mut Footprint>,
     pub waited: Waited,
@@ -86,7 +86,7 @@ pub struct Tracker<'a> {
 
 impl Tracker<'_> {
     /// `waited` has the lanes that are past their wait.
-    pub fn note(&mut self, access: Access, addresses: &Lanes, len: u64, mask: Mask, waited: Mask) -> Result {
+    pub fn note(&mut self, access: Access, addresses: &WarpRegister, len: u64, mask: Mask, waited: Mask) -> Result {
         let all_settled = access != Access::ConstantRead && self.running.unawaited == 0;
         let suspects = if all_settled { mask & !waited } else { mask };
         let mut cleared = None;

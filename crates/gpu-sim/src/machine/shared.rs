@@ -92,7 +92,8 @@ impl SharedMemory {
     /// Whether one check does for all `N` bytes, as it nearly always does.
     #[inline(always)]
     fn stamped_alike<const N: usize>(&self, at: usize) -> bool {
-        let (writes, reads) = (&self.writes[at..][..N], &self.reads[at..][..N]);
+        let writes = &self.writes[at..][..N];
+        let reads = &self.reads[at..][..N];
         let mut differences = 0;
         for (write, read) in writes.iter().zip(reads) {
             differences |= (write ^ writes[0]) | (read ^ reads[0]);
@@ -103,7 +104,9 @@ impl SharedMemory {
     /// Returns the byte's new read stamp: that of whichever reader a later write would race with.
     #[inline(always)]
     fn check_read(&self, at: usize, lane: usize) -> Result<Stamp> {
-        let (clock, write, read) = (self.clock, self.writes[at], self.reads[at]);
+        let clock = self.clock;
+        let write = self.writes[at];
+        let read = self.reads[at];
         if write < clock.block_start || clock.races(write, lane) {
             return Err(self.fault(at, "read", "write", write));
         }
@@ -147,9 +150,11 @@ impl SharedMemory {
     /// Returns the stamp for the write.
     #[inline(never)]
     fn check_write(&self, at: usize, value: &[u8], lane: usize, asynchronous: bool) -> Result<Stamp> {
-        let (clock, mut new) = (self.clock, self.clock.stamp(lane));
+        let clock = self.clock;
+        let mut new = self.clock.stamp(lane);
         for (at, &byte) in (at..).zip(value) {
-            let (write, read) = (self.writes[at], self.reads[at]);
+            let write = self.writes[at];
+            let read = self.reads[at];
             let Some((earlier, stamp)) =
                 [("write", write), ("read", read)].into_iter().find(|&(_, s)| clock.races(s, lane))
             else {

@@ -97,7 +97,8 @@ fn failed_assertion<'a>(lexer: &mut Lexer) -> Result<Statement<'a>> {
 
 fn declare_registers<'a>(lexer: &mut Lexer<'a>, scope: &mut Scope<'a>, declared: &mut usize) -> Result {
     lexer.list(|lexer| {
-        let (name, mut count) = (lexer.take(), None);
+        let name = lexer.take();
+        let mut count = None;
         if lexer.eat("<") {
             count = Some(lexer.integer()? as usize);
             lexer.expect(">")?;
@@ -124,7 +125,8 @@ fn find_register(name: &str, scope: &Scope) -> Option<usize> {
         return Some(number);
     }
     let prefix = name.trim_end_matches(|c: char| c.is_ascii_digit());
-    let (index, &(first, count)) = (name[prefix.len()..].parse::<usize>().ok()?, scope.registers.get(prefix)?);
+    let index = name[prefix.len()..].parse::<usize>().ok()?;
+    let &(first, count) = scope.registers.get(prefix)?;
     (index < count?).then_some(first + index)
 }
 

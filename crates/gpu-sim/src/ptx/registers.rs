@@ -37,7 +37,8 @@ pub fn renumber(statements: &mut [Statement]) -> usize {
     let operands = statements.iter().flat_map(|statement| &statement.operands);
     let labels: HashSet<usize> =
         operands.filter_map(|o| if let Operand::Label(at) = o { Some(*at) } else { None }).collect();
-    let (mut lives, mut last_label) = (HashMap::new(), 0);
+    let mut lives = HashMap::new();
+    let mut last_label = 0;
     for (at, statement) in statements.iter_mut().enumerate() {
         if labels.contains(&at) {
             last_label = at;
@@ -49,7 +50,9 @@ pub fn renumber(statements: &mut [Statement]) -> usize {
         });
     }
 
-    let (mut numbers, mut free, mut count) = (HashMap::new(), Vec::new(), 0);
+    let mut numbers = HashMap::new();
+    let mut free = Vec::new();
+    let mut count = 0;
     for (at, statement) in statements.iter_mut().enumerate() {
         let mut ended = Vec::new();
         visit_statement(statement, |number, _| {

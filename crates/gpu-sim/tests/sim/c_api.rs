@@ -42,7 +42,9 @@ fn from_init_to_a_fault() {
         return;
     }
     let [mut context, mut module, mut function, mut blas, mut nvml] = [0; 5];
-    let (mut buffer, mut host, mut memory) = (0, [3.0, 4.0], [0; 3]);
+    let mut buffer = 0;
+    let mut host = [3.0, 4.0];
+    let mut memory = [0; 3];
     assert_eq!(cuCtxSynchronize(), 3);
     assert_eq!([cuInit(0), cuDevicePrimaryCtxRetain(&mut context, 0), cuCtxSetCurrent(context)], [0; 3]);
     assert_eq!(std::thread::spawn(|| cuCtxSynchronize()).join().unwrap(), 201);

@@ -47,7 +47,8 @@ fn bytes_and_sectors() {
 
 #[test]
 fn bank_conflicts() {
-    let (word, wide) = ("st.shared.u32 [%r1], 0;", "st.shared.v4.u32 [%r1], {0, 0, 0, 0};");
+    let word = "st.shared.u32 [%r1], 0;";
+    let wide = "st.shared.v4.u32 [%r1], {0, 0, 0, 0};";
     let matrix = &format!("{wide} bar.sync 0; ldmatrix.sync.aligned.m8n8.x2.shared.b16 {{%r2, %r3}}, [%r1];");
     for (stride, body, conflicts) in [
         (4, word, 0),

@@ -24,7 +24,8 @@ impl Pinned {
 fn a_result_arrives_only_with_the_wait_for_it() {
     let mut rig = Rig::new();
     let [(mut first, first_done), (mut second, second_done)] = [(); 2].map(|()| {
-        let (mut host, event) = (Pinned::new(&mut rig), rig.device.create_event(true));
+        let mut host = Pinned::new(&mut rig);
+        let event = rig.device.create_event(true);
         rig.launch(1, INCREMENT).unwrap();
         rig.device.copy_to_host(host.bytes(), rig.output, rig.stream).unwrap();
         rig.device.record_event(event, rig.stream).unwrap();
@@ -43,7 +44,8 @@ fn a_result_arrives_only_with_the_wait_for_it() {
 #[test]
 fn a_pinned_buffer_that_is_reused_early_sends_the_wrong_data() {
     let mut rig = Rig::new();
-    let (mut pinned, mut pageable) = (Pinned::new(&mut rig), [0; 4]);
+    let mut pinned = Pinned::new(&mut rig);
+    let mut pageable = [0; 4];
     for (host, arrives) in [(pinned.bytes(), 2), (&mut pageable, 1)] {
         host[0] = 1;
         rig.device.copy_to_device(rig.output, host, rig.stream).unwrap();
@@ -56,7 +58,8 @@ fn a_pinned_buffer_that_is_reused_early_sends_the_wrong_data() {
 #[test]
 fn streams_are_ordered_only_by_events() {
     let mut rig = Rig::new();
-    let (other, event) = (rig.device.create_stream(false), rig.device.create_event(false));
+    let other = rig.device.create_stream(false);
+    let event = rig.device.create_event(false);
     rig.device.fill(rig.output, 4, 1, other).unwrap();
     rig.device.record_event(event, other).unwrap();
     assert_eq!(rig.read(1).unwrap(), [u32::MAX]);
@@ -147,7 +150,8 @@ fn shared_memory_limits() {
 #[test]
 fn memory_runs_out_and_costs_nothing_untouched() {
     let mut device = Device::new(Config { memory_bytes: 80 << 30, ..Config::default() }).unwrap();
-    let (stream, address) = (device.create_stream(false), device.allocate(79 << 30).unwrap());
+    let stream = device.create_stream(false);
+    let address = device.allocate(79 << 30).unwrap();
     fails(device.allocate((1 << 30) + 1), OutOfMemory, "out of memory");
     device.fill(address, 79 << 30, 0, stream).unwrap();
     fails(device.fill(address + 1, 79 << 30, 0, stream), InvalidValue, "out-of-bounds");

@@ -10,7 +10,8 @@ fn product(change: impl FnOnce(&mut Gemm)) -> Result<Vec<f32>> {
     let numbers = (1..=16).flat_map(|n| (Float::BF16.encode(n.into(), Rounding::Nearest) as u16).to_le_bytes());
     rig.device.copy_to_device(address, &numbers.collect::<Vec<_>>(), rig.stream)?;
     let a = Matrix { address, float: Float::BF16, transposed: false, leading: 2, stride: 0 };
-    let (b, c) = (Matrix { leading: 3, ..a }, Matrix { address: rig.output, float: Float::F32, ..a });
+    let b = Matrix { leading: 3, ..a };
+    let c = Matrix { address: rig.output, float: Float::F32, ..a };
     let options = GemmOptions::default();
     let mut gemm = Gemm { name: "gemm", m: 2, n: 2, k: 3, batch: 1, alpha: 1.0, beta: 0.0, a, b, c, options };
     change(&mut gemm);

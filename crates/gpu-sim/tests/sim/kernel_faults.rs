@@ -19,7 +19,8 @@ fn out_of_bounds() {
 
 #[test]
 fn use_after_free() {
-    let (mut rig, body) = (Rig::new(), "ld.global.u32 %r0, [%in];");
+    let mut rig = Rig::new();
+    let body = "ld.global.u32 %r0, [%in];";
     rig.launch(2, body).unwrap();
     rig.device.free_async(rig.input, rig.stream).unwrap();
     assert_eq!(rig.read(2).unwrap(), [0, 1]);
@@ -47,7 +48,8 @@ fn unwritten() {
 fn a_block_does_not_inherit_shared_memory() {
     let body = "mov.u32 %r1, %ctaid.x; setp.eq.u32 %p0, %r1, 0; @%p0 st.shared.u32 [%s], %t; ld.shared.u32 %r0, [%s];";
     gives(32, body, |t| t);
-    let (mut rig, mut shape) = (Rig::new(), block_of(32));
+    let mut rig = Rig::new();
+    let mut shape = block_of(32);
     shape.grid[0] = 2;
     let function = rig.function(&ptx(body)).unwrap();
     rig.launch_function(function, shape).unwrap();
@@ -65,8 +67,9 @@ fn a_copy_keeps_bytes_unwritten() {
 /// Only the threads of one warp do the first access, and those of the other the second.
 #[test]
 fn missing_barrier_between_warps_in_either_order() {
-    let (write, other_write, read) =
-        ("st.shared.u32 [%r1], 7;", "st.shared.u32 [%r1], 8;", "ld.shared.u32 %r0, [%r1];");
+    let write = "st.shared.u32 [%r1], 7;";
+    let other_write = "st.shared.u32 [%r1], 8;";
+    let read = "ld.shared.u32 %r0, [%r1];";
     for (first, second, last_read) in [(write, read, 7), (read, write, 5), (write, other_write, 0)] {
         for order in ["lt", "ge"] {
             let body = |barrier| {
@@ -160,7 +163,8 @@ fn unknown_instructions() {
 
 #[test]
 fn a_trap_ends_the_context() {
-    let (mut rig, body) = (Rig::new(), "setp.eq.u32 %p0, %t, 40; @%p0 trap;");
+    let mut rig = Rig::new();
+    let body = "setp.eq.u32 %p0, %t, 40; @%p0 trap;";
     rig.run(40, body).unwrap();
     fails(rig.run(41, body), LaunchFailed, "trap");
     fails(rig.launch(1, ""), LaunchFailed, "trap");

@@ -55,7 +55,8 @@ impl Rig {
 
     fn with(config: Config) -> Self {
         let mut device = Device::new(config).unwrap();
-        let (input, output) = (device.allocate(4 * WORDS).unwrap(), device.allocate(4 * WORDS).unwrap());
+        let input = device.allocate(4 * WORDS).unwrap();
+        let output = device.allocate(4 * WORDS).unwrap();
         let stream = device.create_stream(false);
         let words: Vec<u8> = (0..WORDS as u32).flat_map(u32::to_le_bytes).collect();
         device.copy_to_device(input, &words, stream).unwrap();

@@ -19,7 +19,7 @@ use super::paging::Paging;
 use super::pool::Disjoint;
 use super::product::Multiplier;
 use super::rotary::Projections;
-use super::tile::{Element, LANES, Lanes};
+use super::tile::{Element, F32x16, LANES};
 use crate::Batch;
 use crate::batch::Segment;
 
@@ -69,7 +69,8 @@ struct Task {
 
 impl<W: Element> Job<'_, W> {
     pub fn run(&self, cpu: &Cpu, out: &mut [f32]) {
-        let (isa, multiplier) = (cpu.isa, Multiplier::<W>::new(cpu.isa));
+        let isa = cpu.isa;
+        let multiplier = Multiplier::<W>::new(cpu.isa);
         let groups = self.groups(&multiplier);
         let partial_len = Partial::len(self.paging);
         let tasks = self.tasks(&groups, groups.len() < GROUPS_PER_THREAD * cpu.pool.threads());
@@ -79,8 +80,8 @@ impl<W: Element> Job<'_, W> {
         let writing = Disjoint::new(partials);
         cpu.pool.run(tasks.len(), |index| {
             // A thread usually goes on with the next task.
-            let (task, next) =
-                (&tasks[index], tasks.get(index + 1).map(|next| (&groups[next.group], next.spans.start)));
+            let task = &tasks[index];
+            let next = tasks.get(index + 1).map(|next| (&groups[next.group], next.spans.start));
             // SAFETY: tasks' partials do not overlap.
             let partials = unsafe { writing.slice(task.partials.clone()) };
             THREAD_SCRATCH.with_borrow_mut(|scratch| {
@@ -98,10 +99,12 @@ impl<W: Element> Job<'_, W> {
             });
         });
 
-        let (out, heads) = (Disjoint::new(out), self.paging.heads);
+        let out = Disjoint::new(out);
+        let heads = self.paging.heads;
         let tasks_by_group: Vec<&[Task]> = tasks.chunk_by(|a, b| a.group == b.group).collect();
         cpu.pool.run(groups.len(), |index| {
-            let (group, tasks) = (&groups[index], tasks_by_group[index]);
+            let group = &groups[index];
+            let tasks = tasks_by_group[index];
             // SAFETY: a group's tasks are neighbours, and so are their partials.
             let partials = unsafe { writing.slice(tasks[0].partials.start..tasks[tasks.len() - 1].partials.end) };
             let (first, later) = partials.split_at_mut(tasks[0].partials.len());
@@ -125,7 +128,8 @@ impl<W: Element> Job<'_, W> {
 
     /// The pages that any of a group's queries sees.
     fn pages(&self, group: &Group) -> Range<usize> {
-        let (first, last) = (self.first_seen(group.position(0)), group.position(group.queries.len() - 1));
+        let first = self.first_seen(group.position(0));
+        let last = group.position(group.queries.len() - 1);
         self.paging.locate(first).0..self.paging.locate(last).0 + 1
     }
 
@@ -165,7 +169,7 @@ struct Partial<'a> {
     /// The sum of `2^(score - top_score)`.
     total: &'a mut f32,
     /// The values, summed with those weights.
-    values: &'a mut [Lanes],
+    values: &'a mut [F32x16],
 }
 
 impl<'a> Partial<'a> {
@@ -187,16 +191,18 @@ impl<'a> Partial<'a> {
 
     /// Adds a later span. Merging into a cleared partial copies the span exactly.
     #[inline(always)]
-    fn merge<'b>(&mut self, top_score: f32, total: f32, values: impl Iterator<Item = &'b Lanes>) {
+    fn merge<'b>(&mut self, top_score: f32, total: f32, values: impl Iterator<Item = &'b F32x16>) {
         if total == 0.0 {
             // This query sees none of the span.
             return;
         }
         let top = larger(*self.top_score, top_score);
-        let (own_scale, other_scale) = (exp2(*self.top_score - top), exp2(top_score - top));
+        let own_scale = exp2(*self.top_score - top);
+        let other_scale = exp2(top_score - top);
         (*self.top_score, *self.total) = (top, *self.total * own_scale + total * other_scale);
         for (own, other) in self.values.iter_mut().zip(values) {
-            let (before, other) = (*own, *other);
+            let before = *own;
+            let other = *other;
             *own = std::array::from_fn(|lane| before[lane] * own_scale + other[lane] * other_scale);
         }
     }

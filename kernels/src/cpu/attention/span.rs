@@ -8,7 +8,7 @@ use crate::cpu::math::{across, exp2, larger};
 use crate::cpu::memory::Scratch;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, Strip};
-use crate::cpu::tile::{Element, LANES, Lanes, TILE};
+use crate::cpu::tile::{Element, F32x16, LANES, TILE};
 
 /// A span's scores and weights should stay in L1.
 pub const SPAN_PAGES: usize = 16;
@@ -26,18 +26,20 @@ pub struct SpanWork<'a, W: 'static> {
     /// The multiplier's input: rotated and scaled.
     queries: &'a mut [f32],
     /// `[page][query]`
-    scores: &'a mut [Lanes],
+    scores: &'a mut [F32x16],
     /// The multiplier's input: the scores' exponentials.
     weights: &'a mut [f32],
     /// `[16 dimensions][query]`
-    sums: &'a mut [Lanes],
+    sums: &'a mut [F32x16],
 }
 
 impl<'a, W: Element> SpanWork<'a, W> {
     #[inline(always)]
     pub fn new(job: &'a Job<'a, W>, multiplier: Multiplier<W>, group: &'a Group<'a>, scratch: &'a mut Scratch) -> Self {
-        let (rows, head_size) = (group.queries.len(), job.paging.heads.size);
-        let (head_len, span_len) = (rows * job.paging.padded_head(), rows * SPAN_PAGES * LANES);
+        let rows = group.queries.len();
+        let head_size = job.paging.heads.size;
+        let head_len = rows * job.paging.padded_head();
+        let span_len = rows * SPAN_PAGES * LANES;
         let (queries, rest) = scratch.take(2 * (head_len + span_len)).split_at_mut(head_len);
         let (scores, rest) = rest.split_at_mut(span_len);
         let (weights, sums) = rest.split_at_mut(span_len);
@@ -51,7 +53,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
             *position = group.position(query);
         }
         let key_depths = (0..head_size.div_ceil(LANES)).map(|depth| depth * TILE).collect();
-        let (scores, sums) = (scores.as_chunks_mut().0, sums.as_chunks_mut().0);
+        let scores = scores.as_chunks_mut().0;
+        let sums = sums.as_chunks_mut().0;
         Self { job, multiplier, group, positions, key_depths, upcoming: Vec::new(), queries, scores, weights, sums }
     }
 
@@ -61,7 +64,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
     /// prefetches the next span's keys. A sequence's later groups find both in the cache.
     #[inline(always)]
     pub fn attend(&mut self, span: usize, next: Option<(&Group, usize)>, partials: &mut [f32]) {
-        let (paging, rows) = (self.job.paging, self.group.queries.len());
+        let paging = self.job.paging;
+        let rows = self.group.queries.len();
         let (pages, starts) = self.pages(self.group, span);
         let starts = &starts[..pages.len()];
 
@@ -83,7 +87,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
     /// The pages of a span that a group sees, and where each starts.
     #[inline(always)]
     fn pages(&self, group: &Group, span: usize) -> (Range<usize>, [usize; SPAN_PAGES]) {
-        let (seen, table) = (self.job.pages(group), self.job.batch.table(group.segment, self.job.layer_group));
+        let seen = self.job.pages(group);
+        let table = self.job.batch.table(group.segment, self.job.layer_group);
         let pages = seen.start.max(span * SPAN_PAGES)..seen.end.min((span + 1) * SPAN_PAGES);
         let mut starts = [0; SPAN_PAGES];
         for (start, page) in starts.iter_mut().zip(pages.clone()) {
@@ -107,7 +112,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
 
     #[inline(always)]
     fn score(&mut self, starts: &[usize]) {
-        let (rows, mut upcoming) = (self.group.queries.len(), self.upcoming.chunks(STRIP * self.key_depths.len()));
+        let rows = self.group.queries.len();
+        let mut upcoming = self.upcoming.chunks(STRIP * self.key_depths.len());
         for (pages, scores) in starts.chunks(STRIP).zip(self.scores.chunks_exact_mut(STRIP * rows)) {
             // A short strip repeats its last page, whose second scores nothing reads.
             let panels = std::array::from_fn(|panel| pages[panel.min(pages.len() - 1)]);
@@ -169,7 +175,8 @@ impl<'a, W: Element> SpanWork<'a, W> {
 
     #[inline(always)]
     fn sum_values(&mut self, starts: &[usize]) {
-        let (rows, mut upcoming) = (self.group.queries.len(), self.upcoming.chunks(STRIP * starts.len()));
+        let rows = self.group.queries.len();
+        let mut upcoming = self.upcoming.chunks(STRIP * starts.len());
         for (strip, sums) in self.sums.chunks_exact_mut(STRIP * rows).enumerate() {
             let panels = std::array::from_fn(|panel| self.job.paging.values_offset() + (strip * STRIP + panel) * TILE);
             let values = Strip {

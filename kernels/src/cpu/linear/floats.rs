@@ -32,7 +32,9 @@ pub fn stored_strip_len(shape: Shape, squeezed: bool) -> usize {
 
 impl<W: Element> Weights<'_, W> {
     pub fn multiply(&self, cpu: &Cpu, out: &Columns, input: &[f32]) {
-        let (isa, multiplier, mut scratch) = (cpu.isa, Multiplier::<W>::new(cpu.isa), cpu.scratch.borrow_mut());
+        let isa = cpu.isa;
+        let multiplier = Multiplier::<W>::new(cpu.isa);
+        let mut scratch = cpu.scratch.borrow_mut();
         let input = Input::new(cpu, &mut scratch, multiplier, input, self.shape.inputs);
         cpu.pool.run(self.shape.strips(), |strip| {
             let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
@@ -62,9 +64,10 @@ impl<W: Element> Weights<'_, W> {
     /// Calls `work` with each part of a strip in turn, for `rows` to be multiplied by it in that many `passes`.
     /// For several passes there is one part.
     fn read_strip(&self, isa: Isa, index: usize, (rows, passes): (usize, usize), mut work: impl FnMut(&Part<W>)) {
-        let (len, depth) = (stored_strip_len(self.shape, self.keys.is_some()), self.shape.inputs.div_ceil(LANES));
-        let (stored, ahead) =
-            (&self.values[index * len..][..len], if passes == 1 { PREFETCH_BYTES / size_of::<W>() } else { len });
+        let len = stored_strip_len(self.shape, self.keys.is_some());
+        let depth = self.shape.inputs.div_ceil(LANES);
+        let stored = &self.values[index * len..][..len];
+        let ahead = if passes == 1 { PREFETCH_BYTES / size_of::<W>() } else { len };
         let Some(keys) = self.keys else {
             let prefetch = Prefetch::of(stored, ahead..ahead + len);
             return work(&Part { tiles: stored, depths: 0..depth, prefetch, resumes: false });

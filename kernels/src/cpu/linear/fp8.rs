@@ -15,12 +15,12 @@ use crate::cpu::Cpu;
 use crate::cpu::memory::THREAD_SCRATCH;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{Element, LANES, Lanes, NormalFp8};
+use crate::cpu::tile::{Element, F32x16, LANES, NormalFp8};
 use crate::kernels::pieces;
 
 /// Stored scales have this in them, which takes a kernel's sums to their true size.
 const SUM_UNIT: f32 = NormalFp8::UNIT / NormalFp8::INPUT_SCALE;
-const SCALES_BYTES: usize = STRIP * size_of::<Lanes>();
+const SCALES_BYTES: usize = STRIP * size_of::<F32x16>();
 
 #[derive(Clone, Copy)]
 pub struct Layout {
@@ -54,7 +54,8 @@ impl Layout {
     }
 
     pub fn unpack_row(self, out: &mut [f32], matrix: &[u8], row: usize) {
-        let (strip, output) = (&matrix[row / STRIP_WIDTH * self.strip_bytes()..], row % STRIP_WIDTH);
+        let strip = &matrix[row / STRIP_WIDTH * self.strip_bytes()..];
+        let output = row % STRIP_WIDTH;
         for (inputs, bytes) in self.groups() {
             let (scales, tiles) = strip[bytes].split_at(SCALES_BYTES);
             let scale = cast_slice::<_, f32>(scales)[output];
@@ -66,8 +67,11 @@ impl Layout {
     }
 
     pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
-        let (isa, mut scratch, len) = (cpu.isa, cpu.scratch.borrow_mut(), self.strip_bytes());
-        let (direct, widened) = (Multiplier::<NormalFp8>::new(isa), Multiplier::<bf16>::new(isa));
+        let isa = cpu.isa;
+        let mut scratch = cpu.scratch.borrow_mut();
+        let len = self.strip_bytes();
+        let direct = Multiplier::<NormalFp8>::new(isa);
+        let widened = Multiplier::<bf16>::new(isa);
         let input = Input::new(cpu, &mut scratch, direct, input, self.shape.inputs);
         let is_one_pass = input.groups.len() == 1;
         let ahead = if is_one_pass { PREFETCH_BYTES } else { len };
@@ -83,7 +87,8 @@ impl Layout {
                         for (inputs, bytes) in self.groups() {
                             let prefetch = Prefetch::of(strip, ahead + bytes.start..ahead + bytes.end);
                             let (scales, codes) = strip[bytes].split_at(SCALES_BYTES);
-                            let (depths, resumes) = (inputs.start / LANES..inputs.end / LANES, false);
+                            let depths = inputs.start / LANES..inputs.end / LANES;
+                            let resumes = false;
                             if is_one_pass {
                                 input.multiply(
                                     &direct,
@@ -133,11 +138,13 @@ fn widen(out: &mut [u16], codes: &[[i16; 2 * LANES]]) {
 
 /// `totals` and `sums` are `[panel][row]`.
 #[inline(always)]
-fn add_scaled(totals: &mut [Lanes], sums: &[Lanes], scales: &[Lanes]) {
+fn add_scaled(totals: &mut [F32x16], sums: &[F32x16], scales: &[F32x16]) {
     let rows = totals.len() / STRIP;
     for ((totals, sums), scales) in totals.chunks_exact_mut(rows).zip(sums.chunks_exact(rows)).zip(scales) {
         for (totals, sums) in totals.iter_mut().zip(sums) {
-            let (before, sums, scales) = (*totals, *sums, *scales);
+            let before = *totals;
+            let sums = *sums;
+            let scales = *scales;
             *totals = std::array::from_fn(|lane| before[lane] + sums[lane] * scales[lane]);
         }
     }

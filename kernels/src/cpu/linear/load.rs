@@ -31,7 +31,8 @@ pub fn load(cpu: &Cpu, setup: &Setup, sources: &[Source]) -> Result<Vec<Matrix>>
     let all = zeroed::<u8>(plans.iter().map(Plan::bytes).sum(), Pages::Huge)?;
     let mut start = 0;
     let load = |plan: &Plan| {
-        let (bytes, Shape { outputs, inputs }) = (all.narrow(0, start, plan.bytes())?, plan.shape);
+        let bytes = all.narrow(0, start, plan.bytes())?;
+        let Shape { outputs, inputs } = plan.shape;
         start += plan.bytes();
         let keys = write(&bytes, &[plan.bytes()], |out| plan.pack(cpu, out))??;
         let (layout, input_order) = match plan.packing {

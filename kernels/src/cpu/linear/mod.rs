@@ -20,7 +20,7 @@ use super::math::add;
 use super::memory::read;
 use super::pool::Disjoint;
 use super::product::{STRIP, STRIP_WIDTH};
-use super::tile::{LANES, Lanes, with_element};
+use super::tile::{F32x16, LANES, with_element};
 use super::{Cpu, Isa};
 use crate::Matrix;
 
@@ -61,10 +61,12 @@ impl Shape {
 
 /// `out = input · partsᵀ + bias`
 pub fn multiply(cpu: &Cpu, out: &mut [f32], input: &[f32], parts: &[Matrix], bias: Option<&[f32]>) -> Result<()> {
-    let (out, row_len) = (&Disjoint::new(out), parts.iter().map(|part| part.outputs).sum());
+    let out = &Disjoint::new(out);
+    let row_len = parts.iter().map(|part| part.outputs).sum();
     let mut first = 0;
     for part in parts {
-        let (stored, shape) = (part.stored.get::<Stored>()?, Shape { outputs: part.outputs, inputs: part.inputs });
+        let stored = part.stored.get::<Stored>()?;
+        let shape = Shape { outputs: part.outputs, inputs: part.inputs };
         let bytes = read::<u8>(&stored.bytes, stored.bytes.dims())?;
         let reordered = stored.input_order.as_ref().map(|order| reorder(input, order));
         let input = reordered.as_deref().unwrap_or(input);
@@ -83,7 +85,8 @@ pub fn multiply(cpu: &Cpu, out: &mut [f32], input: &[f32], parts: &[Matrix], bia
 }
 
 pub fn unpack_row(isa: Isa, out: &mut [f32], table: &Matrix, row: usize) -> Result<()> {
-    let (stored, shape) = (table.stored.get::<Stored>()?, Shape { outputs: table.outputs, inputs: table.inputs });
+    let stored = table.stored.get::<Stored>()?;
+    let shape = Shape { outputs: table.outputs, inputs: table.inputs };
     let bytes = read::<u8>(&stored.bytes, stored.bytes.dims())?;
     match stored.layout {
         Layout::Floats(dtype, ref keys) => with_element!(dtype, W => {
@@ -118,7 +121,7 @@ impl Columns<'_> {
     /// # Safety
     /// No other thread may store the same strip meanwhile.
     #[inline(always)]
-    unsafe fn store(&self, strip: usize, rows: Range<usize>, sums: &[Lanes]) {
+    unsafe fn store(&self, strip: usize, rows: Range<usize>, sums: &[F32x16]) {
         let columns = (self.own.start + strip * STRIP_WIDTH..self.own.end).step_by(LANES);
         for (sums, column) in sums.chunks_exact(rows.len()).take(STRIP).zip(columns) {
             let width = LANES.min(self.own.end - column);

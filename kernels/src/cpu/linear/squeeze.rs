@@ -45,7 +45,8 @@ fn floor(weights: &[u16]) -> u16 {
 
 #[inline(always)]
 pub fn squeeze(out: &mut [u16], weights: &[u16]) -> Key {
-    let (floor, mut patches) = (floor(weights), Vec::new());
+    let floor = floor(weights);
+    let mut patches = Vec::new();
     let code = |weight: u16| weight & SIGN | (weight & !SIGN).saturating_sub(floor);
     let groups = out.as_chunks_mut::<{ 3 * LINE }>().0.iter_mut().zip(weights.as_chunks::<{ 4 * LINE }>().0);
     for (group, (out, weights)) in groups.enumerate() {
@@ -71,9 +72,12 @@ pub fn restore(out: &mut [u16], words: &[u16], key: &Key, first: usize, prefetch
     let groups = out.as_chunks_mut::<{ 4 * LINE }>().0.iter_mut().zip(words.as_chunks::<{ 3 * LINE }>().0);
     for (out, words) in groups {
         prefetcher.advance();
-        let (words, mut weights) = (*words, [0; 4 * LINE]);
+        let words = *words;
+        let mut weights = [0; 4 * LINE];
         for lane in 0..LINE {
-            let (first, second, third) = (words[lane], words[LINE + lane], words[2 * LINE + lane]);
+            let first = words[lane];
+            let second = words[LINE + lane];
+            let third = words[2 * LINE + lane];
             let fourth = first >> 11 & 0x000F | second >> 7 & 0x00F0 | third >> 3 & 0x0700 | third << 1 & SIGN;
             weights[lane] = (first & KEPT) + key.floor;
             weights[LINE + lane] = (second & KEPT) + key.floor;
@@ -98,7 +102,8 @@ mod tests {
         let all: Vec<u16> = (0..=u16::MAX).map(|index| index.wrapping_mul(40_503)).collect();
         let in_order: Vec<u16> = (0..=u16::MAX).map(|index| index.rotate_right(1)).collect();
         for weights in all.chunks(512).chain(in_order.chunks(4096)).chain(in_order.chunks(128)) {
-            let (mut words, mut restored) = (vec![0; squeezed_len(weights.len())], vec![0; weights.len()]);
+            let mut words = vec![0; squeezed_len(weights.len())];
+            let mut restored = vec![0; weights.len()];
             let key = squeeze(&mut words, weights);
             restore(&mut restored, &words, &key, 0, Prefetch::default());
             assert_eq!(restored, weights);

@@ -8,7 +8,7 @@ use crate::cpu::memory::Scratch;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{Multiplier, STRIP, Strip};
-use crate::cpu::tile::{Element, LANES, Lanes, TILE};
+use crate::cpu::tile::{Element, F32x16, LANES, TILE};
 
 /// Where a tile starts within its strip.
 pub fn tile_start(depth: usize, panel: usize) -> usize {
@@ -53,7 +53,9 @@ impl<'a> Input<'a> {
         input: &[f32],
         inputs: usize,
     ) -> Self {
-        let (isa, rows, depth) = (cpu.isa, input.len() / inputs, inputs.div_ceil(LANES));
+        let isa = cpu.isa;
+        let rows = input.len() / inputs;
+        let depth = inputs.div_ceil(LANES);
         let groups: Vec<Range<usize>> = multiplier.row_groups(rows).collect();
         let row_len = depth * multiplier.piece_len();
         let packed = scratch.take(rows * row_len);
@@ -82,9 +84,11 @@ impl<'a> Input<'a> {
 
     /// Multiplies the inputs at `part.depths` of group number `pass` by the part's tiles.
     #[inline(always)]
-    pub fn multiply<W: Element>(&self, multiplier: &Multiplier<W>, sums: &mut [Lanes], pass: usize, part: &Part<W>) {
-        let (rows, panels) = (&self.groups[pass], std::array::from_fn(|panel| tile_start(0, panel)));
-        let (depths, prefetch) = (&self.tile_starts[..part.depths.len()], part.prefetch.part(pass, self.groups.len()));
+    pub fn multiply<W: Element>(&self, multiplier: &Multiplier<W>, sums: &mut [F32x16], pass: usize, part: &Part<W>) {
+        let rows = &self.groups[pass];
+        let panels = std::array::from_fn(|panel| tile_start(0, panel));
+        let depths = &self.tile_starts[..part.depths.len()];
+        let prefetch = part.prefetch.part(pass, self.groups.len());
         let first_piece = rows.start * self.tile_starts.len() + part.depths.start * rows.len();
         let strip = Strip { values: part.tiles, panels, depths, prefetch, upcoming: &[], resumes: part.resumes };
         multiplier.multiply(sums, &self.packed[first_piece * self.piece_len..], rows.len(), &strip);

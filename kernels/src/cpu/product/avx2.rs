@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::{Quarter, Simd, kernel_table};
-use crate::cpu::tile::{Element, Kind, Lanes, NormalFp8};
+use crate::cpu::tile::{Element, F32x16, Kind, NormalFp8};
 
 kernel_table!(kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
 
@@ -41,7 +41,7 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn lanes(vector: [__m256; 2]) -> Lanes {
+    unsafe fn lanes(vector: [__m256; 2]) -> F32x16 {
         bytemuck::cast(vector)
     }
 }

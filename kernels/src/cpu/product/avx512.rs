@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::{Quarter, Simd, kernel_table};
-use crate::cpu::tile::{Element, Kind, LANES, Lanes, NormalFp8};
+use crate::cpu::tile::{Element, F32x16, Kind, LANES, NormalFp8};
 
 kernel_table!(
     kernels,
@@ -67,9 +67,9 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn lanes(vector: __m512) -> Lanes {
+    unsafe fn lanes(vector: __m512) -> F32x16 {
         // SAFETY: both are 16 `f32`.
-        unsafe { std::mem::transmute::<__m512, Lanes>(vector) }
+        unsafe { std::mem::transmute::<__m512, F32x16>(vector) }
     }
 }
 

@@ -18,7 +18,7 @@ use half::bf16;
 
 use super::Isa;
 use super::prefetch::Prefetch;
-use super::tile::{Element, Kind, LANES, Lanes, TILE};
+use super::tile::{Element, F32x16, Kind, LANES, TILE};
 
 /// Panels that one call multiplies by.
 pub const STRIP: usize = 2;
@@ -42,7 +42,7 @@ pub struct Strip<'a, W> {
 /// A tile's factors from four inputs, which lie together for every element type.
 type Quarter<W> = [W; TILE / 4];
 
-type Kernel<W> = unsafe fn(&mut [Lanes], &[f32], &Strip<W>);
+type Kernel<W> = unsafe fn(&mut [F32x16], &[f32], &Strip<W>);
 
 /// The kernels for one instruction set and element type.
 #[derive(Clone, Copy)]
@@ -81,7 +81,7 @@ impl<W: Element> Multiplier<W> {
 
     /// Stores `values` as piece number `piece` of an input.
     #[inline(always)]
-    pub fn put(&self, input: &mut [f32], piece: usize, values: &Lanes) {
+    pub fn put(&self, input: &mut [f32], piece: usize, values: &F32x16) {
         let values = &values.map(|value| value * W::INPUT_SCALE);
         if self.bf16_input {
             let piece: &mut [bf16] = bytemuck::cast_slice_mut(&mut input[piece * LANES / 2..][..LANES / 2]);
@@ -109,7 +109,7 @@ impl<W: Element> Multiplier<W> {
 
     /// Sets `out[panel * rows + row]` to that row of `input` times that panel.
     #[inline(always)]
-    pub fn multiply(&self, out: &mut [Lanes], input: &[f32], rows: usize, strip: &Strip<W>) {
+    pub fn multiply(&self, out: &mut [F32x16], input: &[f32], rows: usize, strip: &Strip<W>) {
         // SAFETY: the kernels check their bounds, and `Cpu` checked the instruction set.
         unsafe { self.kernels[rows - 1](out, input, strip) }
     }
@@ -117,7 +117,7 @@ impl<W: Element> Multiplier<W> {
 
 /// 16 lanes of one instruction set. Every method is unsafe to call on a CPU without it.
 trait Simd {
-    /// Has the bits of [`Lanes`].
+    /// Has the bits of [`F32x16`].
     type Vector: Copy;
     /// Inputs in one `f32` word, which one `multiply_add` consumes.
     const INPUTS_PER_WORD: usize = 1;
@@ -128,13 +128,13 @@ trait Simd {
     /// The factors for the quarter's input word number `word`.
     unsafe fn factors<W: Element>(quarter: &Quarter<W>, word: usize) -> Self::Vector;
     unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-    unsafe fn lanes(vector: Self::Vector) -> Lanes;
+    unsafe fn lanes(vector: Self::Vector) -> F32x16;
 }
 
 /// Keeps `ROWS` by `PANELS` sums in registers, and walks the strip `PANELS` panels at a time.
 #[inline(always)]
 unsafe fn multiply<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
-    out: &mut [Lanes],
+    out: &mut [F32x16],
     input: &[f32],
     strip: &Strip<W>,
 ) {
@@ -219,7 +219,7 @@ macro_rules! kernel_table {
         pub fn $name<W: Element>() -> &'static [super::Kernel<W>] {
             $(#[target_feature(enable = $features)])?
             unsafe fn kernel<W: Element, const ROWS: usize, const PANELS: usize>(
-                out: &mut [Lanes],
+                out: &mut [F32x16],
                 input: &[f32],
                 strip: &super::Strip<W>,
             ) {

@@ -69,7 +69,8 @@ fn best_first(a: &(TokenId, f32), b: &(TokenId, f32)) -> std::cmp::Ordering {
 
 /// The `count` largest values, best first.
 fn best_of(values: &[f32], count: usize) -> Vec<(TokenId, f32)> {
-    let (mut best, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    let mut best = Vec::new();
+    let mut floor = f32::NEG_INFINITY;
     if count == 0 {
         return best;
     }

@@ -2,10 +2,10 @@
 
 use candle_core::Result;
 
-use super::{Attend, Attender, Job, padded_size};
+use super::{AttentionCall, PagedAttention, Params, padded_size};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::launch::Kernel;
-use crate::cuda::plan::TASK_QUERIES;
+use crate::cuda::metadata::TASK_QUERIES;
 use crate::{PLAIN, Setup};
 
 const FLASH_THREADS: usize = 128;
@@ -14,9 +14,9 @@ const ROTARY_THREADS: usize = 256;
 pub struct Flash;
 
 impl Flash {
-    fn kernel<'a>(context: &'a Context, job: &str) -> Result<Kernel<'a>> {
+    fn kernel<'a>(context: &'a Context, params: &str) -> Result<Kernel<'a>> {
         let suffix = if context.setup.fp8_cache { "_fp8" } else { "" };
-        context.kernel("flash", &format!("{job}_flash_{}{suffix}", padded_size(context.setup.heads)))
+        context.kernel("flash", &format!("{params}_flash_{}{suffix}", padded_size(context.setup.heads)))
     }
 
     /// As `Stages` in `cuda/flash.cuh` lays it out.
@@ -38,7 +38,7 @@ impl Flash {
     }
 }
 
-impl Candidate<Attender> for Flash {
+impl Candidate<PagedAttention> for Flash {
     fn name(&self) -> &'static str {
         "flash"
     }
@@ -47,30 +47,30 @@ impl Candidate<Attender> for Flash {
         true
     }
 
-    fn needs(&self, context: &Context, (): ()) -> Result<usize> {
+    fn requirements(&self, context: &Context, (): ()) -> Result<usize> {
         let kernel = Self::kernel(context, "attention")?;
         Self::resident_blocks(context, &kernel, Self::stages(context, &kernel)?)
     }
 
-    fn launch(&self, context: &Context, &Attend { job, form, tasks }: &Attend) -> Result<()> {
+    fn launch(&self, context: &Context, &AttentionCall { params, key, tasks }: &AttentionCall) -> Result<()> {
         let heads = context.setup.heads;
-        if !form.rows_are_independent {
+        if !key.rows_are_independent {
             let lanes = (heads.query + 2 * heads.kv) * padded_size(heads) / 8;
             let threads = lanes.next_multiple_of(32).min(ROTARY_THREADS);
-            let grid = [form.rows, lanes.div_ceil(threads), 1];
-            Self::kernel(context, "rotary")?.launch_record(grid, [threads, 1, 1], 0, &job)?;
+            let grid = [key.rows, lanes.div_ceil(threads), 1];
+            Self::kernel(context, "rotary")?.launch_with(grid, [threads, 1, 1], 0, &params)?;
         }
         let kernel = Self::kernel(context, "attention")?;
         let stages = Self::stages(context, &kernel)?;
         let shared_bytes = Self::shared_bytes(&context.setup, stages);
-        let job = Job { stages: stages as u32, ..job };
-        kernel.launch_record([tasks * heads.kv, 1, 1], [FLASH_THREADS, 1, 1], shared_bytes, &job)
+        let params = Params { stages: stages as u32, ..params };
+        kernel.launch_with([tasks * heads.kv, 1, 1], [FLASH_THREADS, 1, 1], shared_bytes, &params)
     }
 }
 
 pub struct Plain;
 
-impl Candidate<Attender> for Plain {
+impl Candidate<PagedAttention> for Plain {
     fn name(&self) -> &'static str {
         PLAIN
     }
@@ -79,14 +79,14 @@ impl Candidate<Attender> for Plain {
         true
     }
 
-    fn needs(&self, _: &Context, (): ()) -> Result<usize> {
+    fn requirements(&self, _: &Context, (): ()) -> Result<usize> {
         Ok(0)
     }
 
-    fn launch(&self, context: &Context, &Attend { job, form, tasks }: &Attend) -> Result<()> {
+    fn launch(&self, context: &Context, &AttentionCall { params, key, tasks }: &AttentionCall) -> Result<()> {
         let heads = context.setup.heads;
-        let launch = |name, grid| context.kernel("plain", name)?.launch_record(grid, [32, 1, 1], 0, &job);
-        launch("rotary_plain", [form.rows, heads.query + 2 * heads.kv, 1])?;
-        launch("attention_plain", [tasks * heads.kv, form.most_queries, 1])
+        let launch = |name, grid| context.kernel("plain", name)?.launch_with(grid, [32, 1, 1], 0, &params);
+        launch("rotary_plain", [key.rows, heads.query + 2 * heads.kv, 1])?;
+        launch("attention_plain", [tasks * heads.kv, key.most_queries, 1])
     }
 }

@@ -1,4 +1,4 @@
-//! Rotary embeddings, the cache write and attention, whose candidates share one job and one layout of the cache.
+//! Rotary embeddings, the cache write and attention, whose candidates share their parameters and one layout of the cache.
 
 mod candidates;
 
@@ -8,25 +8,25 @@ use bytemuck::{Pod, Zeroable};
 use candle_core::{DType, Result, Tensor, bail};
 
 use super::address::{Address, address};
-use super::candidate::{Candidate, Context, HotOperation};
+use super::candidate::{Candidate, Context, Op};
 use super::memory::Buffer;
-use super::plan::{Form, Planner, TASK_QUERIES, alike_groups};
-use super::rowwise::NormRecord;
+use super::metadata::{GraphKey, MetadataBuilder, TASK_QUERIES, alike_groups};
+use super::rowwise::NormParams;
 use crate::{Attention, CacheScales, Heads, Setup, Shape};
 
 /// As in `cuda/merge.cuh`.
 const PARTIAL_EXTRA: usize = 8;
 
-pub struct Attender {
+pub struct PagedAttention {
     partials: Buffer,
     arrivals: Buffer,
 }
 
-impl HotOperation for Attender {
+impl Op for PagedAttention {
     type Shape = ();
     /// How many blocks a multiprocessor holds, which contexts are split to fill; 0 if they must stay whole.
-    type Needs = usize;
-    type Call<'a> = Attend;
+    type Requirements = usize;
+    type Call<'a> = AttentionCall;
 
     const CANDIDATES: &[&dyn Candidate<Self>] = &[&candidates::Flash, &candidates::Plain];
 
@@ -35,10 +35,10 @@ impl HotOperation for Attender {
     }
 }
 
-/// Mirrors the record in `cuda/attention.cuh`.
+/// Mirrors the struct in `cuda/attention.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Job {
+struct Params {
     out: Address,
     qkv: Address,
     cache: Address,
@@ -48,8 +48,8 @@ struct Job {
     rotations: Address,
     partials: Address,
     arrivals: Address,
-    query_norm: NormRecord,
-    key_norm: NormRecord,
+    query_norm: NormParams,
+    key_norm: NormParams,
     heads: [u32; 4],
     table_stride: u32,
     window: u32,
@@ -61,9 +61,9 @@ struct Job {
     rows_are_independent: u32,
 }
 
-pub struct Attend {
-    job: Job,
-    form: Form,
+pub struct AttentionCall {
+    params: Params,
+    key: GraphKey,
     tasks: usize,
 }
 
@@ -80,8 +80,8 @@ fn padded_size(heads: Heads) -> usize {
     heads.size.next_power_of_two().max(64)
 }
 
-impl Attender {
-    pub fn new(context: &Context, planner: &Planner) -> Result<Self> {
+impl PagedAttention {
+    pub fn new(context: &Context, builder: &MetadataBuilder) -> Result<Self> {
         let Setup { heads, fp8_cache, .. } = context.setup;
         if !heads.size.is_multiple_of(8) || heads.size > 256 {
             bail!("the head size is {}; on a GPU it must be a multiple of 8, up to 256", heads.size);
@@ -89,7 +89,7 @@ impl Attender {
         if fp8_cache && !heads.size.is_multiple_of(16) {
             bail!("the head size is {}; --kv-cache-dtype fp8 on a GPU needs a multiple of 16", heads.size);
         }
-        let blocks = planner.most_parts() * heads.kv;
+        let blocks = builder.most_parts() * heads.kv;
         Ok(Self {
             partials: Buffer::new(&context.gpu, blocks * TASK_QUERIES * (padded_size(heads) + PARTIAL_EXTRA) * 4)?,
             arrivals: Buffer::counters(&context.gpu, blocks)?,
@@ -97,14 +97,14 @@ impl Attender {
     }
 
     pub fn resident_blocks(context: &Context, rows: usize) -> Result<usize> {
-        context.choose::<Self>((), rows)?.needs(context, ())
+        context.choose::<Self>((), rows)?.requirements(context, ())
     }
 
     /// `words` is where the batch's plan starts.
     pub fn attend(
         &self,
         context: &Context,
-        form: Form,
+        key: GraphKey,
         words: Address,
         tensors: Tensors,
         layer: Attention,
@@ -113,21 +113,21 @@ impl Attender {
         let at = |offset: usize| words + 4 * offset as Address;
         let slides = layer.group >= groups.full;
         let alike = alike_groups(groups)[usize::from(slides)].clone();
-        let tasks = form.tasks[usize::from(slides)];
+        let tasks = key.tasks[usize::from(slides)];
         let window = if slides { groups.window } else { usize::MAX };
         let scales = if fp8_cache { layer.cache_scales } else { CacheScales::ONE };
-        let job = Job {
-            out: address(tensors.out, dtype, &[form.rows, heads.query_width()])?,
-            qkv: address(tensors.qkv, dtype, &[form.rows, heads.qkv_width()])?,
+        let params = Params {
+            out: address(tensors.out, dtype, &[key.rows, heads.query_width()])?,
+            qkv: address(tensors.qkv, dtype, &[key.rows, heads.qkv_width()])?,
             cache: address(&layer.cache.0, layer.cache.0.dtype(), layer.cache.0.dims())?,
             tasks: at(tasks.at),
-            tables: at(form.tables_at + layer.group - alike.start),
-            lines: at(form.lines_at + layer.group * form.rows),
-            rotations: address(tensors.rotations, DType::F32, &[form.rows, heads.size])?,
+            tables: at(key.tables_at + layer.group - alike.start),
+            lines: at(key.lines_at + layer.group * key.rows),
+            rotations: address(tensors.rotations, DType::F32, &[key.rows, heads.size])?,
             partials: self.partials.start,
             arrivals: self.arrivals.start,
-            query_norm: NormRecord::new(layer.head_norms.map(|norms| &norms.query), heads.size)?,
-            key_norm: NormRecord::new(layer.head_norms.map(|norms| &norms.key), heads.size)?,
+            query_norm: NormParams::new(layer.head_norms.map(|norms| &norms.query), heads.size)?,
+            key_norm: NormParams::new(layer.head_norms.map(|norms| &norms.key), heads.size)?,
             heads: [heads.query, heads.kv, heads.size, block_size].map(|count| count as u32),
             table_stride: alike.len() as u32,
             window: window.min(i32::MAX as usize) as u32,
@@ -136,8 +136,8 @@ impl Attender {
             value_scale: scales.value,
             fp8_cache: fp8_cache.into(),
             stages: 0,
-            rows_are_independent: form.rows_are_independent.into(),
+            rows_are_independent: key.rows_are_independent.into(),
         };
-        context.choose::<Self>((), form.rows)?.launch(context, &Attend { job, form, tasks: tasks.count })
+        context.choose::<Self>((), key.rows)?.launch(context, &AttentionCall { params, key, tasks: tasks.count })
     }
 }

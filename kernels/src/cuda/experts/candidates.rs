@@ -2,30 +2,36 @@
 
 use candle_core::Result;
 
-use super::{Mix, Mixer, ROUTED_ROWS, Sweep};
+use super::{GroupedMatmul, Moe, MoeCall, ROUTED_ROWS};
 use crate::cuda::candidate::{Candidate, Context};
-use crate::cuda::inputs::{InputType, Inputs, Members};
+use crate::cuda::inputs::{Assignments, InputType, Inputs};
 use crate::cuda::launch::{Argument, arguments};
-use crate::cuda::matmul::tiled::{self, Tiled, Visits};
+use crate::cuda::matmul::tiled::{self, RowBlocks, Tiled};
 use crate::cuda::matmul::{Output, plain};
-use crate::cuda::weights::Kind;
+use crate::cuda::weights::WeightType;
 use crate::{ExpertsShape, PLAIN};
 
 /// As in `cuda/route.cu`.
 const ROUTING_THREADS: usize = 256;
 const SCORED_EXPERTS: usize = 16;
 
-impl Mix<'_> {
-    fn members(&self, sweep: &Sweep) -> Members {
-        Members { count: self.member_count(), choices: self.routing.choices, experts: sweep.table.start }
+impl MoeCall<'_> {
+    fn assignments(&self, matmul: &GroupedMatmul) -> Assignments {
+        Assignments { count: self.assignment_count(), choices: self.routing.choices, experts: matmul.table.start }
     }
 
-    fn prepare(&self, context: &Context, sweep: &Sweep, input: Inputs, input_type: InputType) -> Result<Inputs> {
-        input.prepare(context, sweep.largest, input_type, &self.prepared.input_room, Some(self.members(sweep)))
+    fn prepare(
+        &self,
+        context: &Context,
+        matmul: &GroupedMatmul,
+        input: Inputs,
+        input_type: InputType,
+    ) -> Result<Inputs> {
+        input.prepare(context, matmul.largest, input_type, &self.layer.input_scratch, Some(self.assignments(matmul)))
     }
 }
 
-impl Candidate<Mixer> for Tiled {
+impl Candidate<Moe> for Tiled {
     fn name(&self) -> &'static str {
         Tiled::name(*self)
     }
@@ -34,38 +40,38 @@ impl Candidate<Mixer> for Tiled {
         self.takes(context, shape.format, rows)
     }
 
-    fn needs(&self, _: &Context, _: ExpertsShape) -> Result<()> {
+    fn requirements(&self, _: &Context, _: ExpertsShape) -> Result<()> {
         Ok(())
     }
 
-    fn launch(&self, context: &Context, mix: &Mix) -> Result<()> {
-        let &Mix { prepared, routing, input, .. } = mix;
-        let experts = prepared.shape.experts;
+    fn launch(&self, context: &Context, call: &MoeCall) -> Result<()> {
+        let &MoeCall { layer, routing, input, .. } = call;
+        let experts = layer.shape.experts;
         let grid = (experts.div_ceil(SCORED_EXPERTS), input.rows.div_ceil(ROUTED_ROWS));
-        let arguments = arguments![Argument::of(routing), Argument::of(prepared.router), input.start];
+        let arguments = arguments![Argument::of(routing), Argument::of(layer.router), input.start];
         context.kernel("route", "route_and_group")?.launch(grid, ROUTING_THREADS, arguments)?;
 
-        let rows = mix.member_count();
-        let size = routing.visit_size as usize;
-        mix.run_experts(context, |sweep, input, out| {
-            let visits = Visits {
-                experts: sweep.table.start,
-                members: routing.members,
-                visits: routing.visits,
+        let rows = call.assignment_count();
+        let size = routing.row_block_size as usize;
+        call.run_experts(context, |matmul, input, out| {
+            let row_blocks = RowBlocks {
+                experts: matmul.table.start,
+                assignments: routing.assignments,
+                row_blocks: routing.row_blocks,
                 rows,
                 size,
-                most: routing.max_visits as usize,
+                most: routing.max_row_blocks as usize,
                 likely: experts.min(rows).max(rows / size),
             };
-            let input = mix.prepare(context, sweep, input, self.input_type(sweep.kind))?;
-            tiled::multiply(context, sweep.kind, sweep.largest, input, out, visits)
+            let input = call.prepare(context, matmul, input, self.input_type(matmul.kind))?;
+            tiled::multiply(context, matmul.kind, matmul.largest, input, out, row_blocks)
         })
     }
 }
 
 pub struct Plain;
 
-impl Candidate<Mixer> for Plain {
+impl Candidate<Moe> for Plain {
     fn name(&self) -> &'static str {
         PLAIN
     }
@@ -74,18 +80,18 @@ impl Candidate<Mixer> for Plain {
         true
     }
 
-    fn needs(&self, _: &Context, _: ExpertsShape) -> Result<()> {
+    fn requirements(&self, _: &Context, _: ExpertsShape) -> Result<()> {
         Ok(())
     }
 
-    fn launch(&self, context: &Context, mix: &Mix) -> Result<()> {
-        let &Mix { prepared, routing, input, .. } = mix;
-        let scores = Output::logits(routing.scores, prepared.shape.experts);
-        plain::multiply(context, Kind::Floats, prepared.router, input, scores)?;
+    fn launch(&self, context: &Context, call: &MoeCall) -> Result<()> {
+        let &MoeCall { layer, routing, input, .. } = call;
+        let scores = Output::logits(routing.scores, layer.shape.experts);
+        plain::multiply(context, WeightType::Floats, layer.router, input, scores)?;
         context.kernel("plain", "route_plain")?.launch((input.rows.div_ceil(32), 1), 32, [Argument::of(routing)])?;
-        mix.run_experts(context, |sweep, input, out| {
-            let input = mix.prepare(context, sweep, input, InputType::Elements)?;
-            plain::multiply_experts(context, sweep.kind, sweep.largest, input, out, mix.members(sweep))
+        call.run_experts(context, |matmul, input, out| {
+            let input = call.prepare(context, matmul, input, InputType::Elements)?;
+            plain::multiply_experts(context, matmul.kind, matmul.largest, input, out, call.assignments(matmul))
         })
     }
 }

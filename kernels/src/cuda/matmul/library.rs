@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Error, Result};
 
-use super::{FEW_ROWS, Matmul, Needs, Product};
+use super::{FEW_ROWS, Matmul, MatmulCall, Requirements};
 use crate::backend::LIBRARY_ALGORITHMS;
 use crate::cuda::address::{ALIGNMENT, Address};
 use crate::cuda::candidate::{Candidate, Context};
@@ -42,16 +42,16 @@ impl Candidate<Matmul> for Library {
             && context.gpu.cublaslt.algorithm(problem(context, shape, row_bucket(rows)), self.rank).is_some()
     }
 
-    fn needs(&self, _: &Context, shape: MatmulShape) -> Result<Needs> {
+    fn requirements(&self, _: &Context, shape: MatmulShape) -> Result<Requirements> {
         let input_type = match scales(shape) {
             None => InputType::Elements,
             Some(Scales::Rows) => InputType::Fp8Rows,
             Some(_) => InputType::Fp8Groups,
         };
-        Ok(Needs { input_type, applies_gate: false })
+        Ok(Requirements { input_type, applies_gate: false })
     }
 
-    fn launch(&self, context: &Context, &Product { shape, stored, weights, input, out }: &Product) -> Result<()> {
+    fn launch(&self, context: &Context, &MatmulCall { shape, stored, weights, input, out }: &MatmulCall) -> Result<()> {
         let mut problem = problem(context, shape, input.padded_rows());
         let first = Address::from(weights.first_output);
         let mut operands = Operands {

@@ -3,12 +3,12 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Matmul, Needs, Output, Product};
+use super::{Matmul, MatmulCall, Output, Requirements};
 use crate::cuda::address::{address, has_room_for_rows};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::inputs::{InputType, Inputs, ROW_MULTIPLE};
 use crate::cuda::rowwise;
-use crate::cuda::weights::Stored;
+use crate::cuda::weights::DeviceMatrix;
 use crate::{Activation, Epilogue, Linear, MatmulShape, Matrix};
 
 pub struct Projection<'a> {
@@ -20,10 +20,10 @@ pub struct Projection<'a> {
 }
 
 struct Part<'a> {
-    stored: &'a Stored,
+    stored: &'a DeviceMatrix,
     shape: MatmulShape,
     candidate: &'static dyn Candidate<Matmul>,
-    needs: Needs,
+    needs: Requirements,
 }
 
 impl<'a> Projection<'a> {
@@ -32,7 +32,7 @@ impl<'a> Projection<'a> {
         Self::with_epilogue(context, out, linear, if is_logits { Epilogue::Logits } else { Epilogue::Activations })
     }
 
-    /// `gate_up` is room for a candidate that does not apply the gate.
+    /// `gate_up` is scratch for a candidate that does not apply the gate.
     pub fn gated(context: &'a Context, gate_up: &Tensor, linear: &'a Linear) -> Result<Self> {
         let epilogue = if linear.parts.len() == 1 { Epilogue::Gated } else { Epilogue::Activations };
         Self::with_epilogue(context, gate_up, linear, epilogue)
@@ -44,14 +44,15 @@ impl<'a> Projection<'a> {
         let width = linear.outputs();
         let takes_padding = has_room_for_rows(out, rows.next_multiple_of(ROW_MULTIPLE))?;
         let part = |matrix: &'a Matrix| {
-            let stored: &Stored = matrix.stored.get()?;
+            let stored: &DeviceMatrix = matrix.stored.get()?;
             let &Matrix { outputs, inputs, .. } = matrix;
             let shape = MatmulShape { outputs, inputs, format: stored.format, epilogue, bias: linear.bias.is_some() };
-            let pads = |needs: Needs| needs.input_type == InputType::Fp8Groups;
-            let suits =
-                |candidate: &dyn Candidate<Matmul>| takes_padding || !candidate.needs(context, shape).is_ok_and(pads);
+            let pads = |needs: Requirements| needs.input_type == InputType::Fp8Groups;
+            let suits = |candidate: &dyn Candidate<Matmul>| {
+                takes_padding || !candidate.requirements(context, shape).is_ok_and(pads)
+            };
             let candidate = context.choose_among(shape, rows, suits)?;
-            Ok(Part { stored, shape, candidate, needs: candidate.needs(context, shape)? })
+            Ok(Part { stored, shape, candidate, needs: candidate.requirements(context, shape)? })
         };
         let parts = linear.parts.iter().map(part).collect::<Result<_>>()?;
         let bias = linear.bias.as_ref().map_or(Ok(0), |bias| address(bias, dtype, &[width]))?;
@@ -67,11 +68,11 @@ impl<'a> Projection<'a> {
         self.elements(tensor, self.parts[0].shape.inputs)
     }
 
-    /// How to write the inputs for which `room` is meant.
-    pub fn inputs_for(&self, room: &Tensor) -> Result<Inputs> {
-        let elements = self.inputs_in(room)?;
+    /// How to write the inputs for which `scratch` is meant.
+    pub fn inputs_for(&self, scratch: &Tensor) -> Result<Inputs> {
+        let elements = self.inputs_in(scratch)?;
         match &self.parts[..] {
-            [only] => elements.as_taken(only.stored.weights, only.needs.input_type, &only.stored.input_room),
+            [only] => elements.as_taken(only.stored.weights, only.needs.input_type, &only.stored.input_scratch),
             _ => Ok(elements),
         }
     }
@@ -108,8 +109,8 @@ impl<'a> Projection<'a> {
         let mut first_output = 0;
         for &Part { stored, shape, candidate, needs } in &self.parts {
             let weights = stored.weights.starting_at(first_output);
-            let input = input.prepare(self.context, weights, needs.input_type, &stored.input_room, None)?;
-            candidate.launch(self.context, &Product { shape, stored, weights, input, out })?;
+            let input = input.prepare(self.context, weights, needs.input_type, &stored.input_scratch, None)?;
+            candidate.launch(self.context, &MatmulCall { shape, stored, weights, input, out })?;
             first_output += shape.outputs;
         }
         Ok(())

@@ -12,21 +12,21 @@ use bytemuck::{Pod, Zeroable};
 pub use self::linear::Projection;
 pub use self::tiling::block_tokens;
 use super::address::Address;
-use super::candidate::{Candidate, HotOperation};
+use super::candidate::{Candidate, Op};
 use super::inputs::{InputType, Inputs};
 use super::rowwise::factors;
-use super::weights::{Stored, Weights};
+use super::weights::{DeviceMatrix, Weights};
 use crate::{Activation, MatmulShape, Shape};
 
-/// Up to here, reading the weights is all that counts.
+/// Up to this many rows, a matmul is bound by reading the weights.
 pub const FEW_ROWS: usize = 16;
 
 pub struct Matmul;
 
-impl HotOperation for Matmul {
+impl Op for Matmul {
     type Shape = MatmulShape;
-    type Needs = Needs;
-    type Call<'a> = Product<'a>;
+    type Requirements = Requirements;
+    type Call<'a> = MatmulCall<'a>;
 
     const CANDIDATES: &[&dyn Candidate<Self>] = &[
         &stream::Stream,
@@ -45,22 +45,22 @@ impl HotOperation for Matmul {
 }
 
 #[derive(Clone, Copy)]
-pub struct Needs {
+pub struct Requirements {
     pub input_type: InputType,
     /// If not, a gated matrix is multiplied like any other, and the gate is a kernel of its own.
     pub applies_gate: bool,
 }
 
-pub struct Product<'a> {
+pub struct MatmulCall<'a> {
     pub shape: MatmulShape,
-    pub stored: &'a Stored,
+    pub stored: &'a DeviceMatrix,
     /// The stored ones, with their place in the result.
     pub weights: Weights,
     pub input: Inputs,
     pub out: Output,
 }
 
-/// Mirrors the record in `cuda/matrix.cuh`.
+/// Mirrors the struct in `cuda/matrix.cuh`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Output {

@@ -2,11 +2,11 @@
 
 use candle_core::Result;
 
-use super::{Matmul, Needs, Output, Product};
+use super::{Matmul, MatmulCall, Output, Requirements};
 use crate::cuda::candidate::{Candidate, Context};
-use crate::cuda::inputs::{InputType, Inputs, Members};
+use crate::cuda::inputs::{Assignments, InputType, Inputs};
 use crate::cuda::launch::{Argument, arguments};
-use crate::cuda::weights::{Kind, Weights};
+use crate::cuda::weights::{WeightType, Weights};
 use crate::{MatmulShape, PLAIN};
 
 const BLOCK_ROWS: usize = 8;
@@ -25,16 +25,16 @@ impl Candidate<Matmul> for Plain {
         true
     }
 
-    fn needs(&self, _: &Context, _: MatmulShape) -> Result<Needs> {
-        Ok(Needs { input_type: InputType::Elements, applies_gate: true })
+    fn requirements(&self, _: &Context, _: MatmulShape) -> Result<Requirements> {
+        Ok(Requirements { input_type: InputType::Elements, applies_gate: true })
     }
 
-    fn launch(&self, context: &Context, &Product { stored, weights, input, out, .. }: &Product) -> Result<()> {
+    fn launch(&self, context: &Context, &MatmulCall { stored, weights, input, out, .. }: &MatmulCall) -> Result<()> {
         multiply(context, stored.kind, weights, input, out)
     }
 }
 
-pub fn multiply(context: &Context, kind: Kind, weights: Weights, input: Inputs, out: Output) -> Result<()> {
+pub fn multiply(context: &Context, kind: WeightType, weights: Weights, input: Inputs, out: Output) -> Result<()> {
     let grid = (input.rows.div_ceil(BLOCK_ROWS), blocks(weights, out));
     let arguments = arguments![Argument::of(out), Argument::of(weights), kind as usize, input.start, input.rows];
     context.kernel("plain", "matmul_plain")?.launch(grid, 32 * WARPS, arguments)
@@ -43,16 +43,16 @@ pub fn multiply(context: &Context, kind: Kind, weights: Weights, input: Inputs, 
 /// `largest` has the most outputs of any expert.
 pub fn multiply_experts(
     context: &Context,
-    kind: Kind,
+    kind: WeightType,
     largest: Weights,
     input: Inputs,
     out: Output,
-    members: Members,
+    assignments: Assignments,
 ) -> Result<()> {
-    let per_input = members.count / input.rows;
+    let per_input = assignments.count / input.rows;
     let arguments =
-        arguments![Argument::of(out), members.experts, kind as usize, input.start, members.choices, per_input];
-    context.kernel("plain", "experts_plain")?.launch((members.count, blocks(largest, out)), 32 * WARPS, arguments)
+        arguments![Argument::of(out), assignments.experts, kind as usize, input.start, assignments.choices, per_input];
+    context.kernel("plain", "experts_plain")?.launch((assignments.count, blocks(largest, out)), 32 * WARPS, arguments)
 }
 
 fn blocks(weights: Weights, out: Output) -> usize {

@@ -2,12 +2,12 @@
 
 use candle_core::Result;
 
-use super::{FEW_ROWS, Matmul, Needs, Product};
+use super::{FEW_ROWS, Matmul, MatmulCall, Requirements};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::inputs::InputType;
 use crate::cuda::launch::{Argument, arguments};
 use crate::cuda::scales::SCALE_BLOCK;
-use crate::cuda::weights::Kind;
+use crate::cuda::weights::WeightType;
 use crate::{Format, MatmulShape};
 
 const MAX_WARPS: usize = 8;
@@ -30,12 +30,12 @@ impl Candidate<Matmul> for Stream {
             }
     }
 
-    fn needs(&self, _: &Context, _: MatmulShape) -> Result<Needs> {
-        Ok(Needs { input_type: InputType::Elements, applies_gate: true })
+    fn requirements(&self, _: &Context, _: MatmulShape) -> Result<Requirements> {
+        Ok(Requirements { input_type: InputType::Elements, applies_gate: true })
     }
 
-    fn launch(&self, context: &Context, &Product { stored, weights, input, out, .. }: &Product) -> Result<()> {
-        let (operation, weight_bytes) = if stored.kind == Kind::Fp8 { ("matmul_fp8", 1) } else { ("matmul", 2) };
+    fn launch(&self, context: &Context, &MatmulCall { stored, weights, input, out, .. }: &MatmulCall) -> Result<()> {
+        let (operation, weight_bytes) = if stored.kind == WeightType::Fp8 { ("matmul_fp8", 1) } else { ("matmul", 2) };
         let kernel = context.kernel("stream", &format!("{operation}_stream_{}", input.rows.next_multiple_of(8)))?;
         let warps = (input.width * weight_bytes).div_ceil(TURN_BYTES).min(MAX_WARPS);
         let arguments = arguments![Argument::of(out), Argument::of(weights), input.start, input.rows];

@@ -14,18 +14,18 @@ const STAGES: usize = 4;
 const WARP_OUTPUTS: usize = 2 * STRIP;
 const MAX_SPLITS: usize = 16;
 
-// Times are counted in the bytes that a multiprocessor gets from memory meanwhile, from data sheets.
+// The cost model, estimated from data sheets. Its unit of time is what a multiprocessor takes to read one byte.
 const MULTIPLY_ADDS_PER_BYTE: f64 = 64.0;
-const FILLING_THE_STAGES: f64 = 16e3;
-const MEETING_OTHER_BLOCKS: f64 = 32e3;
-const FETCHING_THEIR_SUMS: f64 = 4e3;
+const PIPELINE_FILL: f64 = 16e3;
+const SPLIT_K_SYNC: f64 = 32e3;
+const SPLIT_K_READ: f64 = 4e3;
 /// How much more than its share of the bandwidth a multiprocessor can use while others idle.
 const HEADROOM: f64 = 1.25;
 
-/// Up to 16 tokens, reads beside the weights are held to this share of the codes, which with scales stays under 10%.
-const FRUGAL_SHARE: f64 = 0.065;
-/// Unless that costs the work of this many multiprocessors. Those reads come from L2, and are the lesser evil then.
-const FRUGAL_PRICE: f64 = 8.0;
+/// Up to 16 tokens, inputs and partial sums should add at most this share to the bytes of the weights.
+const EXTRA_READS_SHARE: f64 = 0.065;
+/// Those reads come from L2, so the limit is lifted where it would cost as much as idling this many multiprocessors.
+const MOST_IDLE_MULTIPROCESSORS: f64 = 8.0;
 
 /// What a kernel keeps of a strip's unit, and of an input.
 #[derive(Clone, Copy)]
@@ -44,8 +44,8 @@ pub struct Problem {
     /// The most that a block takes.
     pub tokens: usize,
     /// Blocks along the tokens, and how many of them are likely to have any.
-    pub visits: usize,
-    pub likely_visits: usize,
+    pub row_blocks: usize,
+    pub likely_row_blocks: usize,
     pub multiprocessors: usize,
 }
 
@@ -76,18 +76,21 @@ impl Problem {
         if self.tokens > 16 {
             return quickest;
         }
-        let waste = |tiling: &Tiling| self.waste(tiling).max(FRUGAL_SHARE);
+        let waste = |tiling: &Tiling| self.waste(tiling).max(EXTRA_READS_SHARE);
         let least_waste = waste(&least(&mut all.iter(), &waste));
         let frugal = least(&mut all.iter().filter(|tiling| waste(tiling) <= least_waste), &|tiling| self.time(tiling));
         let price = (1.0 - self.time(&quickest) / self.time(&frugal)) * self.multiprocessors as f64;
-        if price < FRUGAL_PRICE { frugal } else { quickest }
+        if price < MOST_IDLE_MULTIPROCESSORS { frugal } else { quickest }
     }
 
     fn candidate(&self, across: usize, splits: usize) -> Option<Tiling> {
         let variant = VARIANTS.iter().position(|&(tokens, _)| tokens >= self.tokens).unwrap_or(VARIANTS.len() - 1);
-        let ((tokens, max_warps), Widths { codes_bytes, record_bytes, input_bytes }) = (VARIANTS[variant], self.widths);
-        let (tall, units) = (self.tokens.div_ceil(tokens), self.inputs.div_ceil(UNIT));
-        let (columns, narrowest) = (self.outputs.div_ceil(WARP_OUTPUTS), (tokens / 16).max(1));
+        let (tokens, max_warps) = VARIANTS[variant];
+        let Widths { codes_bytes, record_bytes, input_bytes } = self.widths;
+        let tall = self.tokens.div_ceil(tokens);
+        let units = self.inputs.div_ceil(UNIT);
+        let columns = self.outputs.div_ceil(WARP_OUTPUTS);
+        let narrowest = (tokens / 16).max(1);
         if across < narrowest || across > columns.next_power_of_two().max(narrowest) {
             return None;
         }
@@ -101,24 +104,25 @@ impl Problem {
         let whole = if self.group_units <= STAGES { self.group_units } else { 1 };
         let warp_units = units.div_ceil(splits * deepest).max(STAGES).next_multiple_of(whole).min(units);
         let deep = units.div_ceil(warp_units).div_ceil(splits);
-        let blocks = [columns.div_ceil(across), self.visits, units.div_ceil(deep * warp_units)];
+        let blocks = [columns.div_ceil(across), self.row_blocks, units.div_ceil(deep * warp_units)];
         let fits = splits == 1 || blocks.iter().product::<usize>() * sums <= self.multiprocessors * PARTIAL_BYTES;
         let shared_bytes = (deep * staged).max((deep - 1) * sums);
         fits.then_some(Tiling { variant, warps: [across, tall, deep], blocks, warp_units, shared_bytes })
     }
 
     fn time(&self, &Tiling { variant, warps: [across, tall, deep], blocks, warp_units, .. }: &Tiling) -> f64 {
-        let (outputs, inputs) = ((across * WARP_OUTPUTS).min(self.outputs) as f64, (deep * warp_units * UNIT) as f64);
+        let outputs = (across * WARP_OUTPUTS).min(self.outputs) as f64;
+        let inputs = (deep * warp_units * UNIT) as f64;
         let arithmetic = (tall * VARIANTS[variant].0) as f64 / MULTIPLY_ADDS_PER_BYTE;
         let weights = outputs * inputs * arithmetic.max(self.bytes_per_weight() / HEADROOM);
         let from_l2 = |bytes: f64| bytes / 2.0;
         let block = weights + from_l2((self.tokens * self.widths.input_bytes) as f64 * inputs);
-        let waves = (blocks[0] * self.likely_visits * blocks[2]).div_ceil(self.multiprocessors);
-        let all_weights = (self.likely_visits * self.outputs * self.inputs) as f64 * self.bytes_per_weight();
+        let waves = (blocks[0] * self.likely_row_blocks * blocks[2]).div_ceil(self.multiprocessors);
+        let all_weights = (self.likely_row_blocks * self.outputs * self.inputs) as f64 * self.bytes_per_weight();
         let at_least = all_weights / self.multiprocessors as f64;
-        let each_split = FETCHING_THEIR_SUMS + from_l2((4 * self.tokens) as f64 * outputs);
-        let meeting = if blocks[2] > 1 { MEETING_OTHER_BLOCKS + blocks[2] as f64 * each_split } else { 0.0 };
-        waves as f64 * FILLING_THE_STAGES + at_least.max(waves as f64 * block) + meeting
+        let each_split = SPLIT_K_READ + from_l2((4 * self.tokens) as f64 * outputs);
+        let split_k = if blocks[2] > 1 { SPLIT_K_SYNC + blocks[2] as f64 * each_split } else { 0.0 };
+        waves as f64 * PIPELINE_FILL + at_least.max(waves as f64 * block) + split_k
     }
 
     /// The bytes read beside the weights, over those of the codes.

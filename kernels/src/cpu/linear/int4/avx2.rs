@@ -6,10 +6,10 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{Block, Header, Piece, Simd, Strip, multiply};
-use crate::cpu::tile::Lanes;
+use crate::cpu::tile::F32x16;
 
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx2>(input, rows, strip, store) }
 }
@@ -28,7 +28,7 @@ struct Avx2 {
 
 impl Simd for Avx2 {
     #[inline(always)]
-    unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block) {
+    unsafe fn add_block(sums: &mut [F32x16], rows: &[Piece], header: &Header, block: &Block) {
         for quarter in 0..4 {
             let (sums, last_sums) = sums[quarter / 2 * rows.len()..][..rows.len()].as_chunks_mut::<ROWS_AT_ONCE>();
             let (rows, last_rows) = rows.as_chunks::<ROWS_AT_ONCE>();
@@ -51,8 +51,8 @@ impl Avx2 {
     unsafe fn unpack(header: &Header, block: &Block, quarter: usize) -> Self {
         // SAFETY: the caller vouches for AVX2.
         unsafe {
-            let (nibble, words) =
-                (_mm256_set1_epi8(15), _mm256_cvtepu16_epi32(cast(header.as_chunks::<8>().0[quarter])));
+            let nibble = _mm256_set1_epi8(15);
+            let words = _mm256_cvtepu16_epi32(cast(header.as_chunks::<8>().0[quarter]));
             let multiples = _mm256_cvtepi32_ps(_mm256_srli_epi32::<4>(words));
             let zeros = _mm256_cvtepi32_ps(_mm256_and_si256(words, _mm256_set1_epi32(15)));
             let mut codes = [nibble; 8];
@@ -66,7 +66,7 @@ impl Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn add_rows<const ROWS: usize>(&self, sums: &mut [Lanes; ROWS], rows: &[Piece; ROWS]) {
+    unsafe fn add_rows<const ROWS: usize>(&self, sums: &mut [F32x16; ROWS], rows: &[Piece; ROWS]) {
         // SAFETY: the caller vouches for AVX2 and FMA.
         unsafe {
             let mut pairs = [_mm256_setzero_si256(); ROWS];

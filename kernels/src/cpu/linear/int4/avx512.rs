@@ -6,18 +6,18 @@ use std::mem::transmute;
 
 use super::{Block, Header, Piece, Simd, Strip, multiply};
 use crate::cpu::product::STRIP;
-use crate::cpu::tile::{LANES, Lanes};
+use crate::cpu::tile::{F32x16, LANES};
 
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
+pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx512<true>>(input, rows, strip, store) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx512<false>>(input, rows, strip, store) }
 }
@@ -31,7 +31,7 @@ struct Avx512<const VNNI: bool> {
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
-    unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block) {
+    unsafe fn add_block(sums: &mut [F32x16], rows: &[Piece], header: &Header, block: &Block) {
         let (first, second) = sums.split_at_mut(rows.len());
         let (first, last_first) = first.as_chunks_mut::<ROWS_AT_ONCE>();
         let (second, last_second) = second[..rows.len()].as_chunks_mut::<ROWS_AT_ONCE>();
@@ -54,7 +54,8 @@ impl<const VNNI: bool> Avx512<VNNI> {
     unsafe fn unpack(header: &Header, block: &Block) -> Self {
         // SAFETY: the caller vouches for AVX-512, and any 64 bytes are a vector.
         unsafe {
-            let (nibble, blank) = (_mm512_set1_epi8(15), [_mm512_setzero_ps(); STRIP]);
+            let nibble = _mm512_set1_epi8(15);
+            let blank = [_mm512_setzero_ps(); STRIP];
             let mut unpacked = Self { codes: [[nibble; STRIP]; 8], multiples: blank, zeros: blank };
             for (panel, words) in header.as_chunks::<LANES>().0.iter().enumerate() {
                 let words = _mm512_cvtepu16_epi32(bytemuck::cast(*words));
@@ -71,7 +72,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn add_rows<const ROWS: usize>(&self, sums: [&mut [Lanes; ROWS]; STRIP], rows: &[Piece; ROWS]) {
+    unsafe fn add_rows<const ROWS: usize>(&self, sums: [&mut [F32x16; ROWS]; STRIP], rows: &[Piece; ROWS]) {
         // SAFETY: the caller vouches for the instruction set, and a vector is 16 `f32`.
         unsafe {
             let mut dots = [[_mm512_setzero_si512(); STRIP]; ROWS];
@@ -87,14 +88,15 @@ impl<const VNNI: bool> Avx512<VNNI> {
                 }
             }
             for (row, piece) in rows.iter().enumerate() {
-                let (sum, scale) = (_mm512_set1_ps(piece.sum), _mm512_set1_ps(piece.scale));
+                let sum = _mm512_set1_ps(piece.sum);
+                let scale = _mm512_set1_ps(piece.scale);
                 for panel in 0..STRIP {
                     let dots = dots[row][panel];
                     let dots = if VNNI { dots } else { _mm512_madd_epi16(dots, _mm512_set1_epi16(1)) };
                     let centred = _mm512_fnmadd_ps(self.zeros[panel], sum, _mm512_cvtepi32_ps(dots));
-                    let before = transmute::<Lanes, __m512>(sums[panel][row]);
+                    let before = transmute::<F32x16, __m512>(sums[panel][row]);
                     let after = _mm512_fmadd_ps(centred, _mm512_mul_ps(self.multiples[panel], scale), before);
-                    sums[panel][row] = transmute::<__m512, Lanes>(after);
+                    sums[panel][row] = transmute::<__m512, F32x16>(after);
                 }
             }
         }

@@ -22,9 +22,11 @@ pub struct Piece {
 
 /// Makes `planes` rows of each, 1 or 2. Returns `[pass][block][row]`.
 pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: usize, planes: usize) -> &'a [Piece] {
-    let (isa, input) = (cpu.isa, input.as_chunks::<DEPTH>().0);
+    let isa = cpu.isa;
+    let input = input.as_chunks::<DEPTH>().0;
     let pieces = cast_slice_mut(scratch.take(planes * input.len() * size_of::<Piece>() / size_of::<f32>()));
-    let (rows, writing) = (pieces.len() / blocks, Disjoint::new(pieces));
+    let rows = pieces.len() / blocks;
+    let writing = Disjoint::new(pieces);
     cpu.pool.run(rows.div_ceil(ROWS_PER_TASK), |task| {
         isa.vectorize(
             #[inline(always)]
@@ -63,7 +65,9 @@ impl Piece {
         // By their bits, so that NaN is the largest and reaches the sums.
         let largest =
             f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())));
-        let (per_step, mut bytes, mut sum) = (127.0 / largest, [0i8; DEPTH], 0i32);
+        let per_step = 127.0 / largest;
+        let mut bytes = [0i8; DEPTH];
+        let mut sum = 0i32;
         for (byte, value) in bytes.iter_mut().zip(values) {
             let steps = (value * per_step + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
             (*byte, sum) = (steps as i8, sum.wrapping_add(steps));

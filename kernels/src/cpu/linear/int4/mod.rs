@@ -20,7 +20,7 @@ use self::input::Piece;
 use super::{Columns, PREFETCH_BYTES, Shape};
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{LANES, Lanes};
+use crate::cpu::tile::{F32x16, LANES};
 use crate::cpu::{Cpu, Isa};
 use crate::kernels::pieces;
 use crate::{Codes, Format};
@@ -31,7 +31,7 @@ const DEPTH: usize = Format::ALIGNMENT;
 const PASS_ROWS: usize = 32;
 const LARGEST_MULTIPLE: f32 = 4095.0;
 
-type Units = [Lanes; STRIP];
+type Units = [F32x16; STRIP];
 /// For each output, `multiple << 4 | zero`.
 type Header = [u16; STRIP_WIDTH];
 /// `[8 inputs][output][4 bytes]`. The low nibbles have the first 4 of the 8 inputs.
@@ -58,7 +58,8 @@ impl Layout {
         let (units, groups) = strip.split_at_mut(size_of::<Units>());
         let count = self.shape.inputs.div_ceil(self.group);
         for (output, row) in source.codes.chunks_exact(self.shape.inputs).enumerate() {
-            let (scales, zeros) = (&source.scales[output * count..][..count], &source.zeros[output * count..]);
+            let scales = &source.scales[output * count..][..count];
+            let zeros = &source.zeros[output * count..];
             let unit = scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest)) / LARGEST_MULTIPLE;
             cast_slice_mut(units)[output] = unit;
             for (index, (group, codes)) in groups.chunks_mut(self.group_bytes()).zip(row.chunks(self.group)).enumerate()
@@ -78,11 +79,15 @@ impl Layout {
     }
 
     pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
-        let (isa, kernel, mut scratch) = (cpu.isa, kernel(cpu.isa), cpu.scratch.borrow_mut());
-        let (blocks, planes) = (self.shape.inputs / DEPTH, if self.byte_inputs { 1 } else { 2 });
+        let isa = cpu.isa;
+        let kernel = kernel(cpu.isa);
+        let mut scratch = cpu.scratch.borrow_mut();
+        let blocks = self.shape.inputs / DEPTH;
+        let planes = if self.byte_inputs { 1 } else { 2 };
         let input = input::quantise(cpu, &mut scratch, input, blocks, planes);
         let rows = input.len() / blocks;
-        let (passes, len) = (rows.div_ceil(PASS_ROWS), self.strip_bytes());
+        let passes = rows.div_ceil(PASS_ROWS);
+        let len = self.strip_bytes();
         let ahead = if passes == 1 { PREFETCH_BYTES } else { len };
         cpu.pool.run(self.shape.strips(), |index| {
             let bytes = &matrix[index * len..][..len];
@@ -90,7 +95,7 @@ impl Layout {
             for (pass, rows) in pieces(rows, PASS_ROWS).enumerate() {
                 let prefetch = Prefetch::of(bytes, ahead..ahead + len).part(pass, passes);
                 let strip = Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetch };
-                let store = |sums: &mut [Lanes]| {
+                let store = |sums: &mut [F32x16]| {
                     isa.vectorize(
                         #[inline(always)]
                         || {
@@ -111,9 +116,10 @@ impl Layout {
 
 /// Leaves the sum of each two neighbours in the first half.
 #[inline(always)]
-fn add_pairs(sums: &mut [Lanes]) {
+fn add_pairs(sums: &mut [F32x16]) {
     for index in 0..sums.len() / 2 {
-        let (coarse, fine) = (sums[2 * index], sums[2 * index + 1]);
+        let coarse = sums[2 * index];
+        let fine = sums[2 * index + 1];
         sums[index] = std::array::from_fn(|lane| coarse[lane] + fine[lane]);
     }
 }
@@ -126,7 +132,7 @@ struct Strip<'a> {
 }
 
 /// Multiplies so many rows of input by a strip, and hands on the sums, `[panel][row]`.
-type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&mut [Lanes]));
+type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&mut [F32x16]));
 
 fn kernel(isa: Isa) -> Kernel {
     match isa {
@@ -145,11 +151,11 @@ trait Simd {
     ///
     /// # Safety
     /// The CPU must have the instruction set.
-    unsafe fn add_block(sums: &mut [Lanes], rows: &[Piece], header: &Header, block: &Block);
+    unsafe fn add_block(sums: &mut [F32x16], rows: &[Piece], header: &Header, block: &Block);
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [Lanes])) {
+unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
     #[repr(align(64))]
     struct Aligned<T>(T);
     // SAFETY: this function has the same requirement of its caller.
@@ -168,7 +174,7 @@ unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: 
 }
 
 #[inline(always)]
-unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) -> [Lanes; SUMS] {
+unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) -> [F32x16; SUMS] {
     let mut sums = [[0.0; LANES]; SUMS];
     // SAFETY: this function has the same requirement of its caller.
     unsafe { sum_blocks::<S>(&mut sums, input, strip) };
@@ -176,7 +182,7 @@ unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) ->
 }
 
 #[inline(always)]
-unsafe fn sum_blocks<S: Simd>(sums: &mut [Lanes], mut input: &[Piece], strip: &Strip) {
+unsafe fn sum_blocks<S: Simd>(sums: &mut [F32x16], mut input: &[Piece], strip: &Strip) {
     let rows = sums.len() / STRIP;
     let mut prefetcher = strip.prefetch.over(input.len() / rows);
     for group in strip.groups.chunks(strip.group_bytes) {

@@ -1,4 +1,4 @@
-// What the host uploads for a forward pass. The records mirror those in src/cuda/plan.rs.
+// What the host uploads for a forward pass. The structs mirror those in src/cuda/metadata.rs.
 #pragma once
 
 struct alignas(8) Row {
@@ -25,8 +25,8 @@ struct alignas(16) Task {
     unsigned char parts;
 };
 
-// Some members of one expert, which one block multiplies. The device plans these itself.
-struct alignas(16) Visit {
+// Some assignments of one expert, which one block multiplies. The device plans these itself.
+struct alignas(16) RowBlock {
     int expert;
     int first;
     // 0 for padding.

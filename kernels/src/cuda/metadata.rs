@@ -1,7 +1,7 @@
 //! A batch as the words that kernels read: rows, picks, cache lines, attention's tasks and block tables.
 //!
-//! Lengths and positions live in those words. All that a launch itself depends on is in the [`Form`], so one
-//! graph serves every batch of that form. The records mirror those in `cuda/plan.cuh`.
+//! Lengths and positions live in those words. All that a launch itself depends on is in the [`GraphKey`], so one
+//! graph serves every batch of that key. The structs mirror those in `cuda/metadata.cuh`.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -34,7 +34,7 @@ pub fn alike_groups(groups: LayerGroups) -> [Range<usize>; 2] {
 
 /// Offsets count words.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Form {
+pub struct GraphKey {
     pub rows: usize,
     pub picks: Span,
     /// For each group, the cache line of each row.
@@ -69,12 +69,12 @@ struct Task {
 }
 
 #[derive(Clone, Copy)]
-pub struct Planner {
+pub struct MetadataBuilder {
     pub setup: Setup,
     pub multiprocessors: usize,
 }
 
-impl Planner {
+impl MetadataBuilder {
     /// The most parts that contexts are ever cut into.
     pub fn most_parts(&self) -> usize {
         self.spare_tasks(MAX_RESIDENT_BLOCKS)
@@ -92,9 +92,9 @@ impl Planner {
         (ROW_WORDS + 1) * max_rows + (tasks + 1) * TASK_WORDS + groups.count() * (max_rows + max_table_entries)
     }
 
-    /// A multiprocessor holds `resident_blocks` of attention; with 0, contexts stay whole. With `as_if_split`, the form
+    /// A multiprocessor holds `resident_blocks` of attention; with 0, contexts stay whole. With `as_if_split`, the key
     /// is that of a batch with a long context.
-    pub fn plan(&self, batch: &Batch, resident_blocks: usize, as_if_split: bool) -> (Form, Vec<u32>) {
+    pub fn plan(&self, batch: &Batch, resident_blocks: usize, as_if_split: bool) -> (GraphKey, Vec<u32>) {
         let mut words = rows(batch);
         let picks = Span { at: words.len(), count: batch.picks().len() };
         words.extend(batch.picks().iter().map(|&row| row as u32));
@@ -107,7 +107,7 @@ impl Planner {
         let spare = self.spare_tasks(resident_blocks);
         let cut = wholes.each_ref().map(|(whole, _)| split(whole, spare));
         let is_split = |kind: usize| cut[kind].len() > wholes[kind].0.len();
-        // One form serves all batches with any split, so that two graphs are enough.
+        // One key serves all batches with any split, so that two graphs are enough.
         let any_split = as_if_split || is_split(0) || is_split(1);
         let can_split = [true, self.setup.groups.window >= 2 * SHORTEST_PART];
         let tasks = [0, 1].map(|kind| {
@@ -118,7 +118,7 @@ impl Planner {
             words.resize(at + count * TASK_WORDS, 0);
             Span { at, count }
         });
-        let form = Form {
+        let key = GraphKey {
             rows: batch.rows(),
             picks,
             lines_at,
@@ -128,7 +128,7 @@ impl Planner {
             tables_at: words.len(),
         };
         words.append(&mut tables);
-        (form, words)
+        (key, words)
     }
 
     /// Sequences that share a prefix may read a block in the very pass that writes it.
@@ -151,7 +151,8 @@ impl Planner {
     }
 
     fn append_lines(&self, words: &mut Vec<u32>, batch: &Batch, group: usize) {
-        let (Setup { heads, block_size, .. }, first) = (self.setup, words.len());
+        let Setup { heads, block_size, .. } = self.setup;
+        let first = words.len();
         words.resize(first + batch.rows(), u32::MAX);
         for segment in batch.segments() {
             let table = batch.table(segment, group);
@@ -166,7 +167,8 @@ impl Planner {
     fn append_table(&self, tables: &mut Vec<u32>, batch: &Batch, segment: &Segment, alike: Range<usize>) -> i32 {
         let Setup { groups, block_size, .. } = self.setup;
         let first = groups.first_seen(alike.start, segment.position) / block_size;
-        let (count, start) = ((segment.position + segment.rows.len()).div_ceil(block_size) - first, tables.len());
+        let count = (segment.position + segment.rows.len()).div_ceil(block_size) - first;
+        let start = tables.len();
         tables.resize(start + count * alike.len(), 0);
         for (offset, group) in alike.clone().enumerate() {
             let table = batch.table(segment, group);
