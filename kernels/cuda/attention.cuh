@@ -15,14 +15,17 @@ struct Attention {
     const Task* tasks;
     // The block tables of groups of layers that see the same positions are interleaved.
     const int* tables;
-    // The cache line of each row's first key, or -1 for padding.
-    const int* lines;
-    const float* rotations;
+    // Each row's place in the pool, as block * block_size + slot, or -1 for padding.
+    const int* slots;
+    const float* query_rotations;
+    const float* key_rotations;
     // Where the parts of a split context leave their results, and count themselves.
     float* partials;
     unsigned* arrivals;
     Norm query_norm, key_norm;
     Heads heads;
+    // The lines from one block of the cache to the next.
+    int block_stride;
     int table_stride;
     int window;
     // From a query times a cached key to their score, in units of log 2.
@@ -33,17 +36,24 @@ struct Attention {
     int stages;
     // Each row is its sequence's only one, and no other row sees its key. So its task can rotate and cache it.
     int rows_are_independent;
+    int padding;
 
     __device__ int key_line(const Task& task, int kv_head, int key) const {
         int block = tables[task.table + key / heads.block_size * table_stride];
-        return (block * heads.kv + kv_head) * 2 * heads.block_size + key % heads.block_size;
+        return block * block_stride + kv_head * 2 * heads.block_size + key % heads.block_size;
     }
 
     // Where a row's key or value starts in the cache. `head` counts the heads of `qkv`.
     __device__ size_t cache_offset(int row, int head) const {
         bool is_value = head >= heads.query + heads.kv;
         int kv_head = head - heads.query - (is_value ? heads.kv : 0);
-        return (size_t(lines[row]) + (2 * kv_head + is_value) * heads.block_size) * heads.size;
+        int first_line = slots[row] / heads.block_size * block_stride + slots[row] % heads.block_size;
+        return size_t(first_line + (2 * kv_head + is_value) * heads.block_size) * heads.size;
+    }
+
+    // A row's cosines, and then its sines.
+    __device__ const float* rotations(int row, bool is_query) const {
+        return (is_query ? query_rotations : key_rotations) + size_t(row) * heads.size;
     }
 
     __device__ int position(const Task& task, int index) const {

@@ -18,7 +18,7 @@ __device__ inline float read_cached(const Attention& params, int line, bool is_v
 extern "C" __global__ void rotary_plain(const Attention params) {
     const Heads heads = params.heads;
     int row = blockIdx.x, head = blockIdx.y, half = heads.size / 2;
-    if (params.lines[row] < 0) return;
+    if (params.slots[row] < 0) return;
     bool is_query = head < heads.query, is_value = head >= heads.query + heads.kv;
     Element* values = params.qkv + size_t(row) * heads.qkv_width() + head * heads.size;
     auto store = [&](int dimension, float value) {
@@ -47,7 +47,7 @@ extern "C" __global__ void rotary_plain(const Attention params) {
         float value = values[dimension];
         return norm.weight ? value * norm.factor(squares, heads.size) * norm.weight[dimension] : value;
     };
-    const float* cosines = params.rotations + size_t(row) * heads.size;
+    const float* cosines = params.rotations(row, is_query);
     for (int pair = lane(); pair < half; pair += 32) {
         float first = normed(pair), second = normed(half + pair), cosine = cosines[pair], sine = cosines[half + pair];
         store(pair, first * cosine - second * sine);

@@ -49,7 +49,7 @@ __device__ inline void rotate_head(const Attention& params, int row, int head, S
         first = load4(at), second = load4(at + half);
     }
     if (exists && !is_value) {
-        const float* cosines = params.rotations + size_t(row) * heads.size + pair;
+        const float* cosines = params.rotations(row, is_query) + pair;
         cosine = load4(cosines), sine = load4(cosines + half);
     }
     if (params.query_norm.weight) {
@@ -85,7 +85,7 @@ __device__ inline void rotate_head(const Attention& params, int row, int head, S
 template <typename Cached, int HEAD>
 __device__ inline void rotate_rows(const Attention& params) {
     int row = blockIdx.x, head = (blockIdx.y * blockDim.x + threadIdx.x) / (HEAD / 8);
-    if (params.lines[row] < 0) return;
+    if (params.slots[row] < 0) return;
     Element* query = params.qkv + size_t(row) * params.heads.qkv_width() + head * params.heads.size;
     auto store_query = [&](int dimension, uint2 bits) { *reinterpret_cast<uint2*>(query + dimension) = bits; };
     rotate_head<Cached, HEAD>(params, row, head < params.heads.query + 2 * params.heads.kv ? head : -1, store_query);

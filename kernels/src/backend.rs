@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Format;
+use crate::{Format, Heads};
 
 /// The most rows of each bucket. The last also takes all larger batches.
 pub const ROW_BUCKETS: [usize; 9] = [8, 16, 32, 64, 128, 256, 512, 1024, 2048];
@@ -76,7 +76,7 @@ impl fmt::Display for Operation {
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
     Matmul(MatmulShape),
-    Attention,
+    Attention(Heads),
     Experts(ExpertsShape),
     Sampling { vocab_size: usize },
 }
@@ -120,7 +120,7 @@ impl Shape {
             Self::Matmul(MatmulShape { format: None, .. }) => Operation::Matmul,
             Self::Matmul(MatmulShape { format: Some(Format::Fp8 { .. }), .. }) => Operation::MatmulFp8,
             Self::Matmul(MatmulShape { format: Some(Format::Int4 { .. }), .. }) => Operation::MatmulInt4,
-            Self::Attention => Operation::Attention,
+            Self::Attention(_) => Operation::Attention,
             Self::Experts(_) => Operation::Experts,
             Self::Sampling { .. } => Operation::Sampling,
         }

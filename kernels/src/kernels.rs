@@ -4,8 +4,8 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
 use crate::{
-    Activation, AddNorm, Attention, Backends, Batch, Choice, Chosen, Experts, HostCache, KvCache, Linear, Matrix,
-    Mixture, Mlp, Norm, Shape, Source,
+    Activation, AddNorm, Attention, AttentionLayer, Backends, Batch, Choice, Chosen, Experts, Heads, HostCache,
+    KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, Rotary, Shape, Source,
 };
 
 /// Operations that work in place, on tensors with one row for each token.
@@ -33,13 +33,16 @@ pub trait Kernels: Send {
 
     fn mixture(&self, experts: Experts) -> Result<Mixture>;
 
-    /// The bytes that one block takes in one layer.
-    fn kv_block_bytes(&self) -> usize;
+    /// Prepares for a layer with these heads, in that group of layers. It must come before any [`Kernels::record`].
+    ///
+    /// Another kind of layer, such as a latent or a recurrent one, gets a method like this and one that runs it.
+    fn attention_layer(&self, heads: Heads, group: usize) -> Result<AttentionLayer>;
 
-    fn kv_cache(&self, blocks: usize) -> Result<KvCache>;
+    /// `block_bytes` is the most that any of the layers that will use it needs.
+    fn kv_cache(&self, block_bytes: usize, blocks: usize) -> Result<KvCache>;
 
-    /// Room for `slots` blocks of each of that many `caches`.
-    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache>;
+    /// Room for `slots` blocks of each of that many `caches`, whose blocks all have one size.
+    fn host_cache(&self, block_bytes: usize, caches: usize, slots: usize) -> Result<HostCache>;
 
     /// Copies `saves` to the host, and then `restores` back, after earlier passes and before later ones.
     fn copy_blocks(
@@ -110,9 +113,17 @@ pub trait Kernels: Send {
     /// Sends each row of `input` through its experts.
     fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()>;
 
-    /// Stores the batch's rotated keys and its values in the cache, then lets each rotated query attend
-    /// to the cached positions of its sequence that it sees. It uses `qkv` up.
-    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()>;
+    /// Rotates the queries and keys of `qkv`, stores the keys and values in the cache, and lets each query attend to
+    /// its sequence's cached positions. It overwrites `qkv`.
+    fn attention(
+        &self,
+        out: &Tensor,
+        qkv: &Tensor,
+        rotary: Rotary,
+        cache: LayerCache,
+        attention: Attention,
+        batch: &Batch,
+    ) -> Result<()>;
 
     /// Copies the rows of `input` that the batch picks into `out`.
     fn gather_picks(&self, out: &Tensor, input: &Tensor, batch: &Batch) -> Result<()>;

@@ -5,46 +5,10 @@ use candle_core::Tensor;
 use crate::matrix::Opaque;
 use crate::{Linear, Matrix};
 
-/// Keys and values for the whole pool, in the device's own layout. Layers of different groups can share one, since a
-/// block belongs to one group at a time.
-pub struct KvCache(pub(crate) Tensor);
-
-/// Host memory for copies of blocks.
-pub struct HostCache(pub(crate) Opaque);
-
 /// Scales values to a root mean square of 1, and then by `weight`.
 pub struct Norm {
     pub weight: Tensor,
     pub epsilon: f32,
-}
-
-/// For each query and key on its own, before it is rotated.
-pub struct HeadNorms {
-    pub query: Norm,
-    pub key: Norm,
-}
-
-#[derive(Clone, Copy)]
-pub struct Attention<'a> {
-    pub cache: &'a KvCache,
-    /// The layer's group, which decides its block tables and its window.
-    pub group: usize,
-    /// From a query times a key to their score.
-    pub scale: f32,
-    pub head_norms: Option<&'a HeadNorms>,
-    pub cache_scales: CacheScales,
-}
-
-/// Rotated keys and values are divided by these on their way into an FP8 cache, so that they fit its range.
-/// Any other cache takes [`CacheScales::ONE`].
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CacheScales {
-    pub key: f32,
-    pub value: f32,
-}
-
-impl CacheScales {
-    pub const ONE: Self = Self { key: 1.0, value: 1.0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

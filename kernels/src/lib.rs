@@ -6,8 +6,10 @@
 //! sum runs in an order that the row alone decides.
 #![allow(unsafe_code)]
 
+mod attention;
 mod backend;
 mod batch;
+mod cache;
 pub mod check;
 mod choice;
 mod cpu;
@@ -23,19 +25,19 @@ mod quantiser;
 mod setup;
 mod source;
 
+pub use attention::{Attention, AttentionLayer, CacheScales, HeadNorms, Heads, LayerCache, Rotary};
 pub use backend::{
     Backends, Epilogue, ExpertsShape, MatmulShape, Operation, PLAIN, ROW_BUCKETS, Selection, Shape, row_bucket,
 };
 pub use batch::{Batch, Token};
+pub use cache::{HostCache, KvCache};
 pub use choice::{Choice, Chosen};
 pub use cpu::Isa;
 pub use gpu::{Gpu, GpuMemory};
 pub use kernels::Kernels;
-pub use layer::{
-    Activation, AddNorm, Attention, CacheScales, Experts, HeadNorms, HostCache, KvCache, Mixture, Mlp, Norm,
-};
+pub use layer::{Activation, AddNorm, Experts, Mixture, Mlp, Norm};
 pub use matrix::{Linear, Matrix};
 pub use processor::{Processor, open_gpu};
 pub use quantiser::Quantiser;
-pub use setup::{Heads, Setup};
+pub use setup::Setup;
 pub use source::{Codes, Format, MatrixSource, QuantisedSource, Source};

@@ -1,7 +1,7 @@
 use candle_core::DType;
 use paceline_core::LayerGroups;
 
-/// What kernels are made for. A GPU sets memory aside for these limits, so that a step allocates none.
+/// What holds for all layers of a model. A GPU sets memory aside for these limits, so that a step allocates none.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     /// Of the weights and the KV cache, where they are not quantised.
@@ -11,7 +11,6 @@ pub struct Setup {
     /// A CPU multiplies INT4 weights by 8-bit inputs, not by 16-bit ones, which is up to twice as fast.
     pub byte_inputs: bool,
     pub groups: LayerGroups,
-    pub heads: Heads,
     /// Tokens in a KV block.
     pub block_size: usize,
     /// The most rows of a batch, and the most choices of a step.
@@ -22,7 +21,7 @@ pub struct Setup {
 
 impl Setup {
     /// Without windows or FP8, and with room for the batches of a test.
-    pub fn new(dtype: DType, heads: Heads, block_size: usize) -> Self {
+    pub fn new(dtype: DType, block_size: usize) -> Self {
         let max_rows = 2048;
         let max_table_entries = 4096;
         Self {
@@ -30,38 +29,9 @@ impl Setup {
             fp8_cache: false,
             byte_inputs: false,
             groups: LayerGroups::ONE,
-            heads,
             block_size,
             max_rows,
             max_table_entries,
         }
-    }
-}
-
-/// The attention heads of a layer. A row of `qkv` holds all queries, then all keys, then all values.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub query: usize,
-    /// Key/value heads; each serves `query / kv` query heads.
-    pub kv: usize,
-    pub size: usize,
-}
-
-impl Heads {
-    pub fn qkv_width(self) -> usize {
-        (self.query + 2 * self.kv) * self.size
-    }
-
-    pub fn query_width(self) -> usize {
-        self.query * self.size
-    }
-
-    pub fn kv_width(self) -> usize {
-        self.kv * self.size
-    }
-
-    /// Query heads for each KV head.
-    pub fn sharing(self) -> usize {
-        self.query / self.kv
     }
 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 use paceline_core::BlockCopy;
-use paceline_kernels::{Activation, AddNorm, Attention, Batch, HostCache, Kernels, KvCache};
+use paceline_kernels::{Activation, AddNorm, Attention, Batch, HostCache, Kernels, KvCache, LayerCache};
 
 use crate::ModelConfig;
-use crate::groups::{Grouping, Place};
+use crate::groups::Grouping;
 use crate::weights::{Layer, Mlp, Weights};
 
 /// How many rows the buffers have.
@@ -26,6 +26,8 @@ pub struct Decoder {
     capacity: Capacity,
     weights: Weights,
     caches: Vec<KvCache>,
+    /// Of one block in one cache.
+    block_bytes: usize,
     host_cache: Option<HostCache>,
     /// One for each layer.
     views: Vec<View>,
@@ -40,9 +42,9 @@ pub struct Decoder {
 
 /// How a layer attends.
 struct View {
-    place: Place,
+    attention: Attention,
+    cache: usize,
     rotary: usize,
-    score_scale: f32,
 }
 
 struct Rotary {
@@ -87,14 +89,19 @@ impl Decoder {
         });
         let views = config.layers.iter().zip(&grouping.places).map(|(kind, &place)| {
             let rotary = if kind.sliding { ropes.len() - 1 } else { 0 };
-            View { place, rotary, score_scale: config.score_scale * ropes[rotary].gain.powi(2) }
+            let scale = config.score_scale * ropes[rotary].gain.powi(2);
+            let attention = Attention { layer: kernels.attention_layer(heads, place.group)?, scale };
+            Ok(View { attention, cache: place.cache, rotary })
         });
+        let views = views.collect::<Result<Vec<_>>>()?;
+        let block_bytes = views.iter().map(|view| view.attention.layer.block_bytes()).max().unwrap_or(0);
         Ok(Self {
             capacity,
             weights,
-            caches: (0..grouping.size).map(|_| kernels.kv_cache(1)).collect::<Result<_>>()?,
+            caches: (0..grouping.size).map(|_| kernels.kv_cache(block_bytes, 1)).collect::<Result<_>>()?,
+            block_bytes,
             host_cache: None,
-            views: views.collect(),
+            views,
             rotaries: rotaries.collect::<Result<_>>()?,
             activation,
             embedding_scale,
@@ -123,11 +130,19 @@ impl Decoder {
         self.capacity
     }
 
+    /// What one block takes in one cache.
+    pub fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
     /// Empties the pool. It must come before any [`Decoder::record`].
     pub fn resize_pool(&mut self, blocks: usize, host_slots: usize) -> Result<()> {
-        self.host_cache =
-            (host_slots > 0).then(|| self.kernels.host_cache(self.caches.len(), host_slots)).transpose()?;
-        self.caches.iter_mut().try_for_each(|cache| self.kernels.kv_cache(blocks).map(|new| *cache = new))
+        self.host_cache = (host_slots > 0)
+            .then(|| self.kernels.host_cache(self.block_bytes, self.caches.len(), host_slots))
+            .transpose()?;
+        self.caches
+            .iter_mut()
+            .try_for_each(|cache| self.kernels.kv_cache(self.block_bytes, blocks).map(|new| *cache = new))
     }
 
     pub fn copy_blocks(&self, saves: &[BlockCopy], restores: &[BlockCopy]) -> Result<()> {
@@ -173,14 +188,11 @@ impl Decoder {
                 norm: &layer.norms.before_attention,
             };
             kernels.normed_linear(&qkv, input, &layer.qkv)?;
-            let attention = Attention {
-                cache: &self.caches[view.place.cache],
-                group: view.place.group,
-                scale: view.score_scale,
-                head_norms: layer.norms.heads.as_ref(),
-                cache_scales: layer.cache_scales,
-            };
-            kernels.attention(&attended, &qkv, &rotations[view.rotary], attention, batch)?;
+            let rotations = &rotations[view.rotary];
+            let rotary =
+                paceline_kernels::Rotary { norms: layer.norms.heads.as_ref(), queries: rotations, keys: rotations };
+            let cache = LayerCache { cache: &self.caches[view.cache], scales: layer.cache_scales };
+            kernels.attention(&attended, &qkv, rotary, cache, view.attention, batch)?;
             if index + 1 < layers.len() {
                 self.finish_layer(layer, &residual, &attended)?;
             } else if !batch.picks().is_empty() {

@@ -77,14 +77,14 @@ impl ModelRunner {
             groups,
             max_rows,
             max_table_entries,
-            ..Setup::new(dtype, config.heads, block_size)
+            ..Setup::new(dtype, block_size)
         };
 
         let memory = Memory::before_weights(options, plan.bytes(dtype))?;
         let buckets = if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
         let prepare = || {
             if on_gpu {
-                verify_kernels(processor, &setup)?;
+                verify_kernels(processor, &setup, config)?;
             }
             let kernels = processor.kernels(setup)?;
             let in_16_bits = 2.0 * plan.parameters();
@@ -100,7 +100,7 @@ impl ModelRunner {
         };
         let mut decoder = prepare().map_err(|error| memory.explain(error))?;
 
-        let block_bytes = (grouping.size * decoder.kernels().kv_block_bytes()) as u64;
+        let block_bytes = (grouping.size * decoder.block_bytes()) as u64;
         let blocks = groups.count() * memory.pool_blocks(groups.count() as u64 * block_bytes)?;
         let host_slots = (options.offload_bytes / block_bytes) as usize;
         let mut finish = || {
@@ -126,8 +126,8 @@ fn buckets(sequences: usize) -> Vec<usize> {
     usual.take_while(|&rows| rows < largest).chain([largest]).collect()
 }
 
-fn verify_kernels(processor: &Processor, setup: &Setup) -> Result<()> {
-    match check::compare_briefly(processor, setup)?.iter().find(|comparison| !comparison.passed()) {
+fn verify_kernels(processor: &Processor, setup: &Setup, config: &ModelConfig) -> Result<()> {
+    match check::compare_briefly(processor, setup, config.heads)?.iter().find(|comparison| !comparison.passed()) {
         None => Ok(()),
         Some(check::Comparison { kernel, case, error, tolerance }) => bail!(
             "on {processor}, the kernel for {kernel} differs from the CPU's by {error:.1e} where {tolerance:.1e} is \

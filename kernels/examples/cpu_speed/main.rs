@@ -9,7 +9,8 @@ use std::time::Instant;
 use candle_core::{DType, Device, Error, Result, Tensor};
 use paceline_core::{BlockCopy, BlockId, BlockTable, TokenId};
 use paceline_kernels::{
-    Attention, Batch, CacheScales, Heads, Isa, Kernels, Linear, Matrix, Processor, Quantiser, Setup, Source, Token,
+    Attention, Batch, Heads, Isa, Kernels, LayerCache, Linear, Matrix, Processor, Quantiser, Rotary, Setup, Source,
+    Token,
 };
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -34,7 +35,7 @@ fn main() -> Result<()> {
     let threads = std::thread::available_parallelism()?.get();
     let processor = Processor::Cpu { isa, threads };
     // Refuses an instruction set that the machine lacks.
-    processor.kernels(Setup::new(DType::BF16, HEADS, BLOCK_SIZE))?;
+    processor.kernels(Setup::new(DType::BF16, BLOCK_SIZE))?;
     let limits = Limits::measure(isa, threads);
     let [bytes, float, integer] = [limits.bytes, limits.float_products, limits.integer_products].map(|rate| rate / 1e9);
     println!("{processor}: {bytes:.1} GB/s, {float:.0} G float and {integer:.0} G 8-bit multiply-adds a second");
@@ -60,7 +61,7 @@ impl Bench {
             return Ok(());
         }
         let byte_inputs = width == "int4";
-        let kernels = self.processor.kernels(Setup { byte_inputs, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
+        let kernels = self.processor.kernels(Setup { byte_inputs, ..Setup::new(DType::BF16, BLOCK_SIZE) })?;
         let matrices = load(&*kernels, width)?;
         let bytes = matrices[..SHAPES.len()].iter().map(Matrix::bytes).sum();
         let linears: Vec<Linear> = matrices.into_iter().map(|part| Linear { parts: vec![part], bias: None }).collect();
@@ -86,9 +87,12 @@ impl Bench {
         if !name.contains(&self.filter) {
             return Ok(());
         }
-        let kernels = self.processor.kernels(Setup { fp8_cache, ..Setup::new(DType::BF16, HEADS, BLOCK_SIZE) })?;
+        let kernels = self.processor.kernels(Setup { fp8_cache, ..Setup::new(DType::BF16, BLOCK_SIZE) })?;
         let blocks = context / BLOCK_SIZE;
-        let caches = (0..LAYERS).map(|_| kernels.kv_cache(sequences * blocks)).collect::<Result<Vec<_>>>()?;
+        let layer = kernels.attention_layer(HEADS, 0)?;
+        let caches = (0..LAYERS)
+            .map(|_| kernels.kv_cache(layer.block_bytes(), sequences * blocks))
+            .collect::<Result<Vec<_>>>()?;
         let mut batch = Batch::default();
         let rows = sequences * tokens;
         for sequence in 0..sequences {
@@ -99,7 +103,7 @@ impl Bench {
         let rotations = random(rows, HEADS.size)?;
         let out = random(rows, HEADS.query_width())?;
         // A page that was never written is one page of zeros, which would stay in the cache.
-        let host = kernels.host_cache(LAYERS, 1)?;
+        let host = kernels.host_cache(layer.block_bytes(), LAYERS, 1)?;
         let copies = (0..sequences * blocks).map(|block| BlockId(block as u32));
         kernels.copy_blocks(
             &caches,
@@ -108,16 +112,11 @@ impl Bench {
             &copies.map(|block| BlockCopy { block, slot: 0 }).collect::<Vec<_>>(),
         )?;
         let products = sequences * tokens * (2 * context - tokens) * HEADS.query_width();
-        let bytes = sequences * blocks * kernels.kv_block_bytes();
-        self.report(&name, bytes, products as f64 / self.limits.float_products, |layer| {
-            let layer = Attention {
-                cache: &caches[layer],
-                group: 0,
-                scale: 0.125,
-                head_norms: None,
-                cache_scales: CacheScales::ONE,
-            };
-            kernels.attention(&out, &qkv, &rotations, layer, &batch)
+        let bytes = sequences * blocks * layer.block_bytes();
+        let attention = Attention { layer, scale: 0.125 };
+        self.report(&name, bytes, products as f64 / self.limits.float_products, |index| {
+            let cache = LayerCache::unscaled(&caches[index]);
+            kernels.attention(&out, &qkv, Rotary::new(&rotations), cache, attention, &batch)
         })
     }
 

@@ -5,7 +5,7 @@ use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::cases::{frequencies, norm};
 use super::{Pair, Rows, download, poisoned, random, upload};
-use crate::{Attention, Batch, CacheScales, HeadNorms, Heads, Kernels, Setup, Token};
+use crate::{Attention, Batch, CacheScales, HeadNorms, Heads, Kernels, LayerCache, Rotary, Setup, Token};
 
 /// Each sequence's tokens in a first batch, and in a second.
 type Traffic = &'static [(usize, usize)];
@@ -18,36 +18,36 @@ const LONG: Traffic = &[(1085, 9)];
 /// Enough for the norms, which work on each token alone.
 const SHORT: Traffic = &[(6, 1), (3, 1)];
 
-pub fn compare_all(pair: &mut Pair, with_long: bool) -> Result<()> {
+pub fn compare_all(pair: &mut Pair, heads: Heads, with_long: bool) -> Result<()> {
     let setup = pair.setup;
-    let shape = (setup.heads, setup.block_size, setup.groups, if setup.fp8_cache { "FP8" } else { "16-bit" });
+    let shape = (heads, setup.block_size, setup.groups, if setup.fp8_cache { "FP8" } else { "16-bit" });
     for (name, traffic) in
         [("edges", EDGES), ("decoding", DECODING)].into_iter().chain(with_long.then_some(("long", LONG)))
     {
-        compare(pair, (name, shape), traffic, false)?;
+        compare(pair, heads, (name, shape), traffic, false)?;
         pair.compare("attention", (name, "counting", shape), pair.one_rounding(), |kernels| {
-            attend(kernels, &setup, traffic, false, counting)
+            attend(kernels, &setup, heads, traffic, false, counting)
         })?;
     }
-    compare_head_norms(pair)
+    compare_head_norms(pair, heads)
 }
 
-pub fn compare_briefly(pair: &mut Pair) -> Result<()> {
-    compare(pair, "decoding", DECODING, false)?;
-    compare_head_norms(pair)
+pub fn compare_briefly(pair: &mut Pair, heads: Heads) -> Result<()> {
+    compare(pair, heads, "decoding", DECODING, false)?;
+    compare_head_norms(pair, heads)
 }
 
 /// Not with an FP8 cache, where a key's last bit could decide which way it is rounded.
-fn compare_head_norms(pair: &mut Pair) -> Result<()> {
-    if pair.setup.fp8_cache { Ok(()) } else { compare(pair, ("head norms", pair.setup.heads), SHORT, true) }
+fn compare_head_norms(pair: &mut Pair, heads: Heads) -> Result<()> {
+    if pair.setup.fp8_cache { Ok(()) } else { compare(pair, heads, ("head norms", heads), SHORT, true) }
 }
 
-fn compare(pair: &mut Pair, case: impl std::fmt::Debug, traffic: Traffic, normed: bool) -> Result<()> {
+fn compare(pair: &mut Pair, heads: Heads, case: impl std::fmt::Debug, traffic: Traffic, normed: bool) -> Result<()> {
     let setup = pair.setup;
     let sharp = |heads: Heads, rows| random(rows, heads.qkv_width(), 1)? * 2.0;
     // Queries, keys, weights and the output are each rounded, and the exponential magnifies the first two.
     let tolerance = 6.0 * pair.one_rounding();
-    pair.compare("attention", case, tolerance, |kernels| attend(kernels, &setup, traffic, normed, sharp))
+    pair.compare("attention", case, tolerance, |kernels| attend(kernels, &setup, heads, traffic, normed, sharp))
 }
 
 /// With equal scores and one 1 in each value, the output counts keys. One that is missed or read twice shows
@@ -62,14 +62,20 @@ fn counting(heads: Heads, rows: usize) -> Result<Tensor> {
 /// All groups of layers share one cache, and differ in their inputs.
 fn attend(
     kernels: &dyn Kernels,
-    setup @ &Setup { heads, fp8_cache, groups, .. }: &Setup,
+    setup @ &Setup { fp8_cache, groups, .. }: &Setup,
+    heads: Heads,
     traffic: Traffic,
     normed: bool,
     inputs: impl Fn(Heads, usize) -> Result<Tensor>,
 ) -> Result<Rows> {
-    let cache = kernels.kv_cache(longest_table(setup, traffic) * traffic.len() * groups.count())?;
+    let prepared =
+        (0..groups.count()).map(|group| kernels.attention_layer(heads, group)).collect::<Result<Vec<_>>>()?;
+    let cache =
+        kernels.kv_cache(prepared[0].block_bytes(), longest_table(setup, traffic) * traffic.len() * groups.count())?;
     let norms = HeadNorms { query: norm(kernels, heads.size, 1)?, key: norm(kernels, heads.size, 9)? };
     let (scale, head_norms) = (0.9 / (heads.size as f32).sqrt(), normed.then_some(&norms));
+    // Powers of 2 round nothing. These clip the largest keys and flush the smallest values, so they cannot be ignored.
+    let cache_scales = if fp8_cache { CacheScales { key: 1.0 / 256.0, value: 64.0 } } else { CacheScales::ONE };
     let (frequencies, mut results) = (frequencies(kernels, heads.size)?, Vec::new());
     for is_second in [false, true] {
         let mut batch = batch(setup, traffic, is_second);
@@ -92,13 +98,9 @@ fn attend(
                 kernels.rotations(&rotations, &frequencies, batch)?;
             }
             layers.iter().enumerate().try_for_each(|(group, (qkv, out))| {
-                kernels.attention(
-                    out,
-                    qkv,
-                    &rotations,
-                    Attention { cache: &cache, group, scale, head_norms, cache_scales: CacheScales::ONE },
-                    batch,
-                )
+                let rotary = Rotary { norms: head_norms, ..Rotary::new(&rotations) };
+                let cache = LayerCache { cache: &cache, scales: cache_scales };
+                kernels.attention(out, qkv, rotary, cache, Attention { layer: prepared[group], scale }, batch)
             })
         };
         if replayed {

@@ -110,7 +110,7 @@ pub fn embed(pair: &mut Pair, storage: Storage, rows: usize, width: usize) -> Re
 }
 
 fn rotations(pair: &mut Pair) -> Result<()> {
-    let (size, position) = (pair.setup.heads.size, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
+    let (size, position) = (64, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
     let tables = vec![BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES]); pair.setup.groups.count()];
     pair.compare("rotations", (size, position), 1e-5, |kernels| {
         let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);

@@ -61,7 +61,7 @@ impl FirstUse {
             Extra::Fp8 => quantised::compare_briefly(&mut pair, quantised::FP8_BLOCKS)?,
             Extra::Int4 => quantised::compare_briefly(&mut pair, quantised::INT4_ZEROS)?,
             Extra::Experts => experts::compare_briefly(&mut pair)?,
-            Extra::Offload => offload::compare(&mut pair, 3, 7)?,
+            Extra::Offload => offload::compare(&mut pair, 96, 3, 7)?,
         }
         Ok(pair.comparisons)
     }

@@ -51,7 +51,8 @@ fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> 
         cases(&mut pair).map(|()| all.append(&mut pair.comparisons))
     };
     let variants = [(4, 2, 64, 16), (7, 1, 128, 5), (2, 1, 256, 32), (3, 3, 80, 16), (20, 1, 24, 1), (2, 2, 192, 7)];
-    let setups = variants.map(|(query, kv, size, block_size)| Setup::new(dtype, Heads { query, kv, size }, block_size));
+    let setups = variants.map(|(.., block_size)| Setup::new(dtype, block_size));
+    let heads = variants.map(|(query, kv, size, _)| Heads { query, kv, size });
     with(setups[0], &|pair| {
         cases::compare_all(pair)?;
         quantised::compare_all(pair)?;
@@ -59,9 +60,9 @@ fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> 
     })?;
     with(setups[0], &experts::compare_all)?;
     // More caches and blocks than one launch moves.
-    with(Setup { block_size: 1, ..setups[4] }, &|pair| offload::compare(pair, 67, 70))?;
+    with(setups[0], &|pair| offload::compare(pair, 96, 67, 70))?;
     for (index, setup) in setups.into_iter().enumerate() {
-        with(setup, &|pair| attention::compare_all(pair, index < 3))?;
+        with(setup, &|pair| attention::compare_all(pair, heads[index], index < 3))?;
     }
     // Windows within a block, and windows that are split in decoding and in a prompt.
     for (index, fp8_cache, [full, sliding, window]) in [
@@ -75,19 +76,19 @@ fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> 
     ] {
         let setup = Setup { fp8_cache, groups: LayerGroups { full, sliding, window }, ..setups[index] };
         // The long case takes longest, and tests the plan, which is the same for both types.
-        with(setup, &|pair| attention::compare_all(pair, window > 1000 && dtype == DType::BF16))?;
+        with(setup, &|pair| attention::compare_all(pair, heads[index], window > 1000 && dtype == DType::BF16))?;
     }
     Ok(all)
 }
 
 /// A few cases for each kernel that any model with this setup uses. A GPU checks the others at their first use.
-pub fn compare_briefly(processor: &Processor, setup: &Setup) -> Result<Vec<Comparison>> {
+pub fn compare_briefly(processor: &Processor, setup: &Setup, heads: Heads) -> Result<Vec<Comparison>> {
     let LayerGroups { full, sliding, window } = setup.groups;
     let groups = LayerGroups { full: full.min(1), sliding: sliding.min(1), window: window.min(37) };
     let mut pair = Pair::new(processor, Setup { groups, ..*setup })?;
     cases::compare_briefly(&mut pair)?;
     sampling::compare(&mut pair, 1001)?;
-    attention::compare_briefly(&mut pair)?;
+    attention::compare_briefly(&mut pair, heads)?;
     Ok(pair.comparisons)
 }
 

@@ -9,8 +9,8 @@ use super::{Pair, Side, download, upload};
 use crate::KvCache;
 
 /// Turns the order of the blocks round, in one call, through slots that are partly neighbours.
-pub fn compare(pair: &mut Pair, caches: usize, blocks: usize) -> Result<()> {
-    let (block_bytes, slot) = (pair.subject.kv_block_bytes(), |block: usize| (block + block / 3 + 2) % (2 * blocks));
+pub fn compare(pair: &mut Pair, block_bytes: usize, caches: usize, blocks: usize) -> Result<()> {
+    let slot = |block: usize| (block + block / 3 + 2) % (2 * blocks);
     let saves: Vec<_> =
         (0..blocks).map(|block| BlockCopy { block: BlockId(block as u32), slot: slot(block) }).collect();
     let turned = |(save, block): (&BlockCopy, usize)| BlockCopy { block: BlockId(block as u32), ..*save };
@@ -23,10 +23,11 @@ pub fn compare(pair: &mut Pair, caches: usize, blocks: usize) -> Result<()> {
         if is_reference {
             return download(&contents.flip(&[1])?.flatten_to(1)?);
         }
-        let cache = |index| upload(kernels, &contents.get(index)?, DType::U8).map(KvCache);
+        let cache =
+            |index| upload(kernels, &contents.get(index)?, DType::U8).map(|memory| KvCache { memory, block_bytes });
         let (pool, host) =
-            ((0..caches).map(cache).collect::<Result<Vec<_>>>()?, kernels.host_cache(caches, 2 * blocks)?);
+            ((0..caches).map(cache).collect::<Result<Vec<_>>>()?, kernels.host_cache(block_bytes, caches, 2 * blocks)?);
         kernels.copy_blocks(&pool, &host, &saves, &restores)?;
-        Ok(pool.iter().map(|KvCache(cache)| download(cache)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(pool.iter().map(|cache| download(&cache.memory)).collect::<Result<Vec<_>>>()?.concat())
     })
 }

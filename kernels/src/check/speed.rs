@@ -12,8 +12,8 @@ use super::matrices::Storage;
 use super::quantised::INT4_ZEROS;
 use super::{Side, random};
 use crate::{
-    Activation, Attention, Batch, CacheScales, Choice, Format, Gpu, Heads, Kernels, Linear, Matrix, MatrixSource, Norm,
-    Processor, Setup, Source, Token,
+    Activation, Attention, Batch, Choice, Format, Gpu, Heads, Kernels, LayerCache, Linear, Matrix, MatrixSource, Norm,
+    Processor, Rotary, Setup, Source, Token,
 };
 
 const BLOCK_SIZE: usize = 16;
@@ -97,8 +97,8 @@ const TOY: Sizes = Sizes {
 pub fn time(processor: &Processor) -> Result<Speed> {
     let Some(gpu) = processor.gpu() else { bail!("only a GPU's kernels are timed") };
     let sizes = if processor.is_simulated() { TOY } else { LLAMA_8B };
-    let (heads, max_rows) = (sizes.heads, 2 * sizes.prompt);
-    let setup = Setup { max_rows, max_table_entries: 4 * sizes.prompt, ..Setup::new(DTYPE, heads, BLOCK_SIZE) };
+    let max_rows = 2 * sizes.prompt;
+    let setup = Setup { max_rows, max_table_entries: 4 * sizes.prompt, ..Setup::new(DTYPE, BLOCK_SIZE) };
     let noise = random(1, sizes.inner * sizes.hidden / 8, 1)?.flatten_all()?.affine(0.02, 0.0)?.to_dtype(DTYPE)?;
     let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new(), decode: Vec::new() };
     let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed };
@@ -243,10 +243,12 @@ impl Bench<'_> {
             let table: Vec<_> = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
             batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
         }
-        let (rows, bytes) = (batch.rows(), sequences * blocks * kernels.kv_block_bytes());
+        let layer = kernels.attention_layer(heads, 0)?;
+        let (rows, bytes) = (batch.rows(), sequences * blocks * layer.block_bytes());
         let filled = |_| {
-            let cache = kernels.kv_cache(sequences * blocks)?;
-            self.gpu.copy(&cache.0, &self.values(cache.0.dim(0)?, heads.size)?)?;
+            let cache = kernels.kv_cache(layer.block_bytes(), sequences * blocks)?;
+            self.gpu
+                .copy(&cache.memory, &self.values(sequences * blocks, layer.block_bytes() / DTYPE.size_in_bytes())?)?;
             Ok(cache)
         };
         let caches = (0..self.sizes.working_bytes.div_ceil(bytes)).map(filled).collect::<Result<Vec<_>>>()?;
@@ -256,19 +258,8 @@ impl Bench<'_> {
         // Recorded too, or an earlier batch of this form would be replayed.
         self.seconds(&batch, 1, &|_| kernels.rotations(&rotations, &frequencies, &batch))?;
         let attend = |index: usize| {
-            kernels.attention(
-                &out,
-                &qkv,
-                &rotations,
-                Attention {
-                    cache: &caches[index],
-                    group: 0,
-                    scale: 0.1,
-                    head_norms: None,
-                    cache_scales: CacheScales::ONE,
-                },
-                &batch,
-            )
+            let cache = LayerCache::unscaled(&caches[index]);
+            kernels.attention(&out, &qkv, Rotary::new(&rotations), cache, Attention { layer, scale: 0.1 }, &batch)
         };
         let seconds = self.seconds(&batch, caches.len(), &attend)?;
         let flops = 4 * rows * (context - tokens / 2) * heads.query_width();

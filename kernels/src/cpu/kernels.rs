@@ -16,14 +16,16 @@ use super::{Cpu, Isa, attention, cache_write, experts, linear, offload, rowwise,
 use crate::kernels::pieces;
 use crate::matrix::Opaque;
 use crate::{
-    Activation, Attention, Batch, Choice, Chosen, Experts, HeadNorms, HostCache, Kernels, KvCache, Linear, Matrix,
-    Mixture, Norm, Setup, Source, Token,
+    Activation, Attention, AttentionLayer, Batch, Choice, Chosen, Experts, HeadNorms, Heads, HostCache, Kernels,
+    KvCache, LayerCache, Linear, Matrix, Mixture, Norm, Rotary, Setup, Source, Token,
 };
+
+/// Blocks start on cache lines, as the tiles in them do.
+const BLOCK_ALIGNMENT: usize = 64;
 
 pub struct CpuKernels {
     cpu: Cpu,
     setup: Setup,
-    paging: Paging,
     chosen: RefCell<Vec<Chosen>>,
 }
 
@@ -41,16 +43,15 @@ impl<'a> ReadNorm<'a> {
 
 impl CpuKernels {
     pub fn new(isa: Isa, threads: usize, setup: Setup) -> Result<Self> {
-        let paging = Paging::new(setup.heads, setup.block_size);
-        Ok(Self { cpu: Cpu::new(isa, threads)?, setup, paging, chosen: RefCell::default() })
+        Ok(Self { cpu: Cpu::new(isa, threads)?, setup, chosen: RefCell::default() })
     }
 
     fn cache_dtype(&self) -> DType {
         if self.setup.fp8_cache { DType::F8E4M3 } else { self.setup.dtype }
     }
 
-    fn blocks(&self, count: usize) -> Result<Tensor> {
-        memory::zeroed::<u8>(self.kv_block_bytes().saturating_mul(count), Pages::Huge)
+    fn blocks(block_bytes: usize, count: usize) -> Result<Tensor> {
+        memory::zeroed::<u8>(block_bytes.saturating_mul(count), Pages::Huge)
     }
 
     fn resolve(&self, token: Token, vocab_size: usize) -> Result<TokenId> {
@@ -85,17 +86,18 @@ impl Kernels for CpuKernels {
         Ok(Mixture(Opaque::new(experts)))
     }
 
-    fn kv_block_bytes(&self) -> usize {
-        self.paging.block_len() * self.cache_dtype().size_in_bytes()
+    fn attention_layer(&self, heads: Heads, group: usize) -> Result<AttentionLayer> {
+        let block_len = Paging::new(heads, self.setup.block_size).block_len();
+        Ok(AttentionLayer { heads, group, block_bytes: block_len * self.cache_dtype().size_in_bytes() })
     }
 
     /// A page takes memory from when it is first written.
-    fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
-        self.blocks(blocks).map(KvCache)
+    fn kv_cache(&self, block_bytes: usize, blocks: usize) -> Result<KvCache> {
+        Ok(KvCache { memory: Self::blocks(block_bytes, blocks)?, block_bytes })
     }
 
-    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache> {
-        Ok(HostCache(Opaque::new(self.blocks(caches.saturating_mul(slots))?)))
+    fn host_cache(&self, block_bytes: usize, caches: usize, slots: usize) -> Result<HostCache> {
+        Ok(HostCache { memory: Opaque::new(Self::blocks(block_bytes, caches.saturating_mul(slots))?), block_bytes })
     }
 
     fn copy_blocks(
@@ -105,7 +107,8 @@ impl Kernels for CpuKernels {
         saves: &[BlockCopy],
         restores: &[BlockCopy],
     ) -> Result<()> {
-        offload::copy_blocks(caches, host.0.get()?, self.kv_block_bytes(), saves, restores)
+        host.expect_blocks_like(caches)?;
+        offload::copy_blocks(caches, host.memory.get()?, host.block_bytes, saves, restores)
     }
 
     fn run(&self, _batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
@@ -131,7 +134,7 @@ impl Kernels for CpuKernels {
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()> {
-        let size = self.paging.heads.size;
+        let size = 2 * frequencies.dims1()?;
         let frequencies = read(frequencies, &[size / 2])?;
         write(out, &[batch.rows(), size], |out| rotary::fill_rotations(out, &frequencies, batch))
     }
@@ -186,12 +189,22 @@ impl Kernels for CpuKernels {
         write(out, &shape, |out| experts::mix(&self.cpu, out, &input, experts))?
     }
 
-    fn attention(&self, out: &Tensor, qkv: &Tensor, rotations: &Tensor, layer: Attention, batch: &Batch) -> Result<()> {
-        let Attention { cache: KvCache(cache), group, scale, head_norms, cache_scales } = layer;
+    fn attention(
+        &self,
+        out: &Tensor,
+        qkv: &Tensor,
+        rotary: Rotary,
+        cache: LayerCache,
+        attention: Attention,
+        batch: &Batch,
+    ) -> Result<()> {
+        let AttentionLayer { heads, group, block_bytes } = attention.layer;
+        let LayerCache { cache, scales } = cache;
         let rows = batch.rows();
-        let paging = self.paging;
-        let heads = self.paging.heads;
-        if let Some(HeadNorms { query, key }) = head_norms {
+        let stride_bytes = BLOCK_ALIGNMENT * cache.block_stride(block_bytes, BLOCK_ALIGNMENT)?;
+        let paging =
+            Paging::new(heads, self.setup.block_size).with_stride(stride_bytes / self.cache_dtype().size_in_bytes());
+        if let Some(HeadNorms { query, key }) = rotary.norms {
             let query = ReadNorm::new(query, heads.size)?;
             let key = ReadNorm::new(key, heads.size)?;
             write(qkv, &[rows, heads.qkv_width()], |qkv| {
@@ -199,14 +212,15 @@ impl Kernels for CpuKernels {
             })?;
         }
         let qkv = read(qkv, &[rows, heads.qkv_width()])?;
-        let rotations = read(rotations, &[rows, heads.size])?;
-        let input = Projections { qkv: &qkv, rotations: &rotations, heads };
+        let query_rotations = read(rotary.queries, &[rows, heads.size])?;
+        let key_rotations = read(rotary.keys, &[rows, heads.size])?;
+        let input = Projections { qkv: &qkv, query_rotations: &query_rotations, key_rotations: &key_rotations, heads };
         let layer_groups = self.setup.groups;
-        with_cache_element!(self.cache_dtype(), W => write(cache, cache.dims(), |cache: &mut [u8]| {
+        with_cache_element!(self.cache_dtype(), W => write(&cache.memory, cache.memory.dims(), |cache: &mut [u8]| {
             let cache: &mut [W] = cast_slice_mut(cache);
-            cache_write::run(&self.cpu, cache, paging, input, batch, group, cache_scales);
-            let scale = scale * cache_scales.key;
-            let value_scale = cache_scales.value;
+            cache_write::run(&self.cpu, cache, paging, input, batch, group, scales);
+            let scale = attention.scale * scales.key;
+            let value_scale = scales.value;
             let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group: group, scale, value_scale };
             write(out, &[rows, heads.query_width()], |out| job.run(&self.cpu, out))
         })?)

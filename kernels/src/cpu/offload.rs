@@ -17,7 +17,7 @@ pub fn copy_blocks(
         return Ok(());
     }
     write(host, host.dims(), |host: &mut [u8]| {
-        caches.iter().enumerate().try_for_each(|(index, KvCache(cache))| {
+        caches.iter().enumerate().try_for_each(|(index, KvCache { memory: cache, .. })| {
             let places = |copy: &BlockCopy| {
                 [copy.block.index(), copy.slot * caches.len() + index]
                     .map(|at| at * block_bytes..(at + 1) * block_bytes)

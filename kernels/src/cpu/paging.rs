@@ -14,11 +14,19 @@ pub struct Paging {
     pub heads: Heads,
     block_size: usize,
     pages_per_block: usize,
+    /// From one block to the next.
+    stride: usize,
 }
 
 impl Paging {
     pub fn new(heads: Heads, block_size: usize) -> Self {
-        Self { heads, block_size, pages_per_block: block_size.div_ceil(LANES) }
+        let paging = Self { heads, block_size, pages_per_block: block_size.div_ceil(LANES), stride: 0 };
+        paging.with_stride(paging.block_len())
+    }
+
+    /// For a cache whose blocks are larger than this layer needs.
+    pub fn with_stride(self, stride: usize) -> Self {
+        Self { stride, ..self }
     }
 
     /// The head size, padded to whole strips.
@@ -54,7 +62,7 @@ impl Paging {
 
     /// Where in the cache a page of the sequence with this `table` starts.
     pub fn page_start(self, table: Table, kv_head: usize, page: usize) -> usize {
-        let head = table.block(page / self.pages_per_block).index() * self.heads.kv + kv_head;
-        (head * self.pages_per_block + page % self.pages_per_block) * self.page_len()
+        let block = table.block(page / self.pages_per_block).index();
+        block * self.stride + (kv_head * self.pages_per_block + page % self.pages_per_block) * self.page_len()
     }
 }

@@ -36,19 +36,20 @@ pub fn norm_heads(cpu: &Cpu, qkv: &mut [f32], heads: Heads, query: Scaling, key:
 #[derive(Clone, Copy)]
 pub struct Projections<'a> {
     pub qkv: &'a [f32],
-    pub rotations: &'a [f32],
+    pub query_rotations: &'a [f32],
+    pub key_rotations: &'a [f32],
     pub heads: Heads,
 }
 
 impl Projections<'_> {
     #[inline(always)]
     pub fn rotated_query(&self, out: &mut [f32], row: usize, head: usize, scale: f32) {
-        self.rotate(out, row, head, scale);
+        self.rotate(out, self.query_rotations, row, head, scale);
     }
 
     #[inline(always)]
     pub fn rotated_key(&self, out: &mut [f32], row: usize, kv_head: usize) {
-        self.rotate(out, row, self.heads.query + kv_head, 1.0);
+        self.rotate(out, self.key_rotations, row, self.heads.query + kv_head, 1.0);
     }
 
     #[inline(always)]
@@ -62,10 +63,10 @@ impl Projections<'_> {
     }
 
     #[inline(always)]
-    fn rotate(&self, out: &mut [f32], row: usize, head: usize, scale: f32) {
+    fn rotate(&self, out: &mut [f32], rotations: &[f32], row: usize, head: usize, scale: f32) {
         let half = self.heads.size / 2;
         let (first, second) = self.head(row, head)[..2 * half].split_at(half);
-        let (cosines, sines) = self.rotations[row * 2 * half..][..2 * half].split_at(half);
+        let (cosines, sines) = rotations[row * 2 * half..][..2 * half].split_at(half);
         let (out_first, out_second) = out[..2 * half].split_at_mut(half);
         for i in 0..half {
             out_first[i] = (first[i] * cosines[i] - second[i] * sines[i]) * scale;

@@ -161,6 +161,10 @@ impl Gpu for CudaGpu {
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        self.copy_to(address(to, from.dtype(), from.dims())?, from, from.dims())
+        let bytes = |tensor: &Tensor| tensor.elem_count() * tensor.dtype().size_in_bytes();
+        if bytes(to) != bytes(from) {
+            bail!("{from:?} cannot be copied to {to:?}, which differs in size");
+        }
+        self.copy_to(address(to, to.dtype(), to.dims())?, from, from.dims())
     }
 }

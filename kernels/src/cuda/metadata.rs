@@ -1,17 +1,18 @@
-//! A batch as the words that kernels read: rows, picks, cache lines, attention's tasks and block tables.
+//! A batch's metadata, as the 32-bit words that kernels read: rows, picks, slots, attention's tasks and block tables.
 //!
-//! Lengths and positions live in those words. All that a launch itself depends on is in the [`GraphKey`], so one
-//! graph serves every batch of that key. The structs mirror those in `cuda/metadata.cuh`.
+//! Lengths and positions are in those words. All that a launch itself depends on is in the [`GraphKey`], so one CUDA
+//! graph serves every batch with that key. The structs mirror those in `cuda/metadata.cuh`.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use candle_core::Result;
 use paceline_core::LayerGroups;
 
 use crate::batch::Segment;
 use crate::kernels::pieces;
-use crate::{Batch, Setup, Token};
+use crate::{AttentionLayer, Batch, Heads, Setup, Token};
 
 const ROW_WORDS: usize = 2;
 const TASK_WORDS: usize = size_of::<Task>() / 4;
@@ -27,24 +28,43 @@ const MAX_RESIDENT_BLOCKS: usize = 4;
 const KEYS_PER_QUERY: usize = 32;
 const SHORTEST_PART: usize = 128;
 
-/// The groups of layers that see the whole context, and those with a window. Each kind shares its tasks.
-pub fn alike_groups(groups: LayerGroups) -> [Range<usize>; 2] {
-    [0..groups.full, groups.full..groups.count()]
+/// What a layer's tasks depend on. Layers that agree in it share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TaskShape {
+    pub heads: Heads,
+    /// Whether the layer has a sliding window.
+    pub slides: bool,
+}
+
+impl TaskShape {
+    pub fn of(layer: AttentionLayer, groups: LayerGroups) -> Self {
+        Self { heads: layer.heads, slides: layer.group >= groups.full }
+    }
+}
+
+/// The groups with a window, or those without. They see the same positions, so their block tables are interleaved.
+pub fn alike_groups(groups: LayerGroups, slides: bool) -> Range<usize> {
+    if slides { groups.full..groups.count() } else { 0..groups.full }
 }
 
 /// Offsets count words.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GraphKey {
     pub rows: usize,
     pub picks: Span,
-    /// For each group, the cache line of each row.
-    pub lines_at: usize,
-    /// For each of [`alike_groups`].
-    pub tasks: [Span; 2],
+    /// For each group, each row's slot in the pool.
+    pub slots_at: usize,
+    pub task_lists: Vec<TaskList>,
+    pub tables_at: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct TaskList {
+    pub shape: TaskShape,
+    pub tasks: Span,
     pub most_queries: usize,
     /// Each row is its sequence's only one and has one task, and no other row sees its key.
     pub rows_are_independent: bool,
-    pub tables_at: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -68,73 +88,91 @@ struct Task {
     parts: u8,
 }
 
-#[derive(Clone, Copy)]
 pub struct MetadataBuilder {
-    pub setup: Setup,
-    pub multiprocessors: usize,
+    setup: Setup,
+    multiprocessors: usize,
+    shapes: Vec<TaskShape>,
 }
 
 impl MetadataBuilder {
-    /// The most parts that contexts are ever cut into.
-    pub fn most_parts(&self) -> usize {
-        self.spare_tasks(MAX_RESIDENT_BLOCKS)
+    pub fn new(setup: Setup, multiprocessors: usize) -> Self {
+        Self { setup, multiprocessors, shapes: Vec::new() }
+    }
+
+    /// From now on, batches get tasks for this shape too. Returns whether it is new.
+    pub fn add_shape(&mut self, shape: TaskShape) -> bool {
+        let is_new = !self.shapes.contains(&shape);
+        self.shapes.extend(is_new.then_some(shape));
+        is_new
+    }
+
+    /// The most parts that a batch's contexts are ever cut into.
+    pub fn most_parts(&self, heads: Heads) -> usize {
+        self.spare_tasks(heads, MAX_RESIDENT_BLOCKS)
     }
 
     /// With one block for each KV head, as many tasks as run at once.
-    fn spare_tasks(&self, resident_blocks: usize) -> usize {
-        resident_blocks.min(MAX_RESIDENT_BLOCKS) * self.multiprocessors / self.setup.heads.kv
+    fn spare_tasks(&self, heads: Heads, resident_blocks: usize) -> usize {
+        resident_blocks.min(MAX_RESIDENT_BLOCKS) * self.multiprocessors / heads.kv
     }
 
     pub fn max_words(&self) -> usize {
-        let Setup { max_rows, max_table_entries, heads, groups, .. } = self.setup;
-        let kinds = alike_groups(groups).iter().filter(|alike| !alike.is_empty()).count();
-        let tasks = kinds * (max_rows * heads.sharing().div_ceil(TASK_QUERIES) + self.most_parts());
+        let Setup { max_rows, max_table_entries, groups, .. } = self.setup;
+        let most_tasks = |heads: Heads| max_rows * heads.sharing().div_ceil(TASK_QUERIES) + self.most_parts(heads);
+        let tasks: usize = self.shapes.iter().map(|shape| most_tasks(shape.heads)).sum();
         (ROW_WORDS + 1) * max_rows + (tasks + 1) * TASK_WORDS + groups.count() * (max_rows + max_table_entries)
     }
 
-    /// A multiprocessor holds `resident_blocks` of attention; with 0, contexts stay whole. With `as_if_split`, the key
-    /// is that of a batch with a long context.
-    pub fn plan(&self, batch: &Batch, resident_blocks: usize, as_if_split: bool) -> (GraphKey, Vec<u32>) {
+    /// `resident_blocks` says how many blocks of attention a multiprocessor holds; with 0, contexts stay whole. With
+    /// `as_if_split`, the key is that of a batch with a long context.
+    pub fn build(
+        &self,
+        batch: &Batch,
+        resident_blocks: impl Fn(Heads) -> Result<usize>,
+        as_if_split: bool,
+    ) -> Result<(GraphKey, Vec<u32>)> {
+        let groups = self.setup.groups;
         let mut words = rows(batch);
         let picks = Span { at: words.len(), count: batch.picks().len() };
         words.extend(batch.picks().iter().map(|&row| row as u32));
-        let lines_at = words.len();
-        (0..self.setup.groups.count()).for_each(|group| self.append_lines(&mut words, batch, group));
+        let slots_at = words.len();
+        (0..groups.count()).for_each(|group| self.append_slots(&mut words, batch, group));
         words.resize(words.len().next_multiple_of(TASK_WORDS), 0);
 
         let mut tables = Vec::new();
-        let wholes = alike_groups(self.setup.groups).map(|alike| self.whole_tasks(batch, alike, &mut tables));
-        let spare = self.spare_tasks(resident_blocks);
-        let cut = wholes.each_ref().map(|(whole, _)| split(whole, spare));
-        let is_split = |kind: usize| cut[kind].len() > wholes[kind].0.len();
+        let table_starts = [false, true].map(|slides| self.append_tables(&mut tables, batch, slides));
+        let keys_are_private = self.keys_are_private(batch, &tables);
+
+        let mut lists = Vec::with_capacity(self.shapes.len());
         // One key serves all batches with any split, so that two graphs are enough.
-        let any_split = as_if_split || is_split(0) || is_split(1);
-        let can_split = [true, self.setup.groups.window >= 2 * SHORTEST_PART];
-        let tasks = [0, 1].map(|kind| {
-            let whole = wholes[kind].0.len();
-            let count = if any_split && can_split[kind] && whole > 0 { whole + spare } else { cut[kind].len() };
-            let at = words.len();
-            words.extend(bytemuck::cast_slice::<Task, u32>(&cut[kind]));
-            words.resize(at + count * TASK_WORDS, 0);
-            Span { at, count }
-        });
-        let key = GraphKey {
-            rows: batch.rows(),
-            picks,
-            lines_at,
-            tasks,
-            most_queries: wholes[0].1.max(wholes[1].1),
-            rows_are_independent: self.rows_are_independent(batch, &tables),
-            tables_at: words.len(),
+        let mut any_split = as_if_split;
+        for &shape in &self.shapes {
+            let (whole, most_queries) = self.whole_tasks(batch, shape, &table_starts[usize::from(shape.slides)]);
+            let spare = self.spare_tasks(shape.heads, resident_blocks(shape.heads)?);
+            let tasks = split(&whole, spare);
+            any_split |= tasks.len() > whole.len();
+            let can_split = !whole.is_empty() && (!shape.slides || groups.window >= 2 * SHORTEST_PART);
+            let count_if_split = if can_split { whole.len() + spare } else { tasks.len() };
+            lists.push((shape, tasks, count_if_split, most_queries));
+        }
+        let append = |(shape, tasks, count_if_split, most_queries): (TaskShape, Vec<Task>, usize, usize)| {
+            let span = Span { at: words.len(), count: if any_split { count_if_split } else { tasks.len() } };
+            words.extend(bytemuck::cast_slice::<Task, u32>(&tasks));
+            words.resize(span.at + span.count * TASK_WORDS, 0);
+            let rows_are_independent = keys_are_private && shape.heads.sharing() <= NARROW_QUERIES;
+            TaskList { shape, tasks: span, most_queries, rows_are_independent }
         };
+        let task_lists = lists.into_iter().map(append).collect();
+        let key = GraphKey { rows: batch.rows(), picks, slots_at, task_lists, tables_at: words.len() };
         words.append(&mut tables);
-        (key, words)
+        Ok((key, words))
     }
 
+    /// Whether each row is the only one that sees its new key.
     /// Sequences that share a prefix may read a block in the very pass that writes it.
-    fn rows_are_independent(&self, batch: &Batch, tables: &[u32]) -> bool {
-        let Setup { heads, groups, block_size, .. } = self.setup;
-        if heads.sharing() > NARROW_QUERIES || batch.segments().iter().any(|segment| segment.rows.len() > 1) {
+    fn keys_are_private(&self, batch: &Batch, tables: &[u32]) -> bool {
+        let Setup { groups, block_size, .. } = self.setup;
+        if batch.segments().iter().any(|segment| segment.rows.len() > 1) {
             return false;
         }
         let mut written = Vec::new();
@@ -150,17 +188,24 @@ impl MetadataBuilder {
         tables.iter().filter(|&&block| is_written(block)).count() == batch.segments().len() * groups.count()
     }
 
-    fn append_lines(&self, words: &mut Vec<u32>, batch: &Batch, group: usize) {
-        let Setup { heads, block_size, .. } = self.setup;
+    fn append_slots(&self, words: &mut Vec<u32>, batch: &Batch, group: usize) {
+        let block_size = self.setup.block_size;
         let first = words.len();
         words.resize(first + batch.rows(), u32::MAX);
         for segment in batch.segments() {
             let table = batch.table(segment, group);
             for (row, position) in segment.rows_and_positions() {
                 let block = table.block(position / block_size).index();
-                words[first + row] = (block * heads.kv * 2 * block_size + position % block_size) as u32;
+                words[first + row] = (block * block_size + position % block_size) as u32;
             }
         }
+    }
+
+    /// Returns where each segment's table starts.
+    fn append_tables(&self, tables: &mut Vec<u32>, batch: &Batch, slides: bool) -> Vec<i32> {
+        let alike = alike_groups(self.setup.groups, slides);
+        let segments = if alike.is_empty() { &[] } else { batch.segments() };
+        segments.iter().map(|segment| self.append_table(tables, batch, segment, alike.clone())).collect()
     }
 
     /// Appends the blocks that a segment sees, with the groups interleaved. Returns where its block 0 would be.
@@ -179,17 +224,15 @@ impl MetadataBuilder {
     }
 
     /// Tasks over whole contexts, and the most queries of any. Padding counts as decoding rows do.
-    fn whole_tasks(&self, batch: &Batch, alike: Range<usize>, tables: &mut Vec<u32>) -> (Vec<Task>, usize) {
-        let sharing = self.setup.heads.sharing();
+    fn whole_tasks(&self, batch: &Batch, shape: TaskShape, table_starts: &[i32]) -> (Vec<Task>, usize) {
+        let sharing = shape.heads.sharing();
         let groups = self.setup.groups;
+        let group = alike_groups(groups, shape.slides).start;
         let real_rows = batch.segments().last().map_or(0, |segment| segment.rows.end);
         let mut tasks = Vec::new();
         let mut most_queries = 0;
-        if alike.is_empty() {
-            return (tasks, most_queries);
-        }
-        for segment in batch.segments().iter().map(Some).chain((real_rows..batch.rows()).map(|_| None)) {
-            let table = segment.map_or(0, |segment| self.append_table(tables, batch, segment, alike.clone()));
+        let padding = (real_rows..batch.rows()).map(|_| None);
+        for (index, segment) in batch.segments().iter().map(Some).chain(padding).enumerate() {
             for queries in pieces(segment.map_or(1, |segment| segment.rows.len()) * sharing, TASK_QUERIES) {
                 most_queries = queries.len().max(most_queries);
                 tasks.push(segment.map_or_else(Task::default, |segment| Task {
@@ -197,8 +240,8 @@ impl MetadataBuilder {
                     first_position: segment.position as u32,
                     first_query: queries.start as u32,
                     queries: queries.len() as u32,
-                    table,
-                    start: groups.first_seen(alike.start, segment.position + queries.start / sharing) as u32,
+                    table: table_starts[index],
+                    start: groups.first_seen(group, segment.position + queries.start / sharing) as u32,
                     end: (segment.position + queries.end.div_ceil(sharing)) as u32,
                     first_partial: 0,
                     part: 0,

@@ -16,6 +16,7 @@ mod metadata;
 mod modules;
 mod offload;
 mod packing;
+mod passes;
 mod profile;
 mod row_threads;
 mod rowwise;
@@ -26,19 +27,18 @@ mod split_k;
 mod staging;
 mod weights;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::cuda_backend::WrapErr;
-use candle_core::cuda_backend::cudarc::driver::CudaGraph;
-use candle_core::cuda_backend::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::BlockCopy;
 
 use self::address::{Address, address, uninitialised};
-use self::attention::{PagedAttention, Tensors};
+use self::attention::{Arguments, PagedAttention, line_bytes};
 use self::candidate::Context;
 use self::device::CudaGpu;
 pub use self::device::open;
@@ -47,86 +47,40 @@ use self::inputs::ROW_MULTIPLE;
 use self::launch::{Argument, arguments};
 use self::matmul::{Matmul, Projection};
 use self::memory::Scratch;
-use self::metadata::{GraphKey, MetadataBuilder};
+use self::metadata::TaskShape;
 use self::offload::Offload;
+use self::passes::Passes;
 use self::profile::Profile;
 use self::row_threads::row_threads;
 use self::sample::Sampler;
-use self::staging::Staging;
 use self::weights::{DeviceMatrix, WeightType};
 use crate::matrix::Opaque;
 use crate::{
-    Activation, AddNorm, Attention, Backends, Batch, Choice, Chosen, Experts, HostCache, Kernels, KvCache, Linear,
-    Matrix, Mixture, Mlp, Norm, Setup, Shape, Source,
+    Activation, AddNorm, Attention, AttentionLayer, Backends, Batch, Choice, Chosen, Experts, Heads, HostCache,
+    Kernels, KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, Rotary, Setup, Shape, Source,
 };
 
 pub struct CudaKernels {
-    graphs: RefCell<HashMap<GraphKey, Graph>>,
-    builder: MetadataBuilder,
-    plan: RefCell<Staging>,
-    /// Of the batch whose pass is being queued.
-    key: Cell<Option<GraphKey>>,
+    passes: Passes,
     input_scratch: Scratch,
     moe: Moe,
-    attention: PagedAttention,
+    attention: RefCell<HashMap<Heads, PagedAttention>>,
     sampler: RefCell<Sampler>,
     context: Context,
 }
 
-struct Graph(CudaGraph);
-
-// SAFETY: a graph may move between threads; only using it from two at once is forbidden.
-unsafe impl Send for Graph {}
-
 impl CudaKernels {
     fn new(gpu: Arc<CudaGpu>, setup: Setup) -> Result<Self> {
         modules::expect_16_bits(setup.dtype)?;
-        let builder = MetadataBuilder { setup, multiprocessors: gpu.multiprocessors };
         let context = Context::new(gpu, setup)?;
         Ok(Self {
-            graphs: RefCell::default(),
-            builder,
-            plan: RefCell::new(Staging::new(&context.gpu, builder.max_words())?),
-            key: Cell::new(None),
+            passes: Passes::new(&context)?,
             input_scratch: Scratch::default(),
             moe: Moe::new(&context)?,
-            attention: PagedAttention::new(&context, &builder)?,
+            attention: RefCell::default(),
             sampler: RefCell::new(Sampler::new(&context)?),
             context,
         })
-    }
-
-    fn cache_dtype(&self) -> DType {
-        if self.context.setup.fp8_cache { DType::U8 } else { self.context.setup.dtype }
-    }
-
-    fn plan(&self, batch: &Batch, as_if_split: bool) -> Result<(GraphKey, Vec<u32>)> {
-        Ok(self.builder.plan(batch, PagedAttention::resident_blocks(&self.context, batch.rows())?, as_if_split))
-    }
-
-    fn capture(&self, key: GraphKey, pass: &dyn Fn() -> Result<()>) -> Result<Graph> {
-        let gpu = &self.context.gpu;
-        // Loading a module may wait for the device, which a capture forbids.
-        gpu.dry_run(|| self.queue(key, pass))?;
-        gpu.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).w()?;
-        let queued = self.queue(key, pass);
-        let graph = gpu.stream.end_capture(CUgraphInstantiate_flags(0));
-        let graph = queued.and(graph.w())?.ok_or_else(|| Error::msg("the driver captured no graph"))?;
-        graph.upload().w()?;
-        Ok(Graph(graph))
-    }
-
-    fn queue(&self, key: GraphKey, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        self.key.set(Some(key));
-        let result = pass();
-        self.key.set(None);
-        result
-    }
-
-    /// The current batch's key, and where its words start.
-    fn planned(&self) -> Result<(GraphKey, Address)> {
-        let key = self.key.get().ok_or_else(|| Error::msg("an operation that takes a batch belongs in its pass"))?;
-        Ok((key, self.plan.borrow().address()?))
     }
 }
 
@@ -142,14 +96,14 @@ impl Kernels for CudaKernels {
     fn candidates(&self, shape: Shape, rows: usize) -> Vec<&'static str> {
         match shape {
             Shape::Matmul(shape) => self.context.candidates::<Matmul>(shape, rows),
-            Shape::Attention => self.context.candidates::<PagedAttention>((), rows),
+            Shape::Attention(heads) => self.context.candidates::<PagedAttention>(heads, rows),
             Shape::Experts(shape) => self.context.candidates::<Moe>(shape, rows),
             Shape::Sampling { vocab_size } => self.context.candidates::<Sampler>(vocab_size, rows),
         }
     }
 
     fn use_backends(&self, backends: Backends) {
-        self.graphs.borrow_mut().clear();
+        self.passes.forget_graphs();
         self.context.backends.replace(backends);
     }
 
@@ -165,30 +119,36 @@ impl Kernels for CudaKernels {
         Ok(Mixture(Opaque::new(self.moe.prepare(&self.context, experts)?)))
     }
 
-    fn kv_block_bytes(&self) -> usize {
-        let Setup { heads, block_size, .. } = self.context.setup;
-        2 * block_size * heads.kv_width() * self.cache_dtype().size_in_bytes()
+    fn attention_layer(&self, heads: Heads, group: usize) -> Result<AttentionLayer> {
+        let setup = &self.context.setup;
+        if let Entry::Vacant(entry) = self.attention.borrow_mut().entry(heads) {
+            entry.insert(PagedAttention::new(&self.context, heads, self.passes.most_parts(heads))?);
+        }
+        let block_bytes = 2 * setup.block_size * heads.kv * line_bytes(setup, heads);
+        let layer = AttentionLayer { heads, group, block_bytes };
+        self.passes.add_shape(&self.context, TaskShape::of(layer, setup.groups))?;
+        Ok(layer)
     }
 
-    fn kv_cache(&self, blocks: usize) -> Result<KvCache> {
-        let Setup { heads, block_size, groups, .. } = self.context.setup;
-        let lines = blocks * heads.kv * 2 * block_size;
-        if i32::try_from(lines).is_err() {
+    fn kv_cache(&self, block_bytes: usize, blocks: usize) -> Result<KvCache> {
+        let setup = &self.context.setup;
+        let attention = self.attention.borrow();
+        let lines = |&heads: &Heads| blocks.saturating_mul(block_bytes) / line_bytes(setup, heads);
+        if attention.keys().any(|heads| i32::try_from(lines(heads)).is_err()) {
             bail!("a KV pool of {blocks} blocks is more than the kernels can address; try a smaller --kv-cache-tokens");
         }
-        let shape = [lines, heads.size];
-        let dtype = self.cache_dtype();
-        // A group that is short of layers never writes its blocks in some caches, and offload copies those too.
-        let memory = match groups.count() {
-            1 => uninitialised(self.device(), dtype, &shape),
-            _ => Tensor::zeros(&shape, dtype, self.device()),
+        let shape = [blocks, block_bytes];
+        // With unlike layers, some bytes of a block are never written, and offload copies those too.
+        let memory = match setup.groups.count() == 1 && attention.len() == 1 {
+            true => uninitialised(self.device(), DType::U8, &shape)?,
+            false => Tensor::zeros(&shape, DType::U8, self.device())?,
         };
-        memory.map(KvCache)
+        Ok(KvCache { memory, block_bytes })
     }
 
-    fn host_cache(&self, caches: usize, slots: usize) -> Result<HostCache> {
-        let offload = Offload::new(&self.context.gpu, self.activation_dtype(), self.kv_block_bytes(), caches, slots)?;
-        Ok(HostCache(Opaque::new(offload)))
+    fn host_cache(&self, block_bytes: usize, caches: usize, slots: usize) -> Result<HostCache> {
+        let offload = Offload::new(&self.context.gpu, self.activation_dtype(), block_bytes, caches, slots)?;
+        Ok(HostCache { memory: Opaque::new(offload), block_bytes })
     }
 
     fn copy_blocks(
@@ -198,30 +158,16 @@ impl Kernels for CudaKernels {
         saves: &[BlockCopy],
         restores: &[BlockCopy],
     ) -> Result<()> {
-        host.0.get::<Offload>()?.copy(caches, saves, restores)
+        host.expect_blocks_like(caches)?;
+        host.memory.get::<Offload>()?.copy(caches, saves, restores)
     }
 
     fn run(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        let (key, words) = self.plan(batch, false)?;
-        self.plan.borrow_mut().upload(&words)?;
-        self.context.gpu.with_profile(|profile| profile.begin_pass(key.rows))?;
-        match self.graphs.borrow().get(&key) {
-            Some(Graph(graph)) => graph.launch().w(),
-            None => self.queue(key, pass),
-        }
+        self.passes.run(&self.context, batch, pass)
     }
 
     fn record(&self, batch: &Batch, pass: &dyn Fn() -> Result<()>) -> Result<()> {
-        if self.context.gpu.is_profiled() {
-            return Ok(());
-        }
-        let mut keys = vec![self.plan(batch, false)?.0, self.plan(batch, true)?.0];
-        keys.dedup();
-        for key in keys {
-            let graph = self.capture(key, pass)?;
-            self.graphs.borrow_mut().insert(key, graph);
-        }
-        Ok(())
+        if self.context.gpu.is_profiled() { Ok(()) } else { self.passes.record(&self.context, batch, pass) }
     }
 
     fn finish(&self) -> Result<()> {
@@ -229,7 +175,7 @@ impl Kernels for CudaKernels {
     }
 
     fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, _batch: &Batch) -> Result<()> {
-        let (key, rows) = self.planned()?;
+        let (key, rows) = self.passes.current()?;
         let width = table.inputs;
         let out = address(residual, DType::F32, &[key.rows, width])?;
         let stored = table.stored.get::<DeviceMatrix>()?;
@@ -242,8 +188,8 @@ impl Kernels for CudaKernels {
     }
 
     fn rotations(&self, out: &Tensor, frequencies: &Tensor, _batch: &Batch) -> Result<()> {
-        let (key, rows) = self.planned()?;
-        let half = self.context.setup.heads.size / 2;
+        let (key, rows) = self.passes.current()?;
+        let half = frequencies.dims1()?;
         let out = address(out, DType::F32, &[key.rows, 2 * half])?;
         let frequencies = address(frequencies, DType::F32, &[half])?;
         self.context.kernel("basic", "rotations")?.launch((key.rows, 1), half, arguments![out, frequencies, rows, half])
@@ -303,16 +249,21 @@ impl Kernels for CudaKernels {
         &self,
         out: &Tensor,
         qkv: &Tensor,
-        rotations: &Tensor,
-        layer: Attention,
+        rotary: Rotary,
+        cache: LayerCache,
+        attention: Attention,
         _batch: &Batch,
     ) -> Result<()> {
-        let (key, words) = self.planned()?;
-        self.attention.attend(&self.context, key, words, Tensors { out, qkv, rotations }, layer)
+        let (key, metadata) = self.passes.current()?;
+        let workspaces = self.attention.borrow();
+        let Some(workspace) = workspaces.get(&attention.layer.heads) else {
+            bail!("a layer was prepared by other kernels");
+        };
+        workspace.attend(&self.context, &key, metadata, Arguments { out, qkv, rotary, cache, attention })
     }
 
     fn gather_picks(&self, out: &Tensor, input: &Tensor, _batch: &Batch) -> Result<()> {
-        let (key, words) = self.planned()?;
+        let (key, words) = self.passes.current()?;
         let dtype = input.dtype();
         let width = input.dim(1)?;
         let out = address(out, dtype, &[key.picks.count, width])?;

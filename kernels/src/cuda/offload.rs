@@ -66,13 +66,13 @@ impl Offload {
         if saves.is_empty() && restores.is_empty() {
             return Ok(());
         }
-        let blocks = |KvCache(cache): &KvCache| cache.elem_count() * cache.dtype().size_in_bytes() / self.block_bytes;
+        let blocks = |cache: &KvCache| cache.memory.elem_count() / self.block_bytes;
         let blocks = caches.iter().map(blocks).min().unwrap_or(0);
         let is_outside = |copy: &BlockCopy| copy.slot >= self.slots || copy.block.index() >= blocks;
         if caches.len() != self.caches || saves.iter().chain(restores).any(is_outside) {
             bail!("a KV block is to be copied from or to a place that does not exist");
         }
-        let starts = caches.iter().map(|KvCache(cache)| address(cache, cache.dtype(), cache.dims()));
+        let starts = caches.iter().map(|cache| address(&cache.memory, DType::U8, cache.memory.dims()));
         let starts = starts.collect::<Result<Vec<_>>>()?;
         for saves in by_slot(saves).chunks(self.buffer_slots) {
             self.move_blocks(&starts, saves, false)?;

@@ -1,7 +1,8 @@
 use candle_core::{DType, Device, Tensor};
 use paceline_core::{BlockCopy, BlockId, BlockTable, LayerGroups, TokenId};
 use paceline_kernels::{
-    Attention, Batch, CacheScales, HeadNorms, Heads, Isa, Kernels, KvCache, Norm, Processor, Setup, Token, e4m3,
+    Attention, AttentionLayer, Batch, HeadNorms, Heads, Isa, Kernels, KvCache, LayerCache, Norm, Processor, Rotary,
+    Setup, Token, e4m3,
 };
 
 use crate::{assert_close, random, rows_of, variants};
@@ -25,27 +26,30 @@ fn with_window(setup: Setup, window: Option<usize>) -> Setup {
 struct Layer {
     kernels: Box<dyn Kernels>,
     setup: Setup,
+    layer: AttentionLayer,
     cache: KvCache,
     head_norms: Option<HeadNorms>,
 }
 
 impl Layer {
     /// Its cache is full of NaN.
-    fn new(isa: Isa, threads: usize, setup: Setup) -> Self {
+    fn new(isa: Isa, threads: usize, setup: Setup, heads: Heads) -> Self {
         let kernels = Processor::Cpu { isa, threads }.kernels(setup).unwrap();
-        let cache = kernels.kv_cache(TOKENS.div_ceil(setup.block_size)).unwrap();
-        let layer = Self { kernels, setup, cache, head_norms: None };
-        layer.attend(&(random(TOKENS, setup.heads.qkv_width(), 1) * f64::NAN).unwrap(), 0);
+        let layer = kernels.attention_layer(heads, setup.groups.count() - 1).unwrap();
+        let cache = kernels.kv_cache(layer.block_bytes(), TOKENS.div_ceil(setup.block_size)).unwrap();
+        let layer = Self { kernels, setup, layer, cache, head_norms: None };
+        layer.attend(&(random(TOKENS, heads.qkv_width(), 1) * f64::NAN).unwrap(), 0);
         layer
     }
 
     /// Through a scattered block table that has no more than the rows see.
     fn attend(&self, qkv: &Tensor, start: usize) -> Vec<Vec<f32>> {
-        let Setup { heads, block_size, groups, .. } = self.setup;
+        let Setup { block_size, groups, .. } = self.setup;
+        let heads = self.layer.heads();
         let kernels = &self.kernels;
         let mut batch = Batch::default();
         let rows = qkv.dims()[0];
-        let group = groups.count() - 1;
+        let group = self.layer.group();
         let skipped = groups.first_seen(group, start) / block_size;
         let mut tables = vec![BlockTable::default(); group];
         let blocks = (0..TOKENS.div_ceil(block_size) as u32).rev().skip(skipped).map(BlockId).collect();
@@ -54,14 +58,10 @@ impl Layer {
         let [rotations, out] =
             [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
         kernels.rotations(&rotations, &Tensor::new(frequencies(heads), &Device::Cpu).unwrap(), &batch).unwrap();
-        let layer = Attention {
-            cache: &self.cache,
-            group,
-            scale: score_scale(heads),
-            head_norms: self.head_norms.as_ref(),
-            cache_scales: CacheScales::ONE,
-        };
-        kernels.attention(&out, &qkv.force_contiguous().unwrap(), &rotations, layer, &batch).unwrap();
+        let rotary = Rotary { norms: self.head_norms.as_ref(), ..Rotary::new(&rotations) };
+        let attention = Attention { layer: self.layer, scale: score_scale(heads) };
+        let cache = LayerCache::unscaled(&self.cache);
+        kernels.attention(&out, &qkv.force_contiguous().unwrap(), rotary, cache, attention, &batch).unwrap();
         rows_of(&out)
     }
 
@@ -71,7 +71,7 @@ impl Layer {
     }
 }
 
-fn plain(&Setup { heads, groups, fp8_cache, .. }: &Setup, qkv: &[Vec<f32>], position: usize) -> Vec<f32> {
+fn plain(&Setup { groups, fp8_cache, .. }: &Setup, heads: Heads, qkv: &[Vec<f32>], position: usize) -> Vec<f32> {
     let head = |position: usize, head: usize| &qkv[position][head * heads.size..][..heads.size];
     let cached = move |value: f32| if fp8_cache { e4m3::decode(e4m3::encode(value)) } else { value };
     let frequencies = frequencies(heads);
@@ -102,8 +102,8 @@ fn plain(&Setup { heads, groups, fp8_cache, .. }: &Setup, qkv: &[Vec<f32>], posi
 }
 
 /// Every instruction set with every type of cache.
-fn setups(heads: Heads, block_size: usize, window: Option<usize>) -> impl Iterator<Item = (Isa, Setup)> {
-    let setup = move |dtype| with_window(Setup::new(dtype, heads, block_size), window);
+fn setups(block_size: usize, window: Option<usize>) -> impl Iterator<Item = (Isa, Setup)> {
+    let setup = move |dtype| with_window(Setup::new(dtype, block_size), window);
     let fp8 = Isa::supported().map(move |isa| (isa, Setup { fp8_cache: true, ..setup(DType::F32) }));
     variants().map(move |(isa, dtype)| (isa, setup(dtype))).chain(fp8)
 }
@@ -119,8 +119,8 @@ fn attention_matches_the_plain_formula() {
     ] {
         let heads = Heads { query, kv, size };
         let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
-        for (isa, setup) in setups(heads, block_size, window) {
-            let actual = Layer::new(isa, 2, setup).in_chunks(&qkv, 100);
+        for (isa, setup) in setups(block_size, window) {
+            let actual = Layer::new(isa, 2, setup, heads).in_chunks(&qkv, 100);
             let qkv = rows_of(&qkv);
             // A few roundings of values up to 2, in the type of the cache.
             let tolerance = match setup.dtype {
@@ -129,7 +129,12 @@ fn attention_matches_the_plain_formula() {
                 _ => 2e-5,
             };
             for position in [0, 1, 15, 16, 255, 256, 300, TOKENS - 1] {
-                assert_close(&actual[position], &plain(&setup, &qkv, position), tolerance, (isa, setup, position));
+                assert_close(
+                    &actual[position],
+                    &plain(&setup, heads, &qkv, position),
+                    tolerance,
+                    (isa, setup, position),
+                );
             }
         }
     }
@@ -139,11 +144,11 @@ fn attention_matches_the_plain_formula() {
 fn decoding_and_any_chunking_give_the_same_bits() {
     let heads = Heads { query: 3, kv: 1, size: 32 };
     let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
-    for (isa, setup) in setups(heads, 16, None).chain(setups(heads, 16, Some(37))) {
-        let whole = Layer::new(isa, 1, setup).in_chunks(&qkv, TOKENS);
+    for (isa, setup) in setups(16, None).chain(setups(16, Some(37))) {
+        let whole = Layer::new(isa, 1, setup, heads).in_chunks(&qkv, TOKENS);
         for (threads, chunk) in [(1, 1), (3, 1), (2, 5), (2, 129)] {
             assert!(
-                Layer::new(isa, threads, setup).in_chunks(&qkv, chunk) == whole,
+                Layer::new(isa, threads, setup, heads).in_chunks(&qkv, chunk) == whole,
                 "{isa} {setup:?} {threads} {chunk}"
             );
         }
@@ -153,7 +158,7 @@ fn decoding_and_any_chunking_give_the_same_bits() {
 #[test]
 fn head_norms_scale_each_query_and_key_but_no_value() {
     let heads = Heads { query: 2, kv: 1, size: 24 };
-    let setup = Setup::new(DType::F32, heads, 16);
+    let setup = Setup::new(DType::F32, 16);
     let qkv = random(20, heads.qkv_width(), 1);
     let [query, key] = [2, 3].map(|seed| Norm { weight: random(1, 24, seed).flatten_all().unwrap(), epsilon: 0.01 });
     let mut normed = rows_of(&qkv);
@@ -161,17 +166,17 @@ fn head_norms_scale_each_query_and_key_but_no_value() {
         let size = (head.iter().map(|value| value * value).sum::<f32>() / 24.0 + 0.01).sqrt();
         head.iter_mut().zip(norm.weight.to_vec1::<f32>().unwrap()).for_each(|(value, weight)| *value *= weight / size);
     }
-    let layer = Layer { head_norms: Some(HeadNorms { query, key }), ..Layer::new(Isa::detect(), 2, setup) };
-    assert_close(&layer.attend(&qkv, 0)[19], &plain(&setup, &normed, 19), 2e-5, "head norms");
+    let layer = Layer { head_norms: Some(HeadNorms { query, key }), ..Layer::new(Isa::detect(), 2, setup, heads) };
+    assert_close(&layer.attend(&qkv, 0)[19], &plain(&setup, heads, &normed, 19), 2e-5, "head norms");
 }
 
 #[test]
 fn blocks_come_back_from_the_host_as_they_were() {
     let heads = Heads { query: 2, kv: 2, size: 24 };
-    let layer = Layer::new(Isa::detect(), 2, Setup::new(DType::BF16, heads, 16));
+    let layer = Layer::new(Isa::detect(), 2, Setup::new(DType::BF16, 16), heads);
     let qkv = random(33, 144, 1);
     let caches = std::slice::from_ref(&layer.cache);
-    let host = layer.kernels.host_cache(1, 3).unwrap();
+    let host = layer.kernels.host_cache(layer.layer.block_bytes(), 1, 3).unwrap();
     let copies = [(33, 2), (32, 0)].map(|(block, slot)| BlockCopy { block: BlockId(block), slot });
     let last = qkv.narrow(0, 32, 1).unwrap();
     let expected = layer.attend(&qkv, 0).split_off(32);

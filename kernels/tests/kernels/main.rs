@@ -8,7 +8,7 @@ mod rowwise;
 mod sampling;
 
 use candle_core::{DType, Device, Tensor};
-use paceline_kernels::{Heads, Isa, Kernels, Linear, Processor, Setup, Source, check};
+use paceline_kernels::{Isa, Kernels, Linear, Processor, Setup, Source, check};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -18,7 +18,7 @@ fn variants() -> impl Iterator<Item = (Isa, DType)> {
 }
 
 fn kernels(isa: Isa, threads: usize, dtype: DType) -> Box<dyn Kernels> {
-    let setup = Setup::new(dtype, Heads { query: 1, kv: 1, size: 2 }, 16);
+    let setup = Setup::new(dtype, 16);
     Processor::Cpu { isa, threads }.kernels(setup).unwrap()
 }
 

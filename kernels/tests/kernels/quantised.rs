@@ -3,8 +3,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 use paceline_core::TokenId;
 use paceline_kernels::{
-    Batch, Codes, Format, Heads, Isa, Kernels, Linear, Processor, QuantisedSource, Quantiser, Setup, Source, Token,
-    e4m3,
+    Batch, Codes, Format, Isa, Kernels, Linear, Processor, QuantisedSource, Quantiser, Setup, Source, Token, e4m3,
 };
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
@@ -77,7 +76,7 @@ impl QuantisedSource for Random {
 }
 
 fn kernels_with(isa: Isa, threads: usize, byte_inputs: bool) -> Box<dyn Kernels> {
-    let setup = Setup { byte_inputs, ..Setup::new(DType::BF16, Heads { query: 1, kv: 1, size: 2 }, 16) };
+    let setup = Setup { byte_inputs, ..Setup::new(DType::BF16, 16) };
     Processor::Cpu { isa, threads }.kernels(setup).unwrap()
 }
 

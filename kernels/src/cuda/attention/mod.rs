@@ -1,37 +1,39 @@
-//! Rotary embeddings, the cache write and attention, whose candidates share their parameters and one layout of the cache.
+//! Rotary embeddings, the cache write and attention. The candidates share their parameters and the cache's layout.
 
 mod candidates;
 
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, Zeroable};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Error, Result, Tensor, bail};
 
 use super::address::{Address, address};
 use super::candidate::{Candidate, Context, Op};
 use super::memory::Buffer;
-use super::metadata::{GraphKey, MetadataBuilder, TASK_QUERIES, alike_groups};
+use super::metadata::{GraphKey, TASK_QUERIES, TaskList, TaskShape, alike_groups};
 use super::rowwise::NormParams;
-use crate::{Attention, CacheScales, Heads, Setup, Shape};
+use crate::{Attention, CacheScales, Heads, LayerCache, Rotary, Setup, Shape};
 
 /// As in `cuda/merge.cuh`.
 const PARTIAL_EXTRA: usize = 8;
 
+/// The workspace for layers of one shape.
 pub struct PagedAttention {
+    /// The results of the parts of split contexts.
     partials: Buffer,
     arrivals: Buffer,
 }
 
 impl Op for PagedAttention {
-    type Shape = ();
+    type Shape = Heads;
     /// How many blocks a multiprocessor holds, which contexts are split to fill; 0 if they must stay whole.
     type Requirements = usize;
     type Call<'a> = AttentionCall;
 
     const CANDIDATES: &[&dyn Candidate<Self>] = &[&candidates::Flash, &candidates::Plain];
 
-    fn describe((): ()) -> Shape {
-        Shape::Attention
+    fn describe(heads: Heads) -> Shape {
+        Shape::Attention(heads)
     }
 }
 
@@ -44,13 +46,15 @@ struct Params {
     cache: Address,
     tasks: Address,
     tables: Address,
-    lines: Address,
-    rotations: Address,
+    slots: Address,
+    query_rotations: Address,
+    key_rotations: Address,
     partials: Address,
     arrivals: Address,
     query_norm: NormParams,
     key_norm: NormParams,
     heads: [u32; 4],
+    block_stride: u32,
     table_stride: u32,
     window: u32,
     score_scale: f32,
@@ -59,20 +63,23 @@ struct Params {
     fp8_cache: u32,
     stages: u32,
     rows_are_independent: u32,
+    padding: u32,
 }
 
 pub struct AttentionCall {
     params: Params,
-    key: GraphKey,
-    tasks: usize,
+    rows: usize,
+    list: TaskList,
 }
 
-/// The tensors of a call.
+/// What [`crate::Kernels::attention`] was given.
 #[derive(Clone, Copy)]
-pub struct Tensors<'a> {
+pub struct Arguments<'a> {
     pub out: &'a Tensor,
     pub qkv: &'a Tensor,
-    pub rotations: &'a Tensor,
+    pub rotary: Rotary<'a>,
+    pub cache: LayerCache<'a>,
+    pub attention: Attention,
 }
 
 /// The size of the head that a kernel is compiled for.
@@ -80,64 +87,69 @@ fn padded_size(heads: Heads) -> usize {
     heads.size.next_power_of_two().max(64)
 }
 
+/// The bytes of one key or value in the cache.
+pub fn line_bytes(setup: &Setup, heads: Heads) -> usize {
+    heads.size * if setup.fp8_cache { 1 } else { setup.dtype.size_in_bytes() }
+}
+
 impl PagedAttention {
-    pub fn new(context: &Context, builder: &MetadataBuilder) -> Result<Self> {
-        let Setup { heads, fp8_cache, .. } = context.setup;
+    /// For batches whose contexts are cut into at most `most_parts`.
+    pub fn new(context: &Context, heads: Heads, most_parts: usize) -> Result<Self> {
         if !heads.size.is_multiple_of(8) || heads.size > 256 {
             bail!("the head size is {}; on a GPU it must be a multiple of 8, up to 256", heads.size);
         }
-        if fp8_cache && !heads.size.is_multiple_of(16) {
+        if context.setup.fp8_cache && !heads.size.is_multiple_of(16) {
             bail!("the head size is {}; --kv-cache-dtype fp8 on a GPU needs a multiple of 16", heads.size);
         }
-        let blocks = builder.most_parts() * heads.kv;
+        let blocks = most_parts * heads.kv;
         Ok(Self {
             partials: Buffer::new(&context.gpu, blocks * TASK_QUERIES * (padded_size(heads) + PARTIAL_EXTRA) * 4)?,
             arrivals: Buffer::counters(&context.gpu, blocks)?,
         })
     }
 
-    pub fn resident_blocks(context: &Context, rows: usize) -> Result<usize> {
-        context.choose::<Self>((), rows)?.requirements(context, ())
+    pub fn resident_blocks(context: &Context, heads: Heads, rows: usize) -> Result<usize> {
+        context.choose::<Self>(heads, rows)?.requirements(context, heads)
     }
 
-    /// `words` is where the batch's plan starts.
-    pub fn attend(
-        &self,
-        context: &Context,
-        key: GraphKey,
-        words: Address,
-        tensors: Tensors,
-        layer: Attention,
-    ) -> Result<()> {
-        let Setup { dtype, heads, block_size, fp8_cache, groups, .. } = context.setup;
-        let at = |offset: usize| words + 4 * offset as Address;
-        let slides = layer.group >= groups.full;
-        let alike = alike_groups(groups)[usize::from(slides)].clone();
-        let tasks = key.tasks[usize::from(slides)];
-        let window = if slides { groups.window } else { usize::MAX };
-        let scales = if fp8_cache { layer.cache_scales } else { CacheScales::ONE };
+    /// `metadata` is where the batch's words start.
+    pub fn attend(&self, context: &Context, key: &GraphKey, metadata: Address, arguments: Arguments) -> Result<()> {
+        let Setup { dtype, block_size, fp8_cache, groups, .. } = context.setup;
+        let Arguments { out, qkv, rotary, cache: LayerCache { cache, scales }, attention } = arguments;
+        let layer = attention.layer;
+        let heads = layer.heads;
+        let shape = TaskShape::of(layer, groups);
+        let list = key.task_lists.iter().find(|list| list.shape == shape);
+        let list = *list.ok_or_else(|| Error::msg("a layer was prepared by other kernels"))?;
+        let at = |offset: usize| metadata + 4 * offset as Address;
+        let alike = alike_groups(groups, shape.slides);
+        let window = if shape.slides { groups.window } else { usize::MAX };
+        let scales = if fp8_cache { scales } else { CacheScales::ONE };
         let params = Params {
-            out: address(tensors.out, dtype, &[key.rows, heads.query_width()])?,
-            qkv: address(tensors.qkv, dtype, &[key.rows, heads.qkv_width()])?,
-            cache: address(&layer.cache.0, layer.cache.0.dtype(), layer.cache.0.dims())?,
-            tasks: at(tasks.at),
+            out: address(out, dtype, &[key.rows, heads.query_width()])?,
+            qkv: address(qkv, dtype, &[key.rows, heads.qkv_width()])?,
+            cache: address(&cache.memory, DType::U8, cache.memory.dims())?,
+            tasks: at(list.tasks.at),
             tables: at(key.tables_at + layer.group - alike.start),
-            lines: at(key.lines_at + layer.group * key.rows),
-            rotations: address(tensors.rotations, DType::F32, &[key.rows, heads.size])?,
+            slots: at(key.slots_at + layer.group * key.rows),
+            query_rotations: address(rotary.queries, DType::F32, &[key.rows, heads.size])?,
+            key_rotations: address(rotary.keys, DType::F32, &[key.rows, heads.size])?,
             partials: self.partials.start,
             arrivals: self.arrivals.start,
-            query_norm: NormParams::new(layer.head_norms.map(|norms| &norms.query), heads.size)?,
-            key_norm: NormParams::new(layer.head_norms.map(|norms| &norms.key), heads.size)?,
+            query_norm: NormParams::new(rotary.norms.map(|norms| &norms.query), heads.size)?,
+            key_norm: NormParams::new(rotary.norms.map(|norms| &norms.key), heads.size)?,
             heads: [heads.query, heads.kv, heads.size, block_size].map(|count| count as u32),
+            block_stride: cache.block_stride(layer.block_bytes, line_bytes(&context.setup, heads))? as u32,
             table_stride: alike.len() as u32,
             window: window.min(i32::MAX as usize) as u32,
-            score_scale: LOG2_E * layer.scale * scales.key,
+            score_scale: LOG2_E * attention.scale * scales.key,
             key_scale: scales.key,
             value_scale: scales.value,
             fp8_cache: fp8_cache.into(),
             stages: 0,
-            rows_are_independent: key.rows_are_independent.into(),
+            rows_are_independent: list.rows_are_independent.into(),
+            padding: 0,
         };
-        context.choose::<Self>((), key.rows)?.launch(context, &AttentionCall { params, key, tasks: tasks.count })
+        context.choose::<Self>(heads, key.rows)?.launch(context, &AttentionCall { params, rows: key.rows, list })
     }
 }
