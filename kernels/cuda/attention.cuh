@@ -28,9 +28,9 @@ struct Attention {
     int block_stride;
     int table_stride;
     int window;
-    // From a query times a cached key to their score, in units of log 2.
+    // The softmax scale, times the key scale and log2(e).
     float score_scale;
-    // An FP8 cache holds keys and values over these. They are 1 for a 16-bit one.
+    // An FP8 cache holds keys and values divided by these. They are 1 for a 16-bit one.
     float key_scale, value_scale;
     int fp8_cache;
     int stages;

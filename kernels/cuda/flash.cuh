@@ -162,7 +162,7 @@ struct Accumulator {
             lower_top = fmaxf(lower_top, fmaxf(score.z, score.w));
         }
         float upper_shrink = upper.raise_to(upper_top * scale), lower_shrink = lower.raise_to(lower_top * scale);
-        // After the first keys, a new top is rare.
+        // The running maximum rarely changes after the first keys, so the rescaling is usually skipped.
         if (__any_sync(ALL_LANES, upper_shrink != 1 || lower_shrink != 1)) {
 #pragma unroll
             for (float4& sum : sums) sum = sum * float4{upper_shrink, upper_shrink, lower_shrink, lower_shrink};
@@ -259,7 +259,7 @@ __device__ inline void attend(Stages<Cached, HEAD>& stages, float* shared) {
             // A part is a multiple of KEYS long or ends after its last query, so this also hides what lies past the
             // end.
             if (start + WARP_KEYS > first_position + 1 || start <= last_unseen) {
-                // A later key is a huge distance back.
+                // For a later key the unsigned distance wraps around, so one test covers causality and the window.
                 auto is_hidden = [&](int key, int position) {
                     return unsigned(position - key) >= unsigned(params.window);
                 };

@@ -39,7 +39,7 @@ struct Output {
     int width;
     // The matrix has the gate's rows, and then as many of the up projection.
     int gated;
-    // They stay floats.
+    // Logits are stored as float32, and other results in 16 bits.
     int logits;
     int padding;
 

@@ -8,7 +8,7 @@ struct Move {
     uint4* caches[64];
     int blocks[64];
     uint4* buffer;
-    // In 16 bytes: a block in one cache, and in all.
+    // A block's size in one cache, and in all caches together, in units of 16 bytes.
     int block_len;
     int slot_len;
     int restores;

@@ -6,7 +6,7 @@
 #include "reduce.cuh"
 #include "routing.cuh"
 
-// As `Kind` in src/cuda/weights.rs.
+// Mirrors `WeightType` in src/cuda/weights.rs.
 enum Kind : int { FLOATS, FP8, INT4 };
 
 // strips.cuh describes the layout.

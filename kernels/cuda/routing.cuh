@@ -10,13 +10,13 @@
 struct Routing {
     // [row][expert]
     float* scores;
-    // Of each assignment: its expert, and the weight of its result.
+    // Each assignment's expert, and the weight of its result.
     int* choices;
     float* shares;
     // The assignments sorted by expert, and cut into row blocks.
     int* assignments;
     RowBlock* row_blocks;
-    // Of all blocks of rows, and then of each.
+    // Counters of finished blocks: the first for the whole grid, and then one for each 16 rows.
     unsigned* arrivals;
     int rows;
     int experts;

@@ -41,7 +41,7 @@ struct Fragment {
     static constexpr int LANE_INPUTS = 16 / sizeof(Stored), PIECE_INPUTS = 4 * LANE_INPUTS;
     static constexpr int INPUTS = PIECES * PIECE_INPUTS;
     uint4 above[PIECES], below[PIECES];
-    // For FP8, of each 128 inputs.
+    // The FP8 scales of the two rows, for each 128 inputs.
     float2 scales[2];
 
     static __device__ int input_of(int start, int piece) {

@@ -25,7 +25,7 @@ struct Params {
     const RowBlock* row_blocks;
     const int* assignments;
     const char* input;
-    // One for each row of FP8 inputs.
+    // The scale of each row of FP8 inputs.
     const float* input_scales;
     // Where blocks along the inputs leave their sums, and count themselves. The counts end at 0 again.
     float4* partials;
@@ -39,7 +39,7 @@ struct Params {
 // The outputs and tokens that one warp computes.
 struct WarpWork {
     Weights weights;
-    // Of the result: a gated matrix has twice as many.
+    // The result's columns. A gated matrix has twice as many rows.
     int outputs;
     int first_outputs[2];
     int first_token, tokens;

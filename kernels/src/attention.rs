@@ -52,7 +52,7 @@ impl AttentionLayer {
         self.group
     }
 
-    /// What its keys and values take of one block, in the device's layout.
+    /// The bytes of its keys and values in one block, in the device's layout.
     pub fn block_bytes(self) -> usize {
         self.block_bytes
     }
@@ -74,7 +74,7 @@ impl<'a> Rotary<'a> {
     }
 }
 
-/// For each query and key on its own.
+/// QK norm: an RMS norm over each query head and each key head.
 pub struct HeadNorms {
     pub query: Norm,
     pub key: Norm,
@@ -109,6 +109,6 @@ impl CacheScales {
 #[derive(Clone, Copy)]
 pub struct Attention {
     pub layer: AttentionLayer,
-    /// From a query times a key to their score.
+    /// The softmax scale, which is usually `1 / sqrt(head size)`.
     pub scale: f32,
 }

@@ -19,13 +19,13 @@ pub fn row_bucket(rows: usize) -> usize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Operation {
-    /// With 16-bit weights.
+    /// A matmul with 16-bit weights.
     Matmul,
     MatmulFp8,
     MatmulInt4,
-    /// With the rotary embeddings and the cache write.
+    /// Attention, with the rotary embeddings and the cache write before it.
     Attention,
-    /// With the router.
+    /// A mixture of experts, with its router.
     Experts,
     Sampling,
 }
@@ -34,7 +34,7 @@ impl Operation {
     pub const ALL: [Self; 6] =
         [Self::Matmul, Self::MatmulFp8, Self::MatmulInt4, Self::Attention, Self::Experts, Self::Sampling];
 
-    /// As `--backend` spells it.
+    /// The name that `--backend` takes.
     pub fn name(self) -> &'static str {
         match self {
             Self::Matmul => "matmul",
@@ -84,10 +84,10 @@ pub enum Shape {
 /// One matrix. Each part of a [`crate::Linear`] has its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MatmulShape {
-    /// Of a gated matrix, the gate's and the up projection's together.
+    /// In a gated matrix, this counts both the gate's and the up projection's.
     pub outputs: usize,
     pub inputs: usize,
-    /// As the matrix's source gives it; `None` for 16-bit weights.
+    /// How the weights are quantised; `None` for 16-bit weights.
     pub format: Option<Format>,
     pub epilogue: Epilogue,
     pub bias: bool,
@@ -97,9 +97,11 @@ pub struct MatmulShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Epilogue {
-    /// Also for each part of a gated layer that has several.
+    /// They are stored in 16 bits. A gated layer whose matrix has several parts uses this too.
     Activations,
+    /// The gate's activation times the up projection is stored in 16 bits.
     Gated,
+    /// They are stored in `f32`.
     Logits,
 }
 
@@ -110,7 +112,7 @@ pub struct ExpertsShape {
     pub hidden: usize,
     /// The inputs of a down projection.
     pub inner: usize,
-    /// Of the first expert's first matrix.
+    /// The format of the first expert's first matrix, which stands for all.
     pub format: Option<Format>,
 }
 

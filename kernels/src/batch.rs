@@ -1,3 +1,5 @@
+//! The input of one forward pass: the tokens of all sequences in one flat list, with their block tables.
+
 use std::ops::Range;
 
 use paceline_core::{BlockId, BlockTable, TokenId};

@@ -15,7 +15,7 @@ pub enum Choice<'a> {
     Sample {
         sampling: &'a Sampling,
         mask: Option<&'a TokenMask>,
-        /// With `position`, the key of the random number.
+        /// The random number depends only on this and `position`.
         seed: u64,
         position: usize,
         /// The tokens so far, which only penalties read.

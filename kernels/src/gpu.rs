@@ -25,11 +25,11 @@ pub trait Gpu: Send + Sync {
 
     fn kernels(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Kernels>>;
 
-    /// Queues the driver's own copy between two tensors of the same type and shape.
+    /// Queues the driver's own copy between two tensors with the same number of bytes.
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()>;
 }
 
-/// In bytes.
+/// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct GpuMemory {
     pub free: u64,

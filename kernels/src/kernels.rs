@@ -1,3 +1,5 @@
+//! The one trait through which a model runs on a CPU or a GPU.
+
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -33,7 +35,8 @@ pub trait Kernels: Send {
 
     fn mixture(&self, experts: Experts) -> Result<Mixture>;
 
-    /// Prepares for a layer with these heads, in that group of layers. It must come before any [`Kernels::record`].
+    /// Prepares for a layer with these heads, in that group of layers. It must come before [`Kernels::run`] and
+    /// [`Kernels::record`].
     ///
     /// Another kind of layer, such as a latent or a recurrent one, gets a method like this and one that runs it.
     fn attention_layer(&self, heads: Heads, group: usize) -> Result<AttentionLayer>;
@@ -86,7 +89,7 @@ pub trait Kernels: Send {
     /// `out = input · matrixᵀ + bias`. Without a bias, `out` may be logits.
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()>;
 
-    /// `out = activation(gate) * up`, where `linear` gives the gate and then up. `gate_up` is room for those.
+    /// `out = activation(gate) * up`, where `linear` gives the gate and then up. `gate_up` is scratch for those.
     fn gated_linear(
         &self,
         out: &Tensor,
@@ -106,8 +109,8 @@ pub trait Kernels: Send {
     /// inside the norm and the gate. `out` may be the norm's `delta`.
     fn normed_mlp(&self, out: &Tensor, input: AddNorm, mlp: Mlp) -> Result<()> {
         self.add_norm(input.normed, input.residual, input.delta, input.delta_norm, input.norm)?;
-        self.gated_linear(mlp.activated_room, mlp.gate_up_room, input.normed, mlp.gate_up, mlp.activation)?;
-        self.linear(out, mlp.activated_room, mlp.down)
+        self.gated_linear(mlp.activated_scratch, mlp.gate_up_scratch, input.normed, mlp.gate_up, mlp.activation)?;
+        self.linear(out, mlp.activated_scratch, mlp.down)
     }
 
     /// Sends each row of `input` through its experts.

@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use crate::matrix::Opaque;
 use crate::{Linear, Matrix};
 
-/// Scales values to a root mean square of 1, and then by `weight`.
+/// RMS norm: scales values to a root mean square of 1, and then by `weight`.
 pub struct Norm {
     pub weight: Tensor,
     pub epsilon: f32,
@@ -21,7 +21,7 @@ pub enum Activation {
 /// The arguments of [`crate::Kernels::add_norm`], where only the operation that follows reads the result.
 #[derive(Clone, Copy)]
 pub struct AddNorm<'a> {
-    /// Room for the result.
+    /// Scratch memory for the result.
     pub normed: &'a Tensor,
     pub residual: &'a Tensor,
     pub delta: Option<&'a Tensor>,
@@ -29,20 +29,20 @@ pub struct AddNorm<'a> {
     pub norm: &'a Norm,
 }
 
-/// A gated MLP, with room for what lies between its matmuls.
+/// A gated MLP, with scratch memory for the values between its matmuls.
 #[derive(Clone, Copy)]
 pub struct Mlp<'a> {
     pub gate_up: &'a Linear,
     pub down: &'a Linear,
     pub activation: Activation,
-    pub gate_up_room: &'a Tensor,
-    pub activated_room: &'a Tensor,
+    pub gate_up_scratch: &'a Tensor,
+    pub activated_scratch: &'a Tensor,
 }
 
 /// Gated MLPs of one shape, with SiLU and no bias. A token goes through the `chosen` that the router scores highest,
 /// the earlier of equals, and their outputs are summed with the softmax of the scores as weights.
 pub struct Experts {
-    /// Not quantised.
+    /// The router is never quantised.
     pub router: Matrix,
     pub gate_up: Vec<Linear>,
     pub down: Vec<Linear>,

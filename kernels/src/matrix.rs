@@ -1,3 +1,5 @@
+//! Weights as a device has loaded them.
+
 use std::any::Any;
 use std::sync::Arc;
 
@@ -13,7 +15,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// With its scales and padding.
+    /// The memory that it takes, with its scales and padding.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -23,7 +25,7 @@ impl Matrix {
 /// in the order of their inputs cannot share a matrix.
 pub struct Linear {
     pub parts: Vec<Matrix>,
-    /// For all parts.
+    /// One value for each output of all parts together.
     pub bias: Option<Tensor>,
 }
 
@@ -33,7 +35,7 @@ impl Linear {
     }
 }
 
-/// What only the kernels that made it can read.
+/// A device's own data, which only the kernels that made it can read.
 #[derive(Clone)]
 pub(crate) struct Opaque(Arc<dyn Any + Send + Sync>);
 

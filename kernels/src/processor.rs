@@ -43,7 +43,7 @@ impl Processor {
         }
     }
 
-    /// As `--device` spells it.
+    /// The name that `--device` takes.
     pub fn label(&self) -> String {
         self.gpu().map_or_else(|| "cpu".into(), |gpu| format!("cuda:{}", gpu.ordinal()))
     }

@@ -27,7 +27,7 @@ pub struct Quantiser {
 }
 
 impl Quantiser {
-    /// With one scale for each row.
+    /// Quantises to FP8, with one scale for each row.
     pub fn fp8(source: Box<dyn MatrixSource>) -> Self {
         Self { format: Format::Fp8 { group: source.shape().1 }, source, isa: Isa::detect() }
     }

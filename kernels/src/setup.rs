@@ -1,12 +1,14 @@
+//! The settings with which a model's kernels are created.
+
 use candle_core::DType;
 use paceline_core::LayerGroups;
 
 /// What holds for all layers of a model. A GPU sets memory aside for these limits, so that a step allocates none.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// Of the weights and the KV cache, where they are not quantised.
+    /// The type of the weights and the KV cache, where they are not quantised.
     pub dtype: DType,
-    /// Keys and values are stored as E4M3, over their [`crate::CacheScales`] and held to its range.
+    /// Keys and values are stored as E4M3, divided by their [`crate::CacheScales`] and clamped to its range.
     pub fp8_cache: bool,
     /// A CPU multiplies INT4 weights by 8-bit inputs, not by 16-bit ones, which is up to twice as fast.
     pub byte_inputs: bool,

@@ -237,8 +237,8 @@ impl Decoder {
                     gate_up,
                     down,
                     activation: self.activation,
-                    gate_up_room: &rows(&buffers.gate_up)?,
-                    activated_room: &rows(&buffers.activated)?,
+                    gate_up_scratch: &rows(&buffers.gate_up)?,
+                    activated_scratch: &rows(&buffers.activated)?,
                 };
                 kernels.normed_mlp(&delta, input, mlp)?;
             }

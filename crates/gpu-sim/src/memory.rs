@@ -112,7 +112,7 @@ fn split(address: u64) -> (usize, usize) {
     (((address >> SLOT_BITS) as usize).wrapping_sub(1), (address % (1 << SLOT_BITS)).wrapping_sub(START) as usize)
 }
 
-/// A number that the addresses of one allocation share.
+/// Identifies the allocation that an address belongs to.
 #[inline(always)]
 pub fn allocation_of(address: u64) -> usize {
     split(address).0

@@ -57,7 +57,7 @@ impl CpuKernels {
     fn resolve(&self, token: Token, vocab_size: usize) -> Result<TokenId> {
         let token = match token {
             Token::Known(token) => token,
-            // Nothing reads the row that follows a choice that failed.
+            // After a choice that failed, any token will do, since nothing reads that row's result.
             Token::Chosen(choice) => self.chosen.borrow()[choice].as_ref().map_or(TokenId(0), |chosen| chosen.token),
         };
         let outside = || Error::msg(format!("token id {} is outside the vocabulary of {vocab_size}", token.0));
@@ -198,7 +198,7 @@ impl Kernels for CpuKernels {
         attention: Attention,
         batch: &Batch,
     ) -> Result<()> {
-        let AttentionLayer { heads, group, block_bytes } = attention.layer;
+        let AttentionLayer { heads, group: layer_group, block_bytes } = attention.layer;
         let LayerCache { cache, scales } = cache;
         let rows = batch.rows();
         let stride_bytes = BLOCK_ALIGNMENT * cache.block_stride(block_bytes, BLOCK_ALIGNMENT)?;
@@ -218,10 +218,10 @@ impl Kernels for CpuKernels {
         let layer_groups = self.setup.groups;
         with_cache_element!(self.cache_dtype(), W => write(&cache.memory, cache.memory.dims(), |cache: &mut [u8]| {
             let cache: &mut [W] = cast_slice_mut(cache);
-            cache_write::run(&self.cpu, cache, paging, input, batch, group, scales);
+            cache_write::run(&self.cpu, cache, paging, input, batch, layer_group, scales);
             let scale = attention.scale * scales.key;
             let value_scale = scales.value;
-            let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group: group, scale, value_scale };
+            let job = attention::Job { input, cache, paging, batch, layer_groups, layer_group, scale, value_scale };
             write(out, &[rows, heads.query_width()], |out| job.run(&self.cpu, out))
         })?)
     }

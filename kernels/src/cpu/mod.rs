@@ -1,4 +1,10 @@
 //! The CPU kernels, on plain slices.
+//!
+//! Their words for the layout of a matrix, from small to large:
+//! - A *tile* is 16 inputs by 16 outputs, and its *depth* is its index along the inputs.
+//! - A *panel* is the tiles of 16 outputs, over all inputs.
+//! - A *strip* is two panels, and is what one task multiplies by.
+//! - A *pass* multiplies a strip by as many rows as fit in registers.
 
 mod attention;
 mod cache_write;

@@ -14,7 +14,7 @@ pub struct Paging {
     pub heads: Heads,
     block_size: usize,
     pages_per_block: usize,
-    /// From one block to the next.
+    /// The values from the start of one block to the start of the next.
     stride: usize,
 }
 
@@ -24,7 +24,7 @@ impl Paging {
         paging.with_stride(paging.block_len())
     }
 
-    /// For a cache whose blocks are larger than this layer needs.
+    /// Spaces the blocks out, in a cache whose blocks are larger than this layer needs.
     pub fn with_stride(self, stride: usize) -> Self {
         Self { stride, ..self }
     }

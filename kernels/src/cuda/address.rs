@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 use crate::kernels::expect_shape;
 
-/// Of device memory; 0 for none.
+/// A pointer to device memory; 0 for none.
 pub type Address = u64;
 
 /// The widest load of a kernel.

@@ -1,4 +1,8 @@
 //! The ways to run an operation, and which of them a call takes.
+//!
+//! To add a candidate, put its kernels in `cuda/` and their module in `cuda/modules`, implement [`Candidate`], and list
+//! it in its operation's [`Op::CANDIDATES`] and in [`crate::Operation::candidates`]. It is then checked and timed
+//! at the start like the others.
 
 use std::cell::RefCell;
 use std::sync::Arc;

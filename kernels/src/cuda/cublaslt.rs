@@ -27,7 +27,7 @@ type Outcome<T> = std::result::Result<T, CublasError>;
 /// All that an algorithm depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
-    /// Of the weights and the inputs, unless they have scales, and so are FP8.
+    /// The type of the weights and the inputs. With `scales`, they are FP8 instead.
     pub dtype: DType,
     pub scales: Option<Scales>,
     pub outputs: usize,
@@ -210,7 +210,7 @@ fn set<T>(matmul: &Owned<sys::cublasLtMatmulDescOpaque_t>, name: Attribute, valu
 
 struct Descriptors {
     matmul: Owned<sys::cublasLtMatmulDescOpaque_t>,
-    /// Of the weights, the inputs and the outputs.
+    /// The layouts of the weights, the inputs and the outputs.
     layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
 }
 
@@ -247,7 +247,7 @@ impl Descriptors {
 }
 
 impl Scales {
-    /// Of the weights, and of the inputs.
+    /// The scale modes of the weights and of the inputs.
     fn modes(self) -> Option<(ScaleMode, ScaleMode)> {
         let rows = ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
         let groups = ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;

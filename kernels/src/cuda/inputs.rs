@@ -21,9 +21,9 @@ pub const ROW_MULTIPLE: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputType {
     Elements,
-    /// With a scale for each row.
+    /// FP8, with a scale for each row.
     Fp8Rows,
-    /// With a scale for each 128 values of a row. Rows of zeros fill up a [`ROW_MULTIPLE`].
+    /// FP8, with a scale for each 128 values of a row. Rows of zeros pad it to a [`ROW_MULTIPLE`].
     Fp8Groups,
 }
 
@@ -99,7 +99,8 @@ impl Inputs {
         }
     }
 
-    /// Does what the kernel before has left undone. Reordering gives each of the `assignments` a row of its own.
+    /// Reorders and quantises the inputs, unless the kernel that wrote them has done so.
+    /// Reordering gives each of the `assignments` a row of its own.
     pub fn prepare(
         mut self,
         context: &Context,

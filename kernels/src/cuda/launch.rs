@@ -73,7 +73,7 @@ impl<'a> Kernel<'a> {
         self.queue([grid.0, grid.1, 1], [threads.next_multiple_of(32), 1, 1], 0, &mut pointers)
     }
 
-    /// For a kernel whose one parameter mirrors `params`.
+    /// Launches a kernel whose one parameter is a struct that mirrors `params`.
     pub fn launch_with(
         &self,
         grid: [usize; 3],

@@ -52,7 +52,7 @@ pub fn alike_groups(groups: LayerGroups, slides: bool) -> Range<usize> {
 pub struct GraphKey {
     pub rows: usize,
     pub picks: Span,
-    /// For each group, each row's slot in the pool.
+    /// The slot mapping: for each group of layers, where in the pool each row's key and value go.
     pub slots_at: usize,
     pub task_lists: Vec<TaskList>,
     pub tables_at: usize,

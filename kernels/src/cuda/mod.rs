@@ -1,4 +1,7 @@
 //! The kernels on an NVIDIA GPU. candle owns the device and the tensors; the kernels' source is in `cuda/`.
+//!
+//! `matmul`, `attention`, `experts` and `sample` each hold an operation with its candidates, and `candidate` says how
+//! to add one. `passes` runs or replays a forward pass, whose batch `metadata` encodes. The rest wraps the driver.
 
 mod address;
 mod attention;
@@ -233,12 +236,12 @@ impl Kernels for CudaKernels {
     }
 
     fn normed_mlp(&self, out: &Tensor, input: AddNorm, mlp: Mlp) -> Result<()> {
-        let gate_up = Projection::gated(&self.context, mlp.gate_up_room, mlp.gate_up)?;
+        let gate_up = Projection::gated(&self.context, mlp.gate_up_scratch, mlp.gate_up)?;
         let down = Projection::new(&self.context, out, mlp.down)?;
         let normed = gate_up.inputs_for(input.normed)?;
         rowwise::add_norm(&self.context, normed, input)?;
-        let wanted = down.inputs_for(mlp.activated_room)?;
-        down.run(gate_up.run_gated(normed, mlp.activation, wanted, gate_up.activated_in(mlp.activated_room)?)?)
+        let wanted = down.inputs_for(mlp.activated_scratch)?;
+        down.run(gate_up.run_gated(normed, mlp.activation, wanted, gate_up.activated_in(mlp.activated_scratch)?)?)
     }
 
     fn mix(&self, out: &Tensor, input: &Tensor, mixture: &Mixture) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The kernels' PTX. A module goes to the driver when one of its kernels is first needed, so one that the driver refuses
-//! harms no other.
+//! The kernels' PTX. A module goes to the driver when one of its kernels is first needed, so one that the driver
+//! refuses harms no other.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,7 +21,7 @@ struct Module {
     f16: &'static str,
 }
 
-/// As `cuda/modules` lists them.
+/// The PTX that `build.rs` compiles for each line of `cuda/modules`.
 static MODULES: &[Module] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 
 struct Loaded {
@@ -85,7 +85,7 @@ pub struct Function {
     pub awaits_predecessors: bool,
     /// The most dynamic shared memory that the driver has been told of.
     shared_bytes: AtomicUsize,
-    /// By threads and shared bytes.
+    /// The occupancy API's answers, by a block's threads and shared bytes.
     resident_blocks: Mutex<HashMap<(usize, usize), usize>>,
 }
 

@@ -19,7 +19,7 @@ pub struct Passes {
     graphs: RefCell<HashMap<GraphKey, Graph>>,
     builder: RefCell<MetadataBuilder>,
     metadata: RefCell<Staging>,
-    /// Of the batch whose kernels are being launched.
+    /// The key of the batch whose kernels are being launched.
     current: RefCell<Option<GraphKey>>,
 }
 

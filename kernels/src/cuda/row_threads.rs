@@ -17,13 +17,13 @@ pub fn expect_aligned_rows(width: usize) -> Result<()> {
     Ok(())
 }
 
-/// For a kernel whose threads move 4 values of a row at a time.
+/// The block size of a kernel whose threads move 4 values of a row at a time.
 pub fn row_threads(width: usize) -> Result<usize> {
     expect_aligned_rows(width)?;
     Ok((width / 4).min(MAX_THREADS))
 }
 
-/// For a kernel that keeps a row in registers.
+/// The block size of a kernel that keeps a row in registers.
 pub fn threads_in_turns(rows: usize, width: usize) -> Result<usize> {
     let most = row_threads(width)?;
     Ok(if rows <= FEW_ROWS { most } else { most.min(width.div_ceil(4 * TURNS)) })

@@ -13,7 +13,7 @@ const BLOCK_STRIDE: usize = 4;
 
 pub struct Scales {
     outputs: usize,
-    /// With the padding.
+    /// The outputs, padded to whole strips.
     stride: usize,
     groups: usize,
     /// `[group][output]`. It takes memory only while the matrix is being loaded.

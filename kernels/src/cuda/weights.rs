@@ -25,7 +25,7 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// As a part of a [`crate::Linear`].
+    /// Places the outputs within those of a [`crate::Linear`] that has several parts.
     pub fn starting_at(self, first_output: usize) -> Self {
         Self { first_output: first_output as u32, ..self }
     }
@@ -61,7 +61,7 @@ pub struct DeviceMatrix {
     pub weights: Weights,
     /// The FP8 scales once more, without their repeats, if they are those of blocks.
     pub block_scales: OnceLock<Buffer>,
-    /// For inputs that are reordered or quantised first.
+    /// Scratch memory for inputs that are reordered or quantised first.
     pub input_scratch: Buffer,
     pub bytes: usize,
     pub data: Buffer,

@@ -29,6 +29,8 @@ struct Layer {
     layer: AttentionLayer,
     cache: KvCache,
     head_norms: Option<HeadNorms>,
+    /// Blocks that another layer has, which this one's table leaves out.
+    other_blocks: usize,
 }
 
 impl Layer {
@@ -37,7 +39,7 @@ impl Layer {
         let kernels = Processor::Cpu { isa, threads }.kernels(setup).unwrap();
         let layer = kernels.attention_layer(heads, setup.groups.count() - 1).unwrap();
         let cache = kernels.kv_cache(layer.block_bytes(), TOKENS.div_ceil(setup.block_size)).unwrap();
-        let layer = Self { kernels, setup, layer, cache, head_norms: None };
+        let layer = Self { kernels, setup, layer, cache, head_norms: None, other_blocks: 0 };
         layer.attend(&(random(TOKENS, heads.qkv_width(), 1) * f64::NAN).unwrap(), 0);
         layer
     }
@@ -52,7 +54,8 @@ impl Layer {
         let group = self.layer.group();
         let skipped = groups.first_seen(group, start) / block_size;
         let mut tables = vec![BlockTable::default(); group];
-        let blocks = (0..TOKENS.div_ceil(block_size) as u32).rev().skip(skipped).map(BlockId).collect();
+        let blocks =
+            (0..TOKENS.div_ceil(block_size) as u32).rev().skip(self.other_blocks + skipped).map(BlockId).collect();
         tables.push(BlockTable { skipped, blocks });
         batch.push(vec![Token::Known(TokenId(0)); rows], start, &tables);
         let [rotations, out] =
@@ -168,6 +171,24 @@ fn head_norms_scale_each_query_and_key_but_no_value() {
     }
     let layer = Layer { head_norms: Some(HeadNorms { query, key }), ..Layer::new(Isa::detect(), 2, setup, heads) };
     assert_close(&layer.attend(&qkv, 0)[19], &plain(&setup, heads, &normed, 19), 2e-5, "head norms");
+}
+
+#[test]
+fn a_layer_keeps_to_its_own_blocks_of_a_pool_that_was_sized_for_larger_heads() {
+    let setup = Setup::new(DType::BF16, 16);
+    let large = Heads { query: 4, kv: 2, size: 64 };
+    let small = Heads { query: 3, kv: 1, size: 24 };
+    let qkv = random(TOKENS - 32, large.qkv_width(), 1);
+    let mut shared = Layer { other_blocks: 2, ..Layer::new(Isa::detect(), 2, setup, large) };
+    let expected = shared.attend(&qkv, 0).split_off(TOKENS - 33);
+
+    let large_layer = shared.layer;
+    shared = Layer { layer: shared.kernels.attention_layer(small, 0).unwrap(), other_blocks: 0, ..shared };
+    let small_qkv = random(32, small.qkv_width(), 2);
+    assert_eq!(shared.attend(&small_qkv, 0), Layer::new(Isa::detect(), 2, setup, small).attend(&small_qkv, 0));
+
+    shared = Layer { layer: large_layer, other_blocks: 2, ..shared };
+    assert_eq!(shared.attend(&qkv.narrow(0, TOKENS - 33, 1).unwrap(), TOKENS - 33), expected);
 }
 
 #[test]

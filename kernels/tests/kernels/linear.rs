@@ -28,9 +28,9 @@ fn a_matmul_of_any_shape_is_exact_on_exact_inputs() {
     }
 }
 
-/// Weights of every size, as in a trained model, with none of the zeros that would keep them from being squeezed.
+/// Weights of every size, as in a trained model, with none of the zeros that would keep them from being compressed.
 #[test]
-fn squeezed_weights_keep_every_bit() {
+fn compressed_weights_keep_every_bit() {
     let spread = (random(70, 208, 1) * 9.0).unwrap().sin().unwrap().affine(1.0, 1e-3).unwrap();
     let weights = spread.to_dtype(DType::BF16).unwrap().to_dtype(DType::F32).unwrap();
     let weights =

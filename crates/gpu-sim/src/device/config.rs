@@ -1,4 +1,4 @@
-//! The simulated GPU's make, and the files that tests watch it through.
+//! The simulated GPU's model, and the files that tests watch it through.
 
 use std::path::PathBuf;
 
@@ -32,7 +32,7 @@ pub const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 pub const DEFAULT_SHARED_BYTES: usize = 48 << 10;
 /// What the driver takes of a multiprocessor's shared memory for each block.
 pub const RESERVED_SHARED_BYTES: usize = 1024;
-/// Of a block, and of a multiprocessor.
+/// The registers of a multiprocessor, all of which one block may use.
 pub const REGISTERS: usize = 65536;
 
 /// The figures that differ between an A100, an L4 and an H100.

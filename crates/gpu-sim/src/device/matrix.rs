@@ -71,7 +71,7 @@ impl Matrix {
 pub enum ScaleMode {
     #[default]
     Scalar,
-    /// One for each line.
+    /// One scale for each line.
     OuterVector,
     /// One for each 128 elements of a line, with those of neighbouring lines next to each other.
     Vector128,
@@ -81,7 +81,7 @@ pub enum ScaleMode {
 
 #[derive(Clone, Copy, Default)]
 pub struct Scales {
-    /// Of 32-bit floats, or 0 for no scaling.
+    /// Where the 32-bit scales start, or 0 for no scaling.
     pub address: u64,
     pub mode: ScaleMode,
 }

@@ -205,7 +205,7 @@ impl Device {
         self.synchronize_event(event)
     }
 
-    /// From the running of one event to that of another.
+    /// The time between two events that have run.
     pub fn elapsed_milliseconds(&mut self, start: Handle, end: Handle) -> Result<f32> {
         let mut time = |event| match self.events.get(event)? {
             Event { timed: true, state: EventState::Recorded { time, .. } } => {

@@ -63,7 +63,7 @@ pub fn starts_with_dependent<'a>(works: impl IntoIterator<Item = &'a Work>) -> b
     matches!(next, Some(Work::Kernel(launch)) if launch.dependent)
 }
 
-/// What is around an item in its stream or graph.
+/// What runs before and after an item in its stream or graph, which decides what it can race with.
 pub struct StreamContext<'a> {
     pub in_graph: bool,
     pub has_dependent: bool,

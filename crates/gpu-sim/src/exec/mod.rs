@@ -36,7 +36,7 @@ fn coordinates(index: u64, [x, y, _]: [u32; 3]) -> [u64; 3] {
     [index % x, index / x % y, index / x / y]
 }
 
-/// Keeps its buffers from launch to launch.
+/// Runs kernels, and reuses its buffers from one launch to the next.
 #[derive(Default)]
 pub struct Interpreter {
     warps: Vec<(Flow, WarpMemory)>,

@@ -11,7 +11,7 @@ const MAX_JUMPS: u32 = 1 << 24;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Waiting {
     No,
-    /// For the other lanes of a warp-level instruction.
+    /// Waiting for the other lanes to reach a warp-level instruction.
     ForLanes,
     AtBarrier {
         id: u64,
@@ -117,7 +117,7 @@ impl Flow {
                     return Ok(());
                 }
                 Action::Exit => {
-                    // Nobody has to wait for lanes that are gone.
+                    // A warp-level instruction does not wait for lanes that have exited.
                     let waiting = self.groups.iter_mut().filter(|group| group.waiting == Waiting::ForLanes);
                     waiting.for_each(|group| group.waiting = Waiting::No);
                     self.add(next, mask & !active, Waiting::No);

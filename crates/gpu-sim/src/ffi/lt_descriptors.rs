@@ -34,7 +34,7 @@ impl Value<'_> {
         Ok(little_endian(self.0))
     }
 
-    /// For an attribute of which only one value is simulated.
+    /// Refuses any other value, where the simulator knows only one.
     fn only(&self, value: u64, what: &str) -> Result {
         ensure!(self.of::<u32>()? == value, NotSupported, "{what} other than {value} is not implemented");
         Ok(())

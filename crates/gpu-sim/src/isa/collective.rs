@@ -40,7 +40,7 @@ pub fn barrier(d: &mut Decoder) -> Result<Action> {
 
 pub fn shuffle(d: &mut Decoder) -> Result<Action> {
     d.require_all(&["sync", "b32"])?;
-    // Each gives the source lane and whether it is in range, from the lane, the operand, the segment mask and the bound.
+    // Each takes the lane, the operand, the segment mask and the bound, and gives the source lane and its validity.
     match d.require(&["up", "down", "bfly", "idx"])? {
         "up" => shuffle_by(d, |lane, b, _, bound| (lane - b, lane - b >= bound)),
         "down" => shuffle_by(d, |lane, b, _, bound| (lane + b, lane + b <= bound)),

@@ -42,7 +42,7 @@ pub struct Instruction {
     pub line: u32,
 }
 
-/// What a row holds before the kernel starts. The numbers are axes.
+/// The value of a constant or a special register, such as `%tid`. 0, 1 and 2 stand for x, y and z.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Preset {
     Constant(u64),

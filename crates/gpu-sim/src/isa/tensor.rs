@@ -61,7 +61,7 @@ fn multiply<const E: usize>(
         #[inline(always)]
         move |machine, mask| {
             check_whole(mask)?;
-            // By half of k, element, member and column.
+            // Indexed as `[half of k][element][member][column]`.
             let mut right = [[[[0f32; 8]; 4]; E]; 2];
             for (half, &row) in right.iter_mut().zip(&b) {
                 for (by_member, values) in half.iter_mut().zip(unpack::<E>(machine, row, &decode)) {

@@ -8,7 +8,7 @@ const CHUNK_BYTES: u64 = 1 << 15;
 /// A set of addresses, as a bit for each byte in the chunks that have any.
 #[derive(Default)]
 pub struct ByteSet {
-    /// From a chunk's first address to its place in `chunks`.
+    /// Maps a chunk's first address to its index in `chunks`.
     index: BTreeMap<u64, usize>,
     chunks: Vec<[u64; CHUNK_BYTES as usize / 64]>,
     /// The entry of `index` that was used last. No chunk starts at address 0.

@@ -53,7 +53,7 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
-    /// Clears nothing, as a rule: stamps from before the block's start mean "unwritten".
+    /// Memory is usually not cleared between blocks, since a stamp from before the block's start means "unwritten".
     pub fn start_block(&mut self, size: usize) {
         if size > self.bytes.len() || self.clock.now > Stamp::MAX / 8 {
             *self = Self { bytes: vec![0; size], writes: vec![0; size], reads: vec![0; size], ..Self::default() };
@@ -89,7 +89,7 @@ impl SharedMemory {
         Ok(())
     }
 
-    /// Whether one check does for all `N` bytes, as it nearly always does.
+    /// Whether all `N` bytes have the same stamps, so that one check is enough.
     #[inline(always)]
     fn stamped_alike<const N: usize>(&self, at: usize) -> bool {
         let writes = &self.writes[at..][..N];

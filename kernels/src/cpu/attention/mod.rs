@@ -33,16 +33,16 @@ pub struct Job<'a, W> {
     pub batch: &'a Batch,
     pub layer_groups: LayerGroups,
     pub layer_group: usize,
-    /// From a query times a cached key to their score.
+    /// The softmax scale, times the key scale of an FP8 cache.
     pub scale: f32,
-    /// From a cached value to the real one.
+    /// The value scale of an FP8 cache, and otherwise 1.
     pub value_scale: f32,
 }
 
 struct Group<'a> {
     segment: &'a Segment,
     kv_head: usize,
-    /// Of the segment's queries for this KV head, counted token by token.
+    /// Which of the segment's queries for this KV head it has, counted token by token.
     queries: Range<usize>,
     /// Query heads for each KV head.
     sharing: usize,

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use bytemuck::cast_slice_mut;
 use candle_core::{DType, Result};
 
-use super::squeeze::Key;
+use super::compression::SideInfo;
 use super::{Layout, Shape, Stored, floats, fp8, int4};
 use crate::cpu::memory::{Pages, write, zeroed};
 use crate::cpu::tile::with_element;
@@ -20,7 +20,7 @@ struct Plan<'a> {
 
 #[derive(Clone, Copy)]
 enum Packing<'a> {
-    Floats { source: &'a dyn MatrixSource, dtype: DType, squeezed: bool },
+    Floats { source: &'a dyn MatrixSource, dtype: DType, compressed: bool },
     Fp8(&'a dyn QuantisedSource, fp8::Layout),
     Int4(&'a dyn QuantisedSource, int4::Layout),
 }
@@ -34,9 +34,9 @@ pub fn load(cpu: &Cpu, setup: &Setup, sources: &[Source]) -> Result<Vec<Matrix>>
         let bytes = all.narrow(0, start, plan.bytes())?;
         let Shape { outputs, inputs } = plan.shape;
         start += plan.bytes();
-        let keys = write(&bytes, &[plan.bytes()], |out| plan.pack(cpu, out))??;
+        let side_info = write(&bytes, &[plan.bytes()], |out| plan.pack(cpu, out))??;
         let (layout, input_order) = match plan.packing {
-            Packing::Floats { dtype, .. } => (Layout::Floats(dtype, keys), None),
+            Packing::Floats { dtype, .. } => (Layout::Floats(dtype, side_info), None),
             Packing::Fp8(source, layout) => (Layout::Fp8(layout), source.input_order()),
             Packing::Int4(source, layout) => (Layout::Int4(layout), source.input_order()),
         };
@@ -52,7 +52,7 @@ impl<'a> Plan<'a> {
         let shape = Shape { outputs, inputs };
         let packing = match source {
             Source::Floats(source) => {
-                Packing::Floats { source, dtype, squeezed: floats::can_squeeze(isa, dtype, source, shape)? }
+                Packing::Floats { source, dtype, compressed: floats::can_compress(isa, dtype, source, shape)? }
             }
             Source::Quantised(source) => {
                 source.format().check(inputs)?;
@@ -67,8 +67,8 @@ impl<'a> Plan<'a> {
 
     fn strip_bytes(&self) -> usize {
         match self.packing {
-            Packing::Floats { dtype, squeezed, .. } => {
-                floats::stored_strip_len(self.shape, squeezed) * dtype.size_in_bytes()
+            Packing::Floats { dtype, compressed, .. } => {
+                floats::stored_strip_len(self.shape, compressed) * dtype.size_in_bytes()
             }
             Packing::Fp8(_, layout) => layout.strip_bytes(),
             Packing::Int4(_, layout) => layout.strip_bytes(),
@@ -79,23 +79,26 @@ impl<'a> Plan<'a> {
         self.shape.strips() * self.strip_bytes()
     }
 
-    /// Returns the keys of a squeezed matrix.
-    fn pack(&self, cpu: &Cpu, out: &mut [u8]) -> Result<Option<Vec<Key>>> {
-        let results: Vec<OnceLock<Result<Option<Key>>>> = (0..self.shape.strips()).map(|_| OnceLock::new()).collect();
+    /// Returns the side information of a compressed matrix.
+    fn pack(&self, cpu: &Cpu, out: &mut [u8]) -> Result<Option<Vec<SideInfo>>> {
+        let results: Vec<OnceLock<Result<Option<SideInfo>>>> =
+            (0..self.shape.strips()).map(|_| OnceLock::new()).collect();
         let isa = cpu.isa;
         cpu.pool.for_rows(out, self.strip_bytes(), |strip, out| {
             results[strip].get_or_init(|| self.pack_strip(isa, out, strip));
         });
-        let keys = results.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;
-        Ok(keys.into_iter().collect())
+        let side_info = results.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;
+        Ok(side_info.into_iter().collect())
     }
 
-    fn pack_strip(&self, isa: Isa, out: &mut [u8], strip: usize) -> Result<Option<Key>> {
+    fn pack_strip(&self, isa: Isa, out: &mut [u8], strip: usize) -> Result<Option<SideInfo>> {
         let rows = self.shape.rows_of(strip);
         match self.packing {
-            Packing::Floats { source, dtype, squeezed } => {
+            Packing::Floats { source, dtype, compressed } => {
                 let rows = source.read(rows)?;
-                return with_element!(dtype, W => floats::pack::<W>(isa, cast_slice_mut(out), &rows, self.shape, squeezed));
+                return with_element!(dtype, W => {
+                    floats::pack::<W>(isa, cast_slice_mut(out), &rows, self.shape, compressed)
+                });
             }
             Packing::Fp8(source, layout) => layout.pack(out, &source.read(rows)?),
             Packing::Int4(source, layout) => layout.pack(out, &source.read(rows)?),

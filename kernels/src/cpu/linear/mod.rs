@@ -2,11 +2,11 @@
 //! Each pass prefetches its part of the next strip, so weights cross the memory bus once, and do so while the
 //! arithmetic runs. Each width of weights has its own layout within a strip.
 
+mod compression;
 mod floats;
 mod fp8;
 mod int4;
 mod load;
-mod squeeze;
 mod tiled;
 
 use std::ops::Range;
@@ -14,8 +14,8 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use candle_core::{DType, Result, Tensor, bail};
 
+use self::compression::SideInfo;
 pub use self::load::load;
-use self::squeeze::Key;
 use super::math::add;
 use super::memory::read;
 use super::pool::Disjoint;
@@ -29,15 +29,15 @@ const PREFETCH_BYTES: usize = 8192;
 
 /// What a [`Matrix`] holds on a CPU.
 struct Stored {
-    /// Its strips, one after another.
+    /// The strips, one after another.
     bytes: Tensor,
     layout: Layout,
     input_order: Option<Vec<u32>>,
 }
 
 enum Layout {
-    /// With a key for each strip if it is squeezed.
-    Floats(DType, Option<Vec<Key>>),
+    /// A compressed matrix has a [`SideInfo`] for each strip.
+    Floats(DType, Option<Vec<SideInfo>>),
     Fp8(fp8::Layout),
     Int4(int4::Layout),
 }
@@ -72,8 +72,9 @@ pub fn multiply(cpu: &Cpu, out: &mut [f32], input: &[f32], parts: &[Matrix], bia
         let input = reordered.as_deref().unwrap_or(input);
         let out = &Columns { out, row_len, own: first..first + shape.outputs, bias };
         match stored.layout {
-            Layout::Floats(dtype, ref keys) => with_element!(dtype, W => {
-                floats::Weights::<W> { values: cast_slice(&bytes), keys: keys.as_deref(), shape }.multiply(cpu, out, input);
+            Layout::Floats(dtype, ref side_info) => with_element!(dtype, W => {
+                let side_info = side_info.as_deref();
+                floats::Weights::<W> { values: cast_slice(&bytes), side_info, shape }.multiply(cpu, out, input);
                 Ok(())
             })?,
             Layout::Fp8(layout) => layout.multiply(cpu, out, input, &bytes),
@@ -89,8 +90,9 @@ pub fn unpack_row(isa: Isa, out: &mut [f32], table: &Matrix, row: usize) -> Resu
     let shape = Shape { outputs: table.outputs, inputs: table.inputs };
     let bytes = read::<u8>(&stored.bytes, stored.bytes.dims())?;
     match stored.layout {
-        Layout::Floats(dtype, ref keys) => with_element!(dtype, W => {
-            floats::Weights::<W> { values: cast_slice(&bytes), keys: keys.as_deref(), shape }.unpack_row(isa, out, row);
+        Layout::Floats(dtype, ref side_info) => with_element!(dtype, W => {
+            let side_info = side_info.as_deref();
+            floats::Weights::<W> { values: cast_slice(&bytes), side_info, shape }.unpack_row(isa, out, row);
             Ok(())
         })?,
         Layout::Fp8(layout) => layout.unpack_row(out, &bytes, row),

@@ -99,8 +99,8 @@ impl<'a> Input<'a> {
 pub struct Part<'a, W> {
     pub tiles: &'a [W],
     pub depths: Range<usize>,
-    /// For all passes over it together.
+    /// What to prefetch, which all passes over this part share out.
     pub prefetch: Prefetch,
-    /// The sums over earlier depths are there to go on from.
+    /// Whether to add to the sums of earlier depths, and not start from 0.
     pub resumes: bool,
 }

@@ -31,11 +31,11 @@ pub struct Strip<'a, W> {
     pub values: &'a [W],
     pub panels: [usize; STRIP],
     pub depths: &'a [usize],
-    /// To bring into the cache meanwhile.
+    /// What to prefetch during the multiplication.
     pub prefetch: Prefetch,
-    /// Where tiles start that are brought in too, one for each that is read.
+    /// The starts of further tiles to prefetch, one for each tile that is read.
     pub upcoming: &'a [usize],
-    /// The output has the sums over earlier tiles, to go on from.
+    /// Whether to add to the sums that the output has from earlier tiles, and not start from 0.
     pub resumes: bool,
 }
 
@@ -121,7 +121,7 @@ trait Simd {
     type Vector: Copy;
     /// Inputs in one `f32` word, which one `multiply_add` consumes.
     const INPUTS_PER_WORD: usize = 1;
-    /// Where a quarter has so few multiplications that a loop over the four would show.
+    /// Whether to unroll the four quarters, where each is so short that a loop would cost time.
     const UNROLLS_TILES: bool = false;
 
     unsafe fn splat(word: f32) -> Self::Vector;

@@ -45,7 +45,7 @@ pub fn draw(isa: Isa, logits: &mut [f32], best: f32, scale: f32, sampling: &Samp
     if let Some(last) = ranked.iter().position(enough) {
         ranked.truncate(last + 1);
     }
-    // In the order of the ids, which a GPU can keep to without sorting.
+    // The draw goes through the tokens by id, since a GPU can follow that order without sorting.
     ranked.sort_unstable_by_key(|&(token, _)| token);
     pick(ranked.iter().copied(), uniform * total_weight(&ranked))
 }

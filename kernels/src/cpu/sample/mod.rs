@@ -77,7 +77,7 @@ fn best_of(values: &[f32], count: usize) -> Vec<(TokenId, f32)> {
     for (token, &value) in values.iter().enumerate() {
         if value > floor {
             best.push((TokenId(token as u32), value));
-            // Thinning only when twice as many have gathered keeps the whole pass linear.
+            // The list is cut back only when it has doubled, which keeps the whole pass linear.
             if best.len() / 2 >= count {
                 floor = best.select_nth_unstable_by(count - 1, best_first).1.1;
                 best.truncate(count);

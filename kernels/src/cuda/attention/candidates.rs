@@ -19,7 +19,7 @@ impl Flash {
         context.kernel("flash", &format!("{step}_flash_{}{suffix}", padded_size(heads)))
     }
 
-    /// As `Stages` in `cuda/flash.cuh` lays it out.
+    /// A block's shared memory, as `Stages` in `cuda/flash.cuh` lays it out.
     fn shared_bytes(context: &Context, heads: Heads, stages: usize) -> usize {
         let size = padded_size(heads);
         let value_bytes = if context.setup.fp8_cache { 1 } else { 2 };

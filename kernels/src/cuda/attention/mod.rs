@@ -93,7 +93,7 @@ pub fn line_bytes(setup: &Setup, heads: Heads) -> usize {
 }
 
 impl PagedAttention {
-    /// For batches whose contexts are cut into at most `most_parts`.
+    /// Allocates for batches whose contexts are split into at most `most_parts` in all.
     pub fn new(context: &Context, heads: Heads, most_parts: usize) -> Result<Self> {
         if !heads.size.is_multiple_of(8) || heads.size > 256 {
             bail!("the head size is {}; on a GPU it must be a multiple of 8, up to 256", heads.size);

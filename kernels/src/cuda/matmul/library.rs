@@ -13,11 +13,11 @@ use crate::cuda::packing::STRIP;
 use crate::cuda::scales::SCALE_BLOCK;
 use crate::{Epilogue, Format, MatmulShape, row_bucket};
 
-/// Each scales 4 outputs.
+/// The threads of a block of `scale_outputs`, each of which scales 4 outputs.
 const SCALING_THREADS: usize = 128;
 
 pub struct Library {
-    /// In the heuristics' list, from 0.
+    /// The algorithm's place in the heuristics' list, from 0.
     pub rank: usize,
 }
 
@@ -96,7 +96,7 @@ impl Library {
     }
 }
 
-/// For a matrix that has a whole result to itself.
+/// Describes the matmul to cuBLASLt, as if this matrix filled the whole result.
 fn problem(context: &Context, shape: MatmulShape, rows: usize) -> Problem {
     let Context { gpu, setup, .. } = context;
     let problem = Problem {

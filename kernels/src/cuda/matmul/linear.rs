@@ -15,7 +15,7 @@ pub struct Projection<'a> {
     context: &'a Context,
     parts: Vec<Part<'a>>,
     rows: usize,
-    /// Before any gate.
+    /// Where the result goes if the matmul applies no gate.
     out: Output,
 }
 

@@ -11,7 +11,7 @@ use crate::cuda::weights::WeightType;
 use crate::{Format, MatmulShape};
 
 const MAX_WARPS: usize = 8;
-/// Of each row.
+/// What a warp reads of each row of weights in one iteration.
 const TURN_BYTES: usize = 256;
 
 pub struct Stream;

@@ -51,9 +51,9 @@ pub struct Problem {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
-    /// Of [`VARIANTS`].
+    /// An index into [`VARIANTS`].
     pub variant: usize,
-    /// Each along the outputs, the tokens and the inputs.
+    /// A block's warps, and below the grid's blocks, along the outputs, the tokens and the inputs.
     pub warps: [usize; 3],
     pub blocks: [usize; 3],
     pub warp_units: usize,

@@ -61,7 +61,7 @@ impl Algorithm {
 pub struct Arguments {
     pub alpha: f32,
     pub beta: f32,
-    /// Of A, B, C and D.
+    /// The addresses of A, B, C and D.
     pub addresses: [u64; 4],
     pub algorithm: Option<Algorithm>,
     pub workspace: u64,

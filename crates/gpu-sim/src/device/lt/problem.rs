@@ -17,7 +17,7 @@ pub struct Layout {
 
 #[derive(Clone, Copy, Default)]
 pub struct Descriptor {
-    /// Of A and B, like the scales.
+    /// Whether A and B are transposed. The scales are in the same order.
     pub transposed: [bool; 2],
     pub scales: [Scales; 2],
     pub adds_bias: bool,
@@ -29,7 +29,7 @@ pub struct Descriptor {
 #[derive(Clone, Copy)]
 pub struct Problem {
     pub descriptor: Descriptor,
-    /// Of A, B, C and D.
+    /// The layouts of A, B, C and D.
     pub layouts: [Layout; 4],
 }
 

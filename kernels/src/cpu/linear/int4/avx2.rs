@@ -22,7 +22,7 @@ struct Avx2 {
     codes: [__m256i; 8],
     multiples: __m256,
     zeros: __m256,
-    /// Of their panel.
+    /// Which half of their panel these 8 outputs are.
     half: usize,
 }
 

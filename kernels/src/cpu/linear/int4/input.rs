@@ -7,7 +7,7 @@ use crate::cpu::Cpu;
 use crate::cpu::memory::Scratch;
 use crate::cpu::pool::Disjoint;
 
-/// Their pieces are whole cache lines.
+/// This many rows fill whole cache lines, so no two threads write the same line.
 const ROWS_PER_TASK: usize = 8;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -16,7 +16,7 @@ pub struct Piece {
     /// Four signed bytes each, from -127 to 127.
     pub words: [i32; DEPTH / 4],
     pub scale: f32,
-    /// Of the bytes, for the zero points.
+    /// The sum of the bytes, which the weights' zero point is multiplied by.
     pub sum: f32,
 }
 
@@ -53,7 +53,8 @@ pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: 
 impl Piece {
     #[inline(always)]
     fn lost_of(&self, values: &[f32; DEPTH]) -> [f32; DEPTH] {
-        let (bytes, mut lost): ([i8; DEPTH], _) = (bytemuck::cast(self.words), *values);
+        let bytes: [i8; DEPTH] = bytemuck::cast(self.words);
+        let mut lost = *values;
         lost.iter_mut().zip(bytes).for_each(|(lost, byte)| *lost -= f32::from(byte) * self.scale);
         lost
     }
@@ -62,7 +63,7 @@ impl Piece {
     fn new(values: &[f32; DEPTH]) -> Self {
         // Adding this leaves the nearest integer in the lowest bits.
         const ROUNDER: f32 = 12_582_912.0;
-        // By their bits, so that NaN is the largest and reaches the sums.
+        // Magnitudes are compared by their bits, so that NaN counts as the largest and reaches the result.
         let largest =
             f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())));
         let per_step = 127.0 / largest;

@@ -27,7 +27,7 @@ use crate::{Codes, Format};
 
 /// The inputs of a block.
 const DEPTH: usize = Format::ALIGNMENT;
-/// So many rows share the unpacking of a block, and their sums stay in L1.
+/// A block is unpacked once for this many rows, whose sums stay in L1.
 const PASS_ROWS: usize = 32;
 const LARGEST_MULTIPLE: f32 = 4095.0;
 

@@ -15,20 +15,20 @@ const SIGN: u16 = 0x8000;
 /// With a larger share of patches, as in a pruned model, a matrix is left as it is.
 const MAX_PATCHES_PER_THOUSAND: usize = 10;
 
-/// What a strip needs beside its words.
-pub struct Key {
+/// What decompressing a strip needs beside its words.
+pub struct SideInfo {
     /// The bits of the smallest magnitude that the words can hold.
     floor: u16,
     patches: Box<[(u32, u16)]>,
 }
 
-impl Key {
+impl SideInfo {
     pub fn prefetch(&self) {
         Prefetch::of(&self.patches, 0..self.patches.len()).all();
     }
 }
 
-pub fn squeezed_len(weights: usize) -> usize {
+pub fn compressed_len(weights: usize) -> usize {
     weights / 4 * 3
 }
 
@@ -44,7 +44,7 @@ fn floor(weights: &[u16]) -> u16 {
 }
 
 #[inline(always)]
-pub fn squeeze(out: &mut [u16], weights: &[u16]) -> Key {
+pub fn compress(out: &mut [u16], weights: &[u16]) -> SideInfo {
     let floor = floor(weights);
     let mut patches = Vec::new();
     let code = |weight: u16| weight & SIGN | (weight & !SIGN).saturating_sub(floor);
@@ -61,13 +61,13 @@ pub fn squeeze(out: &mut [u16], weights: &[u16]) -> Key {
             patches.extend(indexed.filter(|&(_, weight)| weight & !SIGN < floor));
         }
     }
-    Key { floor, patches: patches.into() }
+    SideInfo { floor, patches: patches.into() }
 }
 
-/// Restores the weights of a strip from number `first` on.
+/// Decompresses the weights of a strip from number `first` on.
 #[inline(always)]
-pub fn restore(out: &mut [u16], words: &[u16], key: &Key, first: usize, prefetch: Prefetch) {
-    let words = &words[squeezed_len(first)..][..squeezed_len(out.len())];
+pub fn decompress(out: &mut [u16], words: &[u16], side_info: &SideInfo, first: usize, prefetch: Prefetch) {
+    let words = &words[compressed_len(first)..][..compressed_len(out.len())];
     let mut prefetcher = prefetch.over(words.len() / (3 * LINE));
     let groups = out.as_chunks_mut::<{ 4 * LINE }>().0.iter_mut().zip(words.as_chunks::<{ 3 * LINE }>().0);
     for (out, words) in groups {
@@ -79,14 +79,14 @@ pub fn restore(out: &mut [u16], words: &[u16], key: &Key, first: usize, prefetch
             let second = words[LINE + lane];
             let third = words[2 * LINE + lane];
             let fourth = first >> 11 & 0x000F | second >> 7 & 0x00F0 | third >> 3 & 0x0700 | third << 1 & SIGN;
-            weights[lane] = (first & KEPT) + key.floor;
-            weights[LINE + lane] = (second & KEPT) + key.floor;
-            weights[2 * LINE + lane] = (third & KEPT) + key.floor;
-            weights[3 * LINE + lane] = fourth + key.floor;
+            weights[lane] = (first & KEPT) + side_info.floor;
+            weights[LINE + lane] = (second & KEPT) + side_info.floor;
+            weights[2 * LINE + lane] = (third & KEPT) + side_info.floor;
+            weights[3 * LINE + lane] = fourth + side_info.floor;
         }
         *out = weights;
     }
-    for &(index, weight) in &key.patches {
+    for &(index, weight) in &side_info.patches {
         if let Some(out) = out.get_mut((index as usize).wrapping_sub(first)) {
             *out = weight;
         }
@@ -102,11 +102,11 @@ mod tests {
         let all: Vec<u16> = (0..=u16::MAX).map(|index| index.wrapping_mul(40_503)).collect();
         let in_order: Vec<u16> = (0..=u16::MAX).map(|index| index.rotate_right(1)).collect();
         for weights in all.chunks(512).chain(in_order.chunks(4096)).chain(in_order.chunks(128)) {
-            let mut words = vec![0; squeezed_len(weights.len())];
-            let mut restored = vec![0; weights.len()];
-            let key = squeeze(&mut words, weights);
-            restore(&mut restored, &words, &key, 0, Prefetch::default());
-            assert_eq!(restored, weights);
+            let mut words = vec![0; compressed_len(weights.len())];
+            let mut decompressed = vec![0; weights.len()];
+            let side_info = compress(&mut words, weights);
+            decompress(&mut decompressed, &words, &side_info, 0, Prefetch::default());
+            assert_eq!(decompressed, weights);
         }
         assert!(is_worthwhile(&in_order[4096..8192]) && !is_worthwhile(&all));
     }
