@@ -1,7 +1,7 @@
 //! The checks that cuBLAS and cuBLASLt make before they queue a matmul.
 
 use super::work::Work;
-use super::{Defect, Device, Gemm, Handle};
+use super::{Defect, Device, Gemm, Handle, Matrix};
 use crate::{Float, Result};
 
 /// Whether cuBLAS multiplies these types, FP8 aside.
