@@ -34,6 +34,8 @@ pub fn run<W: Element>(
                         if slot == 0 {
                             // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
                             values.fill(W::zeroed());
+                            // The same goes for a key's padding, where a layer of another shape may have written.
+                            keys[key.len() / LANES * TILE..].fill(W::zeroed());
                         }
                         input.rotated_key(&mut key, row, head);
                         scatter(keys, &key, scales.key, |dimension| W::place(dimension, slot));

@@ -185,10 +185,10 @@ fn a_layer_keeps_to_its_own_blocks_of_a_pool_that_was_sized_for_larger_heads() {
     let large_layer = shared.layer;
     shared = Layer { layer: shared.kernels.attention_layer(small, 0).unwrap(), other_blocks: 0, ..shared };
     let small_qkv = random(32, small.qkv_width(), 2);
-    assert_eq!(shared.attend(&small_qkv, 0), Layer::new(Isa::detect(), 2, setup, small).attend(&small_qkv, 0));
+    assert!(shared.attend(&small_qkv, 0) == Layer::new(Isa::detect(), 2, setup, small).attend(&small_qkv, 0));
 
     shared = Layer { layer: large_layer, other_blocks: 2, ..shared };
-    assert_eq!(shared.attend(&qkv.narrow(0, TOKENS - 33, 1).unwrap(), TOKENS - 33), expected);
+    assert!(shared.attend(&qkv.narrow(0, TOKENS - 33, 1).unwrap(), TOKENS - 33) == expected);
 }
 
 #[test]
