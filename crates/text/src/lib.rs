@@ -16,7 +16,6 @@ mod rules;
 mod steering;
 mod stops;
 mod template;
-mod tojson;
 mod tokenizer;
 mod tools;
 mod utf8;

@@ -7,11 +7,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde_json::{Value, json};
 
 use super::{MISTRAL_ARGUMENTS, ToolFormat};
-use crate::Chat;
-use crate::template::Templates;
-use crate::tojson::dumps;
+use crate::chat::message::{self, append, calls_mut, is_result, role, take_calls, text};
+use crate::template::{Templates, dumps};
 
-const RESULT_ROLES: [&str; 3] = ["tool", "function", "ipython"];
 /// A small model copies a result that is in tags, and repeats its call unless it is asked something.
 const BEFORE_RESULT: &str = "Here is the result: ";
 const AFTER_RESULTS: &str = "What does it tell you?";
@@ -52,42 +50,27 @@ impl ToolSupport {
             if message["role"] == "tool" {
                 shorten_id(&mut message["tool_call_id"]);
             }
-            let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-            calls.filter(|call| call.is_object()).for_each(|call| shorten_id(&mut call["id"]));
+            calls_mut(message).filter(|call| call.is_object()).for_each(|call| shorten_id(&mut call["id"]));
         }
     }
 
-    /// A request without tools is left to the template.
-    pub fn write_in(&self, chat: &mut Chat, shows_system_messages: impl FnOnce() -> bool) {
-        let Some(tools) = &chat.tools else { return };
-        if !self.template_writes_calls {
-            chat.messages = self.as_plain_turns(std::mem::take(&mut chat.messages));
-        }
-        if !self.template_describes_tools {
-            let description = self.describe(tools);
-            match chat.messages.first_mut() {
-                Some(first) if first["role"] == "system" => append(first, "\n\n", &description),
-                Some(first) if !shows_system_messages() => {
-                    first["content"] = format!("{description}\n\n{}", text_of(first)).into();
-                }
-                _ => chat.messages.insert(0, json!({"role": "system", "content": description})),
-            }
-        }
+    /// Whether the server must tell the model of the tools, since the template does not.
+    pub fn adds_description(&self) -> bool {
+        !self.template_describes_tools
     }
 
-    /// What to try if the template refuses `chat`: many know no tool's role, and Llama's takes one call in a message.
-    pub fn simplified(&self, chat: &Chat) -> Option<Chat> {
-        let call_count = |message: &Value| message["tool_calls"].as_array().map_or(0, Vec::len);
-        let most_calls = chat.messages.iter().map(call_count).max()?;
-        let messages = match (self.template_writes_calls, most_calls) {
-            (false, 1..) => self.as_plain_turns(chat.messages.clone()),
-            (true, 2..) => chat.messages.iter().flat_map(one_for_each_call).collect(),
-            _ => return None,
-        };
-        Some(Chat { messages, tools: chat.tools.clone(), variables: chat.variables.clone(), ..*chat })
+    /// Puts a `description` of the tools into the system message. Without one, the messages are left to the template.
+    pub fn write_in(&self, messages: Vec<Value>, description: Option<&str>) -> Vec<Value> {
+        let Some(description) = description else { return messages };
+        let mut messages = if self.template_writes_calls { messages } else { self.as_plain_turns(messages) };
+        match messages.first_mut().filter(|first| role(first) == "system") {
+            Some(first) => append(first, "\n\n", description),
+            None => messages.insert(0, message::new("system", description)),
+        }
+        messages
     }
 
-    fn describe(&self, tools: &[Value]) -> String {
+    pub fn describe(&self, tools: &[Value]) -> String {
         let list: Vec<String> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
         let example = self.write_calls(&[json!({"function": {"name": "tool_name", "arguments": {"key": "value"}}})]);
         format!(
@@ -98,23 +81,25 @@ impl ToolSupport {
     }
 
     /// Calls become the assistant's text, and results the user's.
-    fn as_plain_turns(&self, messages: Vec<Value>) -> Vec<Value> {
-        let is_result = |message: &Value| RESULT_ROLES.iter().any(|role| message["role"] == *role);
-        let (mut turns, mut after_result, mut messages) = (Vec::<Value>::new(), false, messages.into_iter().peekable());
+    pub fn as_plain_turns(&self, messages: Vec<Value>) -> Vec<Value> {
+        let mut turns = Vec::<Value>::new();
+        let mut after_result = false;
+        let mut messages = messages.into_iter().peekable();
         while let Some(mut message) = messages.next() {
-            if let Some(Value::Array(calls)) = message.as_object_mut().and_then(|fields| fields.remove("tool_calls")) {
+            let calls = take_calls(&mut message);
+            if !calls.is_empty() {
                 append(&mut message, "\n", &self.write_calls(&calls));
             }
             let was_result = is_result(&message);
             if was_result {
-                message = json!({"role": "user", "content": format!("{BEFORE_RESULT}{}", text_of(&message))});
+                message = json!({"role": "user", "content": format!("{BEFORE_RESULT}{}", text(&message))});
                 if !messages.peek().is_some_and(|next| is_result(next) || next["role"] == "user") {
                     append(&mut message, "\n", AFTER_RESULTS);
                 }
             }
             // Many templates insist that the user and the assistant take turns.
             match turns.last_mut().filter(|_| after_result && message["role"] == "user") {
-                Some(last) => append(last, "\n", text_of(&message)),
+                Some(last) => append(last, "\n", text(&message)),
                 None => turns.push(message),
             }
             after_result = was_result;
@@ -125,25 +110,6 @@ impl ToolSupport {
     fn write_calls(&self, calls: &[Value]) -> String {
         self.format.write(calls, self.separator())
     }
-}
-
-fn text_of(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn append(message: &mut Value, separator: &str, more: &str) {
-    if let Value::String(text) = &mut message["content"] {
-        text.extend([if text.is_empty() { "" } else { separator }, more]);
-    }
-}
-
-/// The first keeps the message's text.
-fn one_for_each_call(message: &Value) -> Vec<Value> {
-    let mut first = message.clone();
-    let calls = first.get_mut("tool_calls").and_then(Value::as_array_mut).filter(|calls| !calls.is_empty());
-    let later = calls.map_or_else(Vec::new, |calls| calls.split_off(1));
-    let alone = |call| json!({"role": "assistant", "content": "", "tool_calls": [call]});
-    [first].into_iter().chain(later.into_iter().map(alone)).collect()
 }
 
 fn shorten_id(id: &mut Value) {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::xml::{FUNCTION_CLOSE, FUNCTION_OPEN, PARAMETER_CLOSE, PARAMETER_OPEN};
 use super::{HERMES_CLOSE, MISTRAL_ARGUMENTS, ToolFormat};
-use crate::tojson::dumps;
+use crate::template::dumps;
 
 impl ToolFormat {
     /// Each of `calls` has a `function`, with its `name` and `arguments`.

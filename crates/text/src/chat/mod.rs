@@ -1,13 +1,23 @@
 //! A conversation as prompt tokens.
 
-use paceline_core::TokenId;
-use serde_json::{Map, Value, json};
+pub(crate) mod message;
+mod placeholders;
+mod probes;
+mod reshape;
+mod rewrites;
 
+use paceline_core::TokenId;
+use serde_json::{Map, Value};
+
+use self::reshape::Reshaper;
 use crate::control::{ControlTokens, unused_marks};
+use crate::template::fuel_for;
 use crate::{ModelText, Phase, TextError};
 
 /// Roles whose text is the application's or the model's own, and may hold control tokens.
 const TRUSTED_ROLES: [&str; 2] = ["system", "assistant"];
+/// The first that a message has is its thinking.
+const THINKING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -21,7 +31,7 @@ pub struct Chat {
 }
 
 impl Chat {
-    /// What may hold the text of strangers. A call's arguments often quote it.
+    /// The values that may hold untrusted text. An assistant's calls count, since their arguments often quote it.
     fn untrusted(&mut self) -> impl Iterator<Item = &mut Value> {
         let of_messages = self.messages.iter_mut().filter_map(|message| {
             let trusted = TRUSTED_ROLES.iter().any(|role| message["role"] == *role);
@@ -52,7 +62,9 @@ pub struct ChatPrompt {
 impl ModelText {
     /// `limit` is as for [`crate::Tokenizer::encode`].
     pub fn encode_chat(&self, mut chat: Chat, limit: usize) -> Result<ChatPrompt, TextError> {
-        let all_text = serde_json::to_string(&(&chat.messages, &chat.tools, &chat.variables)).unwrap_or_default();
+        let mut all_text = serde_json::to_string(&(&chat.messages, &chat.tools)).unwrap_or_default();
+        let fuel = fuel_for(chat.messages.len(), all_text.len());
+        all_text += &serde_json::to_string(&chat.variables).unwrap_or_default();
         let mut marks = unused_marks(&all_text);
         let mut next_mark =
             || marks.next().ok_or_else(|| invalid("the messages use the reserved code points U+FDD0 to U+FDEF"));
@@ -66,35 +78,35 @@ impl ModelText {
             let mark = *control_mark.insert(next_mark()?);
             chat.untrusted().for_each(|value| control_tokens.mark(value, mark));
         }
-        self.tools.write_in(&mut chat, || self.shows_system_messages());
+        chat.messages.iter_mut().for_each(name_thinking);
 
-        let add_special_tokens = chat.add_special_tokens;
-        let continued = chat.messages.last().filter(|_| chat.ending == Ending::InsideLastMessage);
-        let continued = continued.map(|message| message["content"].as_str().unwrap_or_default().to_owned());
-        let end_mark = continued.is_some().then(next_mark).transpose()?;
-        let render = |chat| match end_mark {
-            Some(mark) => self.render_up_to_last_text(chat, mark),
-            None => self.render(chat),
+        let mut continued = None;
+        let mut end_mark = None;
+        let last = chat.messages.last_mut().filter(|_| chat.ending == Ending::InsideLastMessage);
+        if let Some(Value::String(text)) = last.and_then(|message| message.get_mut("content")) {
+            continued = Some(text.clone());
+            // The space shows whether the template trims the text.
+            text.extend([*end_mark.insert(next_mark()?), ' ']);
+        }
+        let reshaper = Reshaper {
+            renderer: &self.templates.renderer(&self.variables(chat.variables), chat.tools.is_some())?,
+            tool_support: &self.tools,
+            tools: chat.tools.as_deref(),
+            add_generation_prompt: chat.ending == Ending::NewTurn,
+            fuel,
         };
-        let simpler = self.tools.simplified(&chat);
-        let text = render(chat).or_else(|refusal| simpler.and_then(|chat| render(chat).ok()).ok_or(refusal))?;
+        let rendered = reshaper.render(&chat.messages)?;
+        let text = end_mark.map_or(Ok(&*rendered), |mark| up_to(&rendered, mark))?;
         Ok(ChatPrompt {
-            tokens: self.tokenizer.encode_marked(&text, control_mark, add_special_tokens, limit)?,
+            tokens: self.tokenizer.encode_marked(text, control_mark, chat.add_special_tokens, limit)?,
             phase: self
                 .reasoning
                 .as_ref()
-                .map_or(Phase::Answer, |markers| markers.phase_after(&text, continued.as_deref())),
+                .map_or(Phase::Answer, |markers| markers.phase_after(text, continued.as_deref())),
         })
     }
 
-    fn shows_system_messages(&self) -> bool {
-        const PROBE: &str = "Is this shown?";
-        let messages = vec![json!({"role": "system", "content": PROBE}), json!({"role": "user", "content": "Hello"})];
-        self.render(Chat { messages, ..Chat::default() }).is_ok_and(|text| text.contains(PROBE))
-    }
-
-    fn render(&self, chat: Chat) -> Result<String, TextError> {
-        let has_tools = chat.tools.is_some();
+    fn variables(&self, of_request: Map<String, Value>) -> Map<String, Value> {
         let mut variables = self.named_tokens.clone();
         variables.insert("documents".into(), Value::Null);
         variables.extend(self.template_variables.clone());
@@ -102,24 +114,25 @@ impl ModelText {
         let is_unset = |value: &Value| value.is_null() || value == "auto";
         let keeps_default =
             |name: &String, value: &Value| is_unset(value) && self.template_variables.contains_key(name);
-        variables.extend(chat.variables.into_iter().filter(|(name, value)| !keeps_default(name, value)));
-        variables.insert("messages".into(), chat.messages.into());
-        variables.insert("tools".into(), chat.tools.into());
-        variables.insert("add_generation_prompt".into(), (chat.ending == Ending::NewTurn).into());
-        self.templates.render(&variables, has_tools)
+        variables.extend(of_request.into_iter().filter(|(name, value)| !keeps_default(name, value)));
+        variables
     }
+}
 
-    fn render_up_to_last_text(&self, mut chat: Chat, mark: char) -> Result<String, TextError> {
-        if let Some(Value::String(content)) = chat.messages.last_mut().and_then(|message| message.get_mut("content")) {
-            // The space shows whether the template trims the text.
-            content.extend([mark, ' ']);
-        }
-        let text = self.render(chat)?;
-        let (before, after) = text
-            .rsplit_once(mark)
-            .ok_or_else(|| invalid("the chat template leaves out the last message, so it cannot be continued"))?;
-        Ok(if after.starts_with(' ') { before } else { before.trim_end() }.to_owned())
-    }
+/// Gives earlier thinking the two names that transformers gives it.
+fn name_thinking(message: &mut Value) {
+    let Some(fields) = message.as_object_mut() else { return };
+    let Some(thinking) = THINKING_KEYS.iter().find_map(|&key| fields.get(key)).cloned() else { return };
+    let own = fields.shift_remove("thinking");
+    fields.shift_insert(0, "thinking".into(), own.unwrap_or_else(|| thinking.clone()));
+    fields.insert("reasoning_content".into(), thinking);
+}
+
+fn up_to(prompt: &str, end_mark: char) -> Result<&str, TextError> {
+    let (before, after) = prompt
+        .rsplit_once(end_mark)
+        .ok_or_else(|| invalid("the chat template leaves out the last message, so it cannot be continued"))?;
+    Ok(if after.starts_with(' ') { before } else { before.trim_end() })
 }
 
 fn invalid(message: &str) -> TextError {
