@@ -29,7 +29,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "
 BAD_BODIES = [b"", b'{"prompt": ', b'{"prompt": "a", "n": 0}', b"[" * 999, b'{"prompt": "' + b"a" * 2000 + b'"}']
 LARGE_BODIES = [json.dumps({"prompt": piece * 100_000}).encode() for piece in ("a", " ", "a b")]
 LONG_STOPS = [f"{number} {'x' * 200}" for number in range(256)]
-AMBIGUOUS_GRAMMAR = 'start: part+\npart: part part | /[a-z ]/'
+AMBIGUOUS_GRAMMAR = "start: part+\npart: part part | /[a-z ]/"
 KEYS = 50
 # The share of the requests, good or bad, that cost far more than the others.
 HEAVY = 0.03

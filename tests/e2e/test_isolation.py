@@ -58,7 +58,7 @@ def test_a_text_that_cannot_fit_is_refused_in_little_memory(roomy, text):
     before = peak_megabytes(roomy)
     for path in [COMPLETIONS, "/tokenize"]:
         status, answer = roomy.request(path, {"prompt": text})
-        assert status == 400 and "at least" in answer
+        assert (status, json.loads(answer)["error"]["code"]) == (400, "context_length_exceeded")
     assert peak_megabytes(roomy) < before + 200
 
 
@@ -93,14 +93,15 @@ def test_a_stream_that_is_not_read_is_paused_visibly_and_holds_no_slot(roomy):
     eventually(lambda: roomy.metric("paceline_unsent_bytes") == roomy.metric("paceline_requests_paused") == 0)
 
 
-def test_a_prompt_that_is_cancelled_counts_alike_in_the_log_and_the_metrics():
+def test_a_prompt_that_is_cancelled_counts_alike_in_the_log_and_the_metrics(tmp_path):
+    log = tmp_path / "requests"
     flags = ["--hf-overrides", '{"max_position_embeddings": 131072}', "--max-num-batched-tokens", 16]
-    with serving(TINY, *flags, "--request-log", "/dev/stderr") as server:
+    with serving(TINY, *flags, "--request-log", log) as server:
         with send(server, COMPLETIONS, {"prompt": [3] * 100_000, "max_tokens": 1}):
-            eventually(lambda: server.metric("paceline_prompt_tokens_total") > 0)
-        line = json.loads(eventually(lambda: re.search(r'\{"format_version.*\n', server.log()))[0])
+            eventually(lambda: server.metric("paceline_step_seconds_count") > 1)
+        line = json.loads(eventually(lambda: re.match(".*\n", log.read_text()))[0])
         assert line["unread_tokens"] > 0 and line["prompt_tokens"] + line["unread_tokens"] == 100_000
-        assert server.metric("paceline_prompt_tokens_total") == line["prompt_tokens"]
+        assert server.metric("paceline_prompt_tokens_total") == line["prompt_tokens"] > 0
 
 
 def test_sighup_reopens_the_request_log_and_ends_no_request(roomy):

@@ -11,6 +11,7 @@ use crate::{Cancellation, TextError, Tokenizer};
 pub const PART_BYTES: usize = 32 << 10;
 /// No token is longer, so this much on each side of a cut shows whether one would span it.
 const CONTEXT_BYTES: usize = 256;
+const LONGEST_WORD_IN_CONTEXT: usize = 4 << 10;
 /// Where this many ends of words in a row cannot be cut, the search goes on a part later.
 const TRIED_CUTS: usize = 16;
 /// The most that a text may go without the end of a word, since all of that is tokenised at once.
@@ -56,9 +57,16 @@ fn tokens_after_cut(
     end: usize,
     encode: impl Fn(&str) -> Tokens,
 ) -> Result<Option<Vec<TokenId>>, TextError> {
-    let from = text.floor_char_boundary(cut.saturating_sub(CONTEXT_BYTES));
+    let from = context_start(text, cut);
     let before = encode(&text[from..cut])?;
     Ok(encode(&text[from..end])?.strip_prefix(&*before).map(<[_]>::to_vec))
+}
+
+/// How a run of like letters is merged depends on where it began, so the context begins at the end of a word.
+fn context_start(text: &str, cut: usize) -> usize {
+    let latest = text.floor_char_boundary(cut.saturating_sub(CONTEXT_BYTES));
+    let earliest = text.floor_char_boundary(latest.saturating_sub(LONGEST_WORD_IN_CONTEXT));
+    earliest + word_ends(&text[earliest..latest]).last().unwrap_or(0)
 }
 
 /// Where the part that begins at `start` ends.
