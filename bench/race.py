@@ -37,11 +37,16 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quantization", choices=GGUF_TYPES, default="none")
     parser.add_argument("--gguf", nargs="+", help="the peer's types, in place of those that go with --quantization")
+    parser.add_argument("--against", metavar="BINARY", help="another build of Paceline, in place of llama.cpp")
     options, flags = parser.parse_known_args()
     flags += ["--quantization", options.quantization]
 
-    peers = peer_commands(options.folder, options.gguf or GGUF_TYPES[options.quantization])
-    commands = peers | {"paceline": paceline_command(options.binary, str(options.folder / "model"), flags)}
+    model = str(options.folder / "model")
+    if options.against:
+        peer, peers = "the other", {options.against: paceline_command(options.against, model, flags)}
+    else:
+        peer, peers = "llama.cpp", peer_commands(options.folder, options.gguf or GGUF_TYPES[options.quantization])
+    commands = peers | {"ours": paceline_command(options.binary, model, flags)}
     rates: dict[tuple[str, Load], list[float]] = defaultdict(list)
     for _ in range(options.rounds):
         for name, command in commands.items():
@@ -51,11 +56,9 @@ def main() -> None:
                     rates[name, load].append(load.tokens_per_second(server))
 
     for load in LOADS:
-        ours = statistics.median(rates["paceline", load])
+        ours = statistics.median(rates["ours", load])
         theirs, setting = max((statistics.median(rates[name, load]), name) for name in peers)
-        print(
-            f"{load.name:24} paceline {ours:7.1f} tok/s   llama.cpp {theirs:7.1f}   {ours / theirs:.2f}x   ({setting})"
-        )
+        print(f"{load.name:24} paceline {ours:7.1f} tok/s   {peer} {theirs:7.1f}   {ours / theirs:.2f}x   ({setting})")
 
 
 if __name__ == "__main__":
