@@ -37,7 +37,7 @@ pub use gpu::{Gpu, GpuMemory};
 pub use kernels::Kernels;
 pub use layer::{Activation, AddNorm, Experts, Mixture, Mlp, Norm};
 pub use matrix::{Linear, Matrix};
-pub use processor::{Processor, open_gpu};
+pub use processor::{Processor, is_out_of_memory, open_gpu};
 pub use quantiser::Quantiser;
 pub use setup::Setup;
 pub use source::{Codes, Format, MatrixSource, QuantisedSource, Source};

@@ -28,6 +28,11 @@ pub fn open_gpu(ordinal: usize) -> Result<Option<Arc<dyn Gpu>>> {
     }
 }
 
+/// Whether an error of the driver or of cuBLAS says that the GPU is out of memory.
+pub fn is_out_of_memory(message: &str) -> bool {
+    ["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| message.contains(code))
+}
+
 impl Processor {
     pub fn kernels(&self, setup: Setup) -> Result<Box<dyn Kernels>> {
         match self {

@@ -26,7 +26,7 @@ pub struct Decoder {
     capacity: Capacity,
     weights: Weights,
     caches: Vec<KvCache>,
-    /// Of one block in one cache.
+    /// Of one cache.
     block_bytes: usize,
     host_cache: Option<HostCache>,
     /// One for each layer.
@@ -42,9 +42,9 @@ pub struct Decoder {
 
 /// How a layer attends.
 struct View {
-    attention: Attention,
     cache: usize,
     rotary: usize,
+    attention: Attention,
 }
 
 struct Rotary {
@@ -89,12 +89,12 @@ impl Decoder {
         });
         let views = config.layers.iter().zip(&grouping.places).map(|(kind, &place)| {
             let rotary = if kind.sliding { ropes.len() - 1 } else { 0 };
+            let layer = kernels.attention_layer(heads, place.group)?;
             let scale = config.score_scale * ropes[rotary].gain.powi(2);
-            let attention = Attention { layer: kernels.attention_layer(heads, place.group)?, scale };
-            Ok(View { attention, cache: place.cache, rotary })
+            Ok(View { cache: place.cache, rotary, attention: Attention { layer, scale } })
         });
         let views = views.collect::<Result<Vec<_>>>()?;
-        let block_bytes = views.iter().map(|view| view.attention.layer.block_bytes()).max().unwrap_or(0);
+        let block_bytes = views[0].attention.layer.block_bytes();
         Ok(Self {
             capacity,
             weights,
@@ -130,9 +130,9 @@ impl Decoder {
         self.capacity
     }
 
-    /// What one block takes in one cache.
+    /// What one block of the pool takes.
     pub fn block_bytes(&self) -> usize {
-        self.block_bytes
+        self.caches.len() * self.block_bytes
     }
 
     /// Empties the pool. It must come before any [`Decoder::record`].
@@ -188,9 +188,8 @@ impl Decoder {
                 norm: &layer.norms.before_attention,
             };
             kernels.normed_linear(&qkv, input, &layer.qkv)?;
-            let rotations = &rotations[view.rotary];
-            let rotary =
-                paceline_kernels::Rotary { norms: layer.norms.heads.as_ref(), queries: rotations, keys: rotations };
+            let norms = layer.norms.heads.as_ref();
+            let rotary = paceline_kernels::Rotary { norms, ..paceline_kernels::Rotary::new(&rotations[view.rotary]) };
             let cache = LayerCache { cache: &self.caches[view.cache], scales: layer.cache_scales };
             kernels.attention(&attended, &qkv, rotary, cache, view.attention, batch)?;
             if index + 1 < layers.len() {

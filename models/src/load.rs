@@ -1,11 +1,11 @@
-//! From a model's folder to a runner: the check, the weights, the buffers, the pool and the graphs.
+//! From a model's folder to a runner: the choice of kernels, the weights, the buffers, the pool and the graphs.
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use candle_core::DType;
 use paceline_core::{CacheShape, Sampling};
-use paceline_kernels::{Batch, Choice, Processor, Setup, check};
+use paceline_kernels::{Batch, Choice, ROW_BUCKETS, Setup};
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{Capacity, Decoder};
@@ -15,8 +15,9 @@ use crate::plan::Plan;
 use crate::precision::Width;
 use crate::random_weights::RandomWeights;
 use crate::source::TensorSource;
-use crate::weights::Weights;
-use crate::{ModelConfig, ModelRunner, Precision};
+use crate::tune::tune;
+use crate::weights::{Stacked, Weights};
+use crate::{LoadOptions, ModelConfig, ModelRunner, problems};
 
 /// Few enough tokens for activations to stay in a CPU's caches, whatever the token budget.
 const CPU_PASS_TOKENS: usize = 256;
@@ -24,30 +25,6 @@ const CPU_LOGIT_VALUES: usize = 4 << 20;
 const GPU_LOGIT_VALUES: usize = 32 << 20;
 /// Above this, a step takes so long that launching its kernels one by one costs nothing.
 const MAX_GRAPH_ROWS: usize = 512;
-
-#[derive(Clone)]
-pub struct LoadOptions {
-    pub processor: Processor,
-    pub precision: Precision,
-    /// In place of the weight files, which need not exist.
-    pub random_weights: bool,
-    pub block_size: usize,
-    /// `None` sizes the pool from the memory that is available.
-    pub kv_cache_tokens: Option<usize>,
-    /// The same in bytes, where no tokens are given.
-    pub kv_cache_bytes: Option<u64>,
-    /// Host memory for blocks that the pool evicts.
-    pub offload_bytes: u64,
-    /// On a CPU, let the pool take half of the free memory, however much that is.
-    pub large_pool: bool,
-    /// The share of a GPU's memory that the model and its pool take.
-    pub gpu_memory_share: f64,
-    /// Run a GPU's decode steps as CUDA graphs.
-    pub graphs: bool,
-    pub context_len: usize,
-    pub max_step_tokens: usize,
-    pub max_sequences: usize,
-}
 
 impl ModelRunner {
     pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
@@ -81,35 +58,46 @@ impl ModelRunner {
         };
 
         let memory = Memory::before_weights(options, plan.bytes(dtype))?;
-        let buckets = if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
+        let buckets = |sequences| if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
+        let capacity = capacity(on_gpu, max_rows, config.vocab_size);
         let prepare = || {
-            if on_gpu {
-                verify_kernels(processor, &setup, config)?;
-            }
             let kernels = processor.kernels(setup)?;
             let in_16_bits = 2.0 * plan.parameters();
-            let weights = Weights::load(&*kernels, &*source, config, plan, precision.fp8_cache)?;
+            let linears = Stacked::all(plan)?;
+            if on_gpu {
+                let workload = problems::workload(&linears, config, setup, capacity.logits, options.offload_bytes > 0);
+                let tuning = tune(processor, &*kernels, &workload, &options.tuning)?;
+                tuning.ensure_usable()?;
+                tuning.log(&options.tuning);
+                kernels.use_backends(tuning.backends());
+            }
+            let weights = Weights::load(&*kernels, &*source, config, linears, precision.fp8_cache)?;
             let (bytes, share) = (weights.bytes, weights.bytes as f64 / in_16_bits);
             tracing::info!("the weights take {} ({bytes} bytes), {share:.3} of their 16-bit size", size(bytes as f64));
-            let capacity = capacity(on_gpu, max_rows, config.vocab_size);
             let decoder = Decoder::new(kernels, weights, config, &grouping, capacity)?;
-            if on_gpu {
-                rehearse(&decoder, &buckets)?;
+            // The simulator takes no memory for its work, and a real model's largest step would take it hours.
+            if on_gpu && !processor.is_simulated() {
+                rehearse(&decoder, &buckets(sequences))?;
             }
             Ok(decoder)
         };
         let mut decoder = prepare().map_err(|error| memory.explain(error))?;
 
-        let block_bytes = (grouping.size * decoder.block_bytes()) as u64;
+        let block_bytes = decoder.block_bytes() as u64;
         let blocks = groups.count() * memory.pool_blocks(groups.count() as u64 * block_bytes)?;
         let host_slots = (options.offload_bytes / block_bytes) as usize;
+        let cache = CacheShape { blocks, block_size, groups, host_slots };
+        let sequences = sequences.min(options.sequences(cache));
+        let buckets = buckets(sequences);
+        if on_gpu {
+            tracing::info!("up to {sequences} sequences run at once");
+        }
         let mut finish = || {
             decoder.resize_pool(blocks, host_slots)?;
             buckets.iter().try_for_each(|&rows| decoder.record(&Batch::blank(rows)))?;
             Ok(decoder.kernels().finish()?)
         };
         finish().map_err(|error| memory.explain(error))?;
-        let cache = CacheShape { blocks, block_size, groups, host_slots };
         Ok(Self::new(decoder, dtype, precision.quantization_name(config), cache, buckets))
     }
 }
@@ -126,25 +114,20 @@ fn buckets(sequences: usize) -> Vec<usize> {
     usual.take_while(|&rows| rows < largest).chain([largest]).collect()
 }
 
-fn verify_kernels(processor: &Processor, setup: &Setup, config: &ModelConfig) -> Result<()> {
-    match check::compare_briefly(processor, setup, config.heads)?.iter().find(|comparison| !comparison.passed()) {
-        None => Ok(()),
-        Some(check::Comparison { kernel, case, error, tolerance }) => bail!(
-            "on {processor}, the kernel for {kernel} differs from the CPU's by {error:.1e} where {tolerance:.1e} is \
-             allowed ({case}), so replies would be wrong; `paceline check` shows all kernels, and --device cpu works"
-        ),
-    }
-}
-
-/// Runs the largest step and each bucket's, so that the driver and cuBLAS have taken all the memory they will.
+/// Runs the largest step, each graph's, and one for each choice of kernels, so that the driver and cuBLAS have taken
+/// all the memory they will, and no request waits for a kernel to load.
 fn rehearse(decoder: &Decoder, buckets: &[usize]) -> Result<()> {
     let Capacity { pass, logits, .. } = decoder.capacity();
-    for &rows in buckets.iter().chain([&pass]) {
+    let up_to = |most: usize| ROW_BUCKETS.into_iter().filter(move |&rows| rows < most).chain([most]);
+    for rows in buckets.iter().copied().chain(up_to(pass)) {
         decoder.forward(&Batch::blank(rows), 0)?;
     }
     let sampling = &Sampling::greedy();
-    let choices = vec![Choice::Sample { sampling, mask: None, seed: 0, position: 0, prompt: &[], output: &[] }; logits];
-    decoder.kernels().choose(&choices, logits, &|picks| decoder.logits(picks))?;
+    let choice = Choice::Sample { sampling, mask: None, seed: 0, position: 0, prompt: &[], output: &[] };
+    for rows in up_to(logits) {
+        decoder.kernels().choose(&vec![choice; rows], rows, &|picks| decoder.logits(picks))?;
+        decoder.kernels().chosen()?;
+    }
     Ok(decoder.kernels().finish()?)
 }
 

@@ -1,7 +1,7 @@
 //! Whether a model fits its processor's memory, and how much is left for the KV pool.
 
 use anyhow::{Result, anyhow, ensure};
-use paceline_kernels::GpuMemory;
+use paceline_kernels::{GpuMemory, is_out_of_memory};
 
 use crate::{LoadOptions, machine};
 
@@ -66,7 +66,7 @@ impl<'a> Memory<'a> {
 
     /// Adds the figures to a GPU's failure to allocate.
     pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
-        if !["OUT_OF_MEMORY", "ALLOC_FAILED"].iter().any(|code| format!("{error:#}").contains(code)) {
+        if !is_out_of_memory(&format!("{error:#}")) {
             return error;
         }
         anyhow!(

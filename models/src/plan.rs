@@ -19,8 +19,22 @@ pub struct Plan {
 
 /// Matrices that take the same input.
 pub struct LinearPlan {
+    pub purpose: Purpose,
     pub parts: Vec<Part>,
     pub biases: Vec<Box<dyn MatrixSource>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Projection,
+    /// Of a dense MLP.
+    GateUp,
+    /// Its experts follow it.
+    Router,
+    Expert,
+    /// It is the embedding too if none follows.
+    Head,
+    Embedding,
 }
 
 pub struct Part {
@@ -37,15 +51,20 @@ impl Plan {
             planner.attention(&layer)?;
             match kind.sparse {
                 true => planner.experts(&format!("{layer}.mlp"))?,
-                false => planner.mlp(&format!("{layer}.mlp"), config.intermediate_size, config.mlp_bias)?,
+                false => planner.mlp(
+                    &format!("{layer}.mlp"),
+                    config.intermediate_size,
+                    config.mlp_bias,
+                    [Purpose::GateUp, Purpose::Projection],
+                )?,
             }
         }
         let tables = match source.shared_table()? {
             Some(name) => vec![(name, Role::Embedding)],
             None => vec![(HEAD, Role::Head), (EMBEDDING, Role::Embedding)],
         };
-        for (name, role) in tables {
-            planner.add(&[(name.into(), config.vocab_size)], config.hidden_size, role, false)?;
+        for ((name, role), purpose) in tables.into_iter().zip([Purpose::Head, Purpose::Embedding]) {
+            planner.add(&[(name.into(), config.vocab_size)], config.hidden_size, role, purpose, false)?;
         }
         if let Some(first) = planner.unaligned.first() {
             let (count, unit) = (planner.unaligned.len(), Format::ALIGNMENT);
@@ -104,35 +123,42 @@ impl Planner<'_> {
         let ModelConfig { hidden_size: hidden, heads, qkv_bias, attention_out_bias, .. } = *self.config;
         let part = |name, outputs| (format!("{layer}.self_attn.{name}_proj"), outputs);
         let qkv = [part("q", heads.query_width()), part("k", heads.kv_width()), part("v", heads.kv_width())];
-        self.add(&qkv, hidden, Role::Projection, qkv_bias)?;
-        self.add(&[part("o", hidden)], heads.query_width(), Role::Projection, attention_out_bias)
+        self.add(&qkv, hidden, Role::Projection, Purpose::Projection, qkv_bias)?;
+        self.add(&[part("o", hidden)], heads.query_width(), Role::Projection, Purpose::Projection, attention_out_bias)
     }
 
-    fn mlp(&mut self, mlp: &str, inner: usize, has_bias: bool) -> Result<()> {
+    fn mlp(&mut self, mlp: &str, inner: usize, has_bias: bool, [first, second]: [Purpose; 2]) -> Result<()> {
         let (part, hidden) = (|name, outputs| (format!("{mlp}.{name}_proj"), outputs), self.config.hidden_size);
-        self.add(&[part("gate", inner), part("up", inner)], hidden, Role::Projection, has_bias)?;
-        self.add(&[part("down", hidden)], inner, Role::Projection, has_bias)
+        self.add(&[part("gate", inner), part("up", inner)], hidden, Role::Projection, first, has_bias)?;
+        self.add(&[part("down", hidden)], inner, Role::Projection, second, has_bias)
     }
 
     fn experts(&mut self, mlp: &str) -> Result<()> {
         let ModelConfig { hidden_size: hidden, experts, .. } = *self.config;
         let (inner, all) = (experts.intermediate_size, format!("{mlp}.experts"));
-        self.add(&[(format!("{mlp}.gate"), experts.count)], hidden, Role::Router, false)?;
+        self.add(&[(format!("{mlp}.gate"), experts.count)], hidden, Role::Router, Purpose::Router, false)?;
         let (gate_up, down) = ([(format!("{all}.gate_up_proj"), 2 * inner)], [(format!("{all}.down_proj"), hidden)]);
         for expert in 0..experts.count {
             if self.source.has(&gate_up[0].0) {
-                self.add(&gate_up, hidden, Role::FusedExpert(expert), false)?;
-                self.add(&down, inner, Role::FusedExpert(expert), false)?;
+                self.add(&gate_up, hidden, Role::FusedExpert(expert), Purpose::Expert, false)?;
+                self.add(&down, inner, Role::FusedExpert(expert), Purpose::Expert, false)?;
             } else {
-                self.mlp(&format!("{all}.{expert}"), inner, false)?;
+                self.mlp(&format!("{all}.{expert}"), inner, false, [Purpose::Expert; 2])?;
             }
         }
         Ok(())
     }
 
     /// `parts` are names and numbers of outputs.
-    fn add(&mut self, parts: &[(String, usize)], inputs: usize, role: Role, has_bias: bool) -> Result<()> {
-        let mut linear = LinearPlan { parts: Vec::new(), biases: Vec::new() };
+    fn add(
+        &mut self,
+        parts: &[(String, usize)],
+        inputs: usize,
+        role: Role,
+        purpose: Purpose,
+        has_bias: bool,
+    ) -> Result<()> {
+        let mut linear = LinearPlan { purpose, parts: Vec::new(), biases: Vec::new() };
         for (name, outputs) in parts {
             linear.parts.push(self.part(Module { name: name.clone(), role, outputs: *outputs, inputs })?);
             if has_bias {

@@ -8,7 +8,7 @@ use paceline_kernels::{
 
 use crate::ModelConfig;
 use crate::config::ExpertShape;
-use crate::plan::{LinearPlan, Part, Plan};
+use crate::plan::{LinearPlan, Part, Plan, Purpose};
 use crate::precision::Width;
 use crate::source::{TensorSource, Weight};
 use crate::stack::stack;
@@ -48,7 +48,7 @@ impl Weights {
         kernels: &dyn Kernels,
         source: &dyn TensorSource,
         config: &ModelConfig,
-        plan: Plan,
+        linears: Vec<Stacked>,
         fp8_cache: bool,
     ) -> Result<Self> {
         let loader = Loader { kernels, source, config };
@@ -57,7 +57,7 @@ impl Weights {
         let cache_scales = loader.cache_scales(fp8_cache)?;
         source.check_nothing_is_left()?;
 
-        let linears = loader.linears(plan)?;
+        let linears = loader.linears(linears)?;
         let bytes = linears.iter().flat_map(|linear| &linear.parts).map(Matrix::bytes).sum();
         let mut linears = linears.into_iter();
         let mut next = || linears.next().context("a linear layer for each that was planned");
@@ -129,26 +129,40 @@ impl Loader<'_> {
         Ok(all)
     }
 
-    fn linears(&self, plan: Plan) -> Result<Vec<Linear>> {
-        let stacked = plan.linears.into_iter().map(|linear| self.stacked(linear)).collect::<Result<Vec<_>>>()?;
-        let sources: Vec<_> = stacked.iter().flat_map(|(parts, _)| parts).map(Weight::source).collect();
+    fn linears(&self, stacked: Vec<Stacked>) -> Result<Vec<Linear>> {
+        let sources: Vec<_> = stacked.iter().flat_map(|linear| &linear.parts).map(Weight::source).collect();
         let mut matrices = self.kernels.load_matrices(&sources)?.into_iter();
-        let linear = |(parts, bias): (Vec<_>, _)| Linear { parts: matrices.by_ref().take(parts.len()).collect(), bias };
-        Ok(stacked.into_iter().map(linear).collect())
+        let linear = |Stacked { parts, bias, .. }| {
+            let upload =
+                |bias: Tensor| bias.to_dtype(self.kernels.activation_dtype())?.to_device(self.kernels.device());
+            Ok(Linear { parts: matrices.by_ref().take(parts.len()).collect(), bias: bias.map(upload).transpose()? })
+        };
+        stacked.into_iter().map(linear).collect()
+    }
+}
+
+/// A linear layer as the kernels will get it, in as few matrices as the formats allow. They have not been read yet.
+pub struct Stacked {
+    pub purpose: Purpose,
+    pub parts: Vec<Weight>,
+    /// On the CPU.
+    pub bias: Option<Tensor>,
+}
+
+impl Stacked {
+    pub fn all(plan: Plan) -> Result<Vec<Self>> {
+        plan.linears.into_iter().map(Self::new).collect()
     }
 
-    /// As few matrices as the formats allow, and the bias.
-    fn stacked(&self, LinearPlan { parts, biases }: LinearPlan) -> Result<(Vec<Weight>, Option<Tensor>)> {
+    fn new(LinearPlan { purpose, parts, biases }: LinearPlan) -> Result<Self> {
         let convert = |Part { name, weight, convert_to }| match (weight, convert_to) {
             (Weight::Floats(floats), Some(Width::Fp8)) => (name, Weight::Quantised(Box::new(Quantiser::fp8(floats)))),
             (Weight::Floats(floats), Some(Width::Int4)) => (name, Weight::Quantised(Box::new(Quantiser::int4(floats)))),
             (weight, _) => (name, weight),
         };
         let biases = biases.iter().map(|bias| read_vector(&**bias)).collect::<Result<Vec<_>>>()?;
-        let bias = (!biases.is_empty()).then(|| {
-            Tensor::cat(&biases, 0)?.to_dtype(self.kernels.activation_dtype())?.to_device(self.kernels.device())
-        });
-        Ok((stack(parts.into_iter().map(convert).collect()), bias.transpose()?))
+        let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?;
+        Ok(Self { purpose, parts: stack(parts.into_iter().map(convert).collect()), bias })
     }
 }
 

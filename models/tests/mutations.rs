@@ -37,6 +37,8 @@ fn load(folder: &Path) -> anyhow::Result<ModelRunner> {
         context_len: config.context_len,
         max_step_tokens: 16,
         max_sequences: 1,
+        fewer_sequences: None,
+        tuning: Default::default(),
     };
     ModelRunner::load(folder, &config, &options)
 }

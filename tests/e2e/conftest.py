@@ -7,6 +7,14 @@ from harness import BINARY, SIMULATED, SMOLLM2, TINY, serving
 from huggingface_hub import hf_hub_download
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """The tests share their choices of GPU kernels, and leave the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PACELINE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def server():
     """SmolLM2, which the server fetches itself if it is not in the cache."""

@@ -4,7 +4,8 @@ use anyhow::{Result, bail};
 use clap::Args;
 use paceline_models::{Isa, Processor, default_threads, open_gpu};
 
-use crate::flags::from_one_to;
+use crate::backends::BackendFlags;
+use crate::parsers::from_one_to;
 
 #[derive(Args)]
 pub struct DeviceFlags {
@@ -17,6 +18,8 @@ pub struct DeviceFlags {
     /// The CPU instruction set: portable, avx2, avx512 or avx512-bf16 [default: detected]
     #[arg(long, env = "PACELINE_ISA")]
     isa: Option<Isa>,
+    #[command(flatten)]
+    pub backends: BackendFlags,
 }
 
 #[derive(Clone, Copy)]

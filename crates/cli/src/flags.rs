@@ -2,23 +2,20 @@
 
 use std::path::Path;
 
-use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 use paceline_engine::{Config, Speculation};
 use paceline_server::{ApiOptions, Overload};
-use serde_json::{Map, Value};
 
 use crate::device::DeviceFlags;
 use crate::http_flags::HttpFlags;
 use crate::model_flags::ModelFlags;
 use crate::pace::PaceFlags;
+use crate::parsers::{MAX_TOKENS, bytes, from_one_to, gibibytes, optional_tokens, share, tokens};
 use crate::precision::PrecisionFlags;
 use crate::store_flags::StoreFlags;
 use crate::text_flags::TextFlags;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
-const MAX_TOKENS: u64 = 1 << 32;
-const MAX_OFFLOAD_GIB: f64 = 65536.0;
 
 #[derive(Args)]
 pub struct Serve {
@@ -60,7 +57,7 @@ pub struct Serve {
     /// The most tokens of a prompt and its reply; 4k is 4000, 4K is 4096 [default: the model's]
     #[arg(long, value_parser = optional_tokens, default_value = "auto", allow_negative_numbers = true, hide_default_value = true)]
     pub max_model_len: std::option::Option<usize>,
-    /// The most sequences that run at once [default: 64 on a CPU, 256 on a GPU]
+    /// The most sequences that run at once [default: 64 on a CPU; 512 on a GPU, or 256 with a small KV pool]
     #[arg(long, value_parser = from_one_to(1 << 20))]
     pub max_num_seqs: Option<usize>,
     /// The token budget of a step [default: 128 or 256 on a CPU, 2048 or 8192 on a GPU]
@@ -178,57 +175,10 @@ impl Serve {
     }
 }
 
-pub fn from_one_to(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("expected a share above 0, up to 1")
-}
-
-pub fn gibibytes(text: &str) -> Result<u64, String> {
-    let amount = text.parse::<f64>().ok().filter(|amount| (0.0..=MAX_OFFLOAD_GIB).contains(amount));
-    let bytes = amount.map(|amount| (amount * f64::from(1 << 30)).ceil() as u64);
-    bytes.ok_or_else(|| format!("expected GiB from 0 to {MAX_OFFLOAD_GIB}, such as 8 or 0.5"))
-}
-
 fn overload(text: &str) -> Result<Overload, &'static str> {
     match text {
         "429" => Ok(Overload::TooManyRequests),
         "503" => Ok(Overload::Unavailable),
         _ => Err("expected 429 or 503"),
     }
-}
-
-/// A whole number, or one with a suffix: `k`, `m`, `g` and `t` are powers of 1000, and their capitals of 1024.
-pub fn scaled_number(text: &str) -> Option<u64> {
-    let text = text.trim();
-    let units = [("kmgt", 1000_f64), ("KMGT", 1024.0)];
-    let mut suffixes = units
-        .iter()
-        .flat_map(|(letters, base)| letters.chars().zip(1..).map(|(letter, power)| (letter, base.powi(power))));
-    let scaled = suffixes.find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit));
-    scaled
-        .filter(|number| (0.0..1e19).contains(number))
-        .map(|number| number.round() as u64)
-        .or_else(|| text.parse().ok())
-}
-
-pub fn json_object(text: &str) -> Result<Map<String, Value>, String> {
-    serde_json::from_str(text).map_err(|error| format!(r#"expected a JSON object, such as {{"key": 1}}: {error}"#))
-}
-
-fn bytes(text: &str) -> Result<u64, &'static str> {
-    scaled_number(text).filter(|&bytes| bytes > 0).ok_or("expected a number of bytes above 0, such as 500m or 20G")
-}
-
-fn tokens(text: &str) -> Result<usize, String> {
-    let count = scaled_number(text).filter(|count| (1..=MAX_TOKENS).contains(count));
-    count
-        .map(|count| count as usize)
-        .ok_or_else(|| format!("expected a number of tokens from 1 to {MAX_TOKENS}, such as 4096 or 4K"))
-}
-
-fn optional_tokens(text: &str) -> Result<Option<usize>, String> {
-    if text == "-1" || text.eq_ignore_ascii_case("auto") { Ok(None) } else { tokens(text).map(Some) }
 }

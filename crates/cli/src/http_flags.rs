@@ -8,8 +8,7 @@ use clap::Args;
 use paceline_core::read_text_file;
 use paceline_server::{Cors, HttpOptions};
 
-use crate::flags::from_one_to;
-use crate::pace::time;
+use crate::parsers::{from_one_to, time};
 
 const KEYS_VARIABLE: &str = "PACELINE_API_KEY";
 /// One key, which may hold commas.

@@ -1,5 +1,6 @@
 //! The `paceline` binary: flags and wiring.
 
+mod backends;
 mod check;
 mod device;
 mod flags;
@@ -8,6 +9,7 @@ mod logging;
 mod measure;
 mod model_flags;
 mod pace;
+mod parsers;
 mod precision;
 mod serve;
 mod speculation;
@@ -53,6 +55,8 @@ enum Command {
     Plan(Box<paceline_bench::plan::Flags>),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: Shell },
+    #[command(name = backends::WORKER_COMMAND, hide = true)]
+    TryKernels,
 }
 
 fn main() -> ExitCode {
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
         Command::Check(flags) => check::run(&flags).map(|()| ExitCode::SUCCESS),
         Command::Bench(flags) => measure::bench(&flags),
         Command::Plan(flags) => measure::plan(&flags),
+        Command::TryKernels => paceline_models::tune::run_worker().map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => print_completions(shell),
     };
     drop(log);

@@ -7,7 +7,7 @@ use clap::Args;
 use paceline_models::{Files, HubOptions, ModelConfig, find_model};
 use serde_json::{Map, Value};
 
-use crate::flags::json_object;
+use crate::parsers::json_object;
 
 #[derive(Args)]
 pub struct ModelFlags {

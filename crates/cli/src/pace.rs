@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use paceline_core::{parse_dollars, parse_time};
+use paceline_core::parse_dollars;
 use paceline_engine::{Config, CostModel, Pace, Work};
+
+use crate::parsers::time;
 
 /// A prompt that any chat has, for saying whether a first token can come in time at all.
 const SHORT_PROMPT: usize = 16;
@@ -129,12 +131,6 @@ pub fn warn_if_out_of_reach(pace: Pace, costs: &CostModel) {
 fn unless_off<T>(text: &str, parse: fn(&str) -> Result<T, &'static str>) -> Result<Setting<T>, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     if text == "off" { Ok(Setting(None)) } else { parse(&text).map(Some).map(Setting) }
-}
-
-pub fn time(text: &str) -> Result<Duration, &'static str> {
-    parse_time(text)
-        .filter(|time| !time.is_zero() && time.as_secs_f64() <= 86_400.0)
-        .ok_or("expected a time with its unit, such as 500ms or 2s, above 0 and up to a day")
 }
 
 fn rate(text: &str) -> Result<f64, &'static str> {

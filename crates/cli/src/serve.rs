@@ -86,7 +86,7 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
         version: env!("CARGO_PKG_VERSION").into(),
     };
     let scheduler = Config {
-        max_running: options.max_sequences.min(flags.max_num_active_seqs.unwrap_or(usize::MAX)),
+        max_running: options.sequences(cache).min(flags.max_num_active_seqs.unwrap_or(usize::MAX)),
         step_tokens: options.max_step_tokens.min(flags.max_num_scheduled_tokens.unwrap_or(usize::MAX)),
         max_queue: flags.max_queue(),
         max_in_flight: flags.max_num_queued_reqs,
@@ -128,7 +128,7 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
     let (usual_sequences, usual_step_tokens) = match processor {
         Processor::Cpu { threads: ..=4, .. } => (64, 128),
         Processor::Cpu { .. } => (64, 256),
-        Processor::Gpu(gpu) => (256, if gpu.memory()?.total < LARGE_GPU_BYTES { 2048 } else { 8192 }),
+        Processor::Gpu(gpu) => (512, if gpu.memory()?.total < LARGE_GPU_BYTES { 2048 } else { 8192 }),
     };
     let profile = flags.pace.defaults();
     let usual_step_tokens = MAX_USUAL_STEP_TOKENS.min(usual_step_tokens * profile.batch_scale);
@@ -149,6 +149,8 @@ fn load_options(flags: &Serve, config: &ModelConfig, processor: &Processor) -> R
         context_len,
         max_step_tokens: flags.max_num_batched_tokens.unwrap_or(max_sequences.max(usual_step_tokens)),
         max_sequences,
+        fewer_sequences: processor.gpu().filter(|_| flags.max_num_seqs.is_none()).map(|_| max_sequences / 2),
+        tuning: flags.device.backends.options(processor)?,
     })
 }
 

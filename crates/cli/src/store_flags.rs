@@ -5,8 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use paceline_server::StoreLimits;
 
-use crate::flags::gibibytes;
-use crate::pace::time;
+use crate::parsers::{gibibytes, time};
 
 #[derive(Args)]
 #[command(next_help_heading = "Stored responses")]

@@ -6,7 +6,7 @@ use clap::Args;
 use paceline_text::{GenerationOptions, GenerationSource, ReasoningFormat, TextOptions, ToolFormat};
 use serde_json::{Map, Value};
 
-use crate::flags::json_object;
+use crate::parsers::json_object;
 
 #[derive(Args)]
 pub struct TextFlags {

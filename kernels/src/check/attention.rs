@@ -15,6 +15,8 @@ const EDGES: Traffic = &[(0, 1), (1, 1), (15, 1), (16, 1), (31, 2), (32, 1), (63
 const DECODING: Traffic = &[(290, 1), (3, 1)];
 /// Splits a prompt's context too, so that the last part lies beyond some of its queries.
 const LONG: Traffic = &[(1085, 9)];
+/// The second batch has a prompt's later chunk beside a token that decodes.
+const MIXED: Traffic = &[(23, 18), (16, 1)];
 /// Enough for the norms, which work on each token alone.
 const SHORT: Traffic = &[(6, 1), (3, 1)];
 
@@ -32,8 +34,9 @@ pub fn compare_all(pair: &mut Pair, heads: Heads, with_long: bool) -> Result<()>
     compare_head_norms(pair, heads)
 }
 
-pub fn compare_briefly(pair: &mut Pair, heads: Heads) -> Result<()> {
-    compare(pair, heads, "decoding", DECODING, false)?;
+pub fn compare_briefly(pair: &mut Pair, heads: Heads, with_split: bool) -> Result<()> {
+    compare(pair, heads, "decoding", if with_split { DECODING } else { SHORT }, false)?;
+    compare(pair, heads, "mixed", MIXED, false)?;
     compare_head_norms(pair, heads)
 }
 
@@ -53,7 +56,8 @@ fn compare(pair: &mut Pair, heads: Heads, case: impl std::fmt::Debug, traffic: T
 /// With equal scores and one 1 in each value, the output counts keys. One that is missed or read twice shows
 /// even in a long context.
 fn counting(heads: Heads, rows: usize) -> Result<Tensor> {
-    let (width, first_value) = (heads.qkv_width(), heads.query_width() + heads.kv_width());
+    let width = heads.qkv_width();
+    let first_value = heads.query_width() + heads.kv_width();
     let value =
         |index: usize| index % width >= first_value && (index / width + index % width).is_multiple_of(heads.size);
     Tensor::from_iter((0..rows * width).map(|index| f32::from(value(index))), &Device::Cpu)?.reshape((rows, width))
@@ -68,15 +72,17 @@ fn attend(
     normed: bool,
     inputs: impl Fn(Heads, usize) -> Result<Tensor>,
 ) -> Result<Rows> {
-    let prepared =
-        (0..groups.count()).map(|group| kernels.attention_layer(heads, group)).collect::<Result<Vec<_>>>()?;
-    let cache =
-        kernels.kv_cache(prepared[0].block_bytes(), longest_table(setup, traffic) * traffic.len() * groups.count())?;
+    let layers = (0..groups.count()).map(|group| kernels.attention_layer(heads, group)).collect::<Result<Vec<_>>>()?;
+    // The case with norms also has a pool that was sized for larger heads.
+    let block_bytes = layers[0].block_bytes() * if normed { 2 } else { 1 };
+    let cache = kernels.kv_cache(block_bytes, longest_table(setup, traffic) * traffic.len() * groups.count())?;
     let norms = HeadNorms { query: norm(kernels, heads.size, 1)?, key: norm(kernels, heads.size, 9)? };
-    let (scale, head_norms) = (0.9 / (heads.size as f32).sqrt(), normed.then_some(&norms));
+    let scale = 0.9 / (heads.size as f32).sqrt();
     // Powers of 2 round nothing. These clip the largest keys and flush the smallest values, so they cannot be ignored.
-    let cache_scales = if fp8_cache { CacheScales { key: 1.0 / 256.0, value: 64.0 } } else { CacheScales::ONE };
-    let (frequencies, mut results) = (frequencies(kernels, heads.size)?, Vec::new());
+    let scales = if fp8_cache { CacheScales { key: 1.0 / 256.0, value: 64.0 } } else { CacheScales::ONE };
+    let cache = LayerCache { cache: &cache, scales };
+    let frequencies = frequencies(kernels, heads.size)?;
+    let mut results = Vec::new();
     for is_second in [false, true] {
         let mut batch = batch(setup, traffic, is_second);
         let real_rows = batch.rows();
@@ -84,23 +90,28 @@ fn attend(
         let replayed = batch.only_decodes();
         batch.pad_to(real_rows + 2 * usize::from(replayed));
 
-        let (rows, dtype) = (batch.rows(), kernels.activation_dtype());
+        let rows = batch.rows();
+        let dtype = kernels.activation_dtype();
         let values = inputs(heads, rows + groups.count())?;
         let buffers = |group| {
             let qkv = upload(kernels, &values.narrow(0, usize::from(is_second) + group, rows)?, dtype)?;
             Ok((qkv, poisoned(kernels, dtype, rows, heads.query_width())?))
         };
-        let layers = (0..groups.count()).map(buffers).collect::<Result<Vec<_>>>()?;
+        let buffers = (0..groups.count()).map(buffers).collect::<Result<Vec<_>>>()?;
         // With an FP8 cache these stay, so that keys are exact and both sides round them alike.
         let rotations = upload(kernels, &random(rows, heads.size, 2)?, DType::F32)?;
+        // Where there are norms, the queries also have rotations of their own.
+        let of_queries = upload(kernels, &random(rows, heads.size, 3)?, DType::F32)?;
+        let rotary = match normed {
+            true => Rotary { norms: Some(&norms), queries: &of_queries, keys: &rotations },
+            false => Rotary::new(&rotations),
+        };
         let pass = |batch: &Batch| {
             if !fp8_cache {
                 kernels.rotations(&rotations, &frequencies, batch)?;
             }
-            layers.iter().enumerate().try_for_each(|(group, (qkv, out))| {
-                let rotary = Rotary { norms: head_norms, ..Rotary::new(&rotations) };
-                let cache = LayerCache { cache: &cache, scales: cache_scales };
-                kernels.attention(out, qkv, rotary, cache, Attention { layer: prepared[group], scale }, batch)
+            layers.iter().zip(&buffers).try_for_each(|(&layer, (qkv, out))| {
+                kernels.attention(out, qkv, rotary, cache, Attention { layer, scale }, batch)
             })
         };
         if replayed {
@@ -108,7 +119,7 @@ fn attend(
             kernels.record(&blank, &|| pass(&blank))?;
         }
         kernels.run(&batch, &|| pass(&batch))?;
-        for (_, out) in &layers {
+        for (_, out) in &buffers {
             results.extend(download(out)?.into_iter().take(real_rows));
         }
     }

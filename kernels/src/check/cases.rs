@@ -19,8 +19,8 @@ pub fn compare_all(pair: &mut Pair) -> Result<()> {
     rotations(pair)
 }
 
-pub fn compare_briefly(pair: &mut Pair) -> Result<()> {
-    [3, 11, 20].into_iter().try_for_each(|rows| matmuls(pair, rows, 40, 1192))?;
+/// The kernels that every model uses, and that have no alternative.
+pub fn compare_fixed(pair: &mut Pair) -> Result<()> {
     rowwise(pair, 5, 4104)?;
     rotations(pair)
 }
@@ -110,7 +110,8 @@ pub fn embed(pair: &mut Pair, storage: Storage, rows: usize, width: usize) -> Re
 }
 
 fn rotations(pair: &mut Pair) -> Result<()> {
-    let (size, position) = (64, (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size);
+    let size = 80;
+    let position = (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size;
     let tables = vec![BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES]); pair.setup.groups.count()];
     pair.compare("rotations", (size, position), 1e-5, |kernels| {
         let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);

@@ -43,15 +43,15 @@ pub fn compare_all(pair: &mut Pair) -> Result<()> {
     cases.into_iter().try_for_each(|case| compare(pair, case))
 }
 
-pub fn compare_briefly(pair: &mut Pair) -> Result<()> {
-    [5, 11, 20, 40].into_iter().try_for_each(|rows| compare(pair, Case { rows, width: 32, inner: 32, ..SMALL }))
+/// For a layer that has matrices of these kinds.
+pub fn tolerance(pair: &Pair, parts: &[Storage]) -> f32 {
+    let has_fp8 = parts.iter().any(|part| matches!(part.format(), Some(Format::Fp8 { .. })));
+    3.0 * (2.0 * pair.one_rounding() + allowance(pair, parts)) + f32::from(has_fp8) * FP8_INPUTS
 }
 
 fn compare(pair: &mut Pair, case: Case) -> Result<()> {
     let Case { rows, experts: count, chosen, width, inner, normalise, storage } = case;
-    let all_parts = storage.concat();
-    let has_fp8 = all_parts.iter().any(|part| matches!(part.format(), Some(Format::Fp8 { .. })));
-    let tolerance = 3.0 * (2.0 * pair.one_rounding() + allowance(pair, &all_parts)) + f32::from(has_fp8) * FP8_INPUTS;
+    let tolerance = tolerance(pair, &storage.concat());
     pair.compare_sides("experts", case, tolerance, |side| {
         let (kernels, parts) = (side.kernels, |expert: usize| storage[expert % storage.len()]);
         // The last two experts tie in every row.

@@ -32,10 +32,7 @@ impl Storage {
         let Some(format) = self.format() else {
             return load(Source::Floats(&(random(shape.0, shape.1, seed)? / 2.0)?));
         };
-        let mut order: Vec<u32> = (0..shape.1 as u32).collect();
-        order.shuffle(&mut StdRng::seed_from_u64(seed));
-        let order = matches!(self, Self::Shuffled(_)).then_some(order);
-        let source: &dyn QuantisedSource = &RandomCodes { shape, format, order, seed };
+        let source: &dyn QuantisedSource = &RandomCodes::new(shape, format, matches!(self, Self::Shuffled(_)), seed);
         if side.is_reference { load(Source::Floats(&source.dequantise()?)) } else { load(Source::Quantised(source)) }
     }
 }
@@ -47,11 +44,20 @@ pub fn linear(side: Side, parts: &[Storage], (outputs, inputs): (usize, usize), 
 }
 
 /// Weights of about 1/4, whose scales both 16-bit types hold exactly. A few scales are 0.
-struct RandomCodes {
+#[derive(Clone)]
+pub struct RandomCodes {
     shape: (usize, usize),
     format: Format,
     order: Option<Vec<u32>>,
     seed: u64,
+}
+
+impl RandomCodes {
+    pub fn new(shape: (usize, usize), format: Format, reordered: bool, seed: u64) -> Self {
+        let mut order: Vec<u32> = (0..shape.1 as u32).collect();
+        order.shuffle(&mut StdRng::seed_from_u64(seed));
+        Self { shape, format, order: reordered.then_some(order), seed }
+    }
 }
 
 impl QuantisedSource for RandomCodes {
@@ -90,11 +96,15 @@ impl QuantisedSource for RandomCodes {
     }
 }
 
-/// Inputs that scaling a row to the range of E4M3 leaves exact. The rows differ in that scale.
+/// Inputs that scaling a row, or each group of it, to the range of E4M3 leaves exact. The rows differ in that scale.
 pub fn exact_in_fp8(rows: usize, width: usize) -> Result<Tensor> {
     let mut rng = StdRng::seed_from_u64(width as u64);
     let value = |index: usize| {
-        let code = if index % width == index / width % width { 0x7E } else { rng.random_range(0x60..0x7F) };
+        let code = if index % width % Format::ALIGNMENT == index / width % Format::ALIGNMENT {
+            0x7E
+        } else {
+            rng.random_range(0x60..0x7F)
+        };
         e4m3::decode(code | rng.random_range(0..2) << 7) / (512 << (index / width % 3)) as f32
     };
     Tensor::from_vec((0..rows * width).map(value).collect(), (rows, width), &Device::Cpu)

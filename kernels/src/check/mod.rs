@@ -1,9 +1,9 @@
 //! Holds a processor's kernels to the portable CPU kernels in `f32`, and times them against a GPU's limits.
 
 mod attention;
+mod candidates;
 mod cases;
 mod experts;
-mod first_use;
 mod matrices;
 mod offload;
 mod quantised;
@@ -15,9 +15,9 @@ use paceline_core::LayerGroups;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use self::first_use::checking;
+pub use self::candidates::{Call, FixedKernels, Problem, Tester, all_but_plain};
 pub use self::speed::{Bound, Decode, Speed, Timing, time};
-use crate::{Heads, Isa, Kernels, Processor, Setup};
+use crate::{Backends, Heads, Isa, Kernels, Processor, Setup};
 
 /// Enough for every case.
 const MAX_ROWS: usize = 2048;
@@ -39,30 +39,29 @@ impl Comparison {
 }
 
 /// Every kernel and variant in both 16-bit types, on odd sizes and at the edges of tiles and blocks.
-pub fn compare_all(processor: &Processor) -> Result<Vec<Comparison>> {
-    let of_type = |dtype| checking(|| compare_type(processor, dtype));
-    Ok([of_type(DType::BF16)?, of_type(DType::F16)?].concat())
+pub fn compare_all(processor: &Processor, backends: &Backends) -> Result<Vec<Comparison>> {
+    Ok([compare_type(processor, backends, DType::BF16)?, compare_type(processor, backends, DType::F16)?].concat())
 }
 
-fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> {
+fn compare_type(processor: &Processor, backends: &Backends, dtype: DType) -> Result<Vec<Comparison>> {
     let mut all = Vec::new();
     let mut with = |setup, cases: &dyn Fn(&mut Pair) -> Result<()>| {
-        let mut pair = Pair::new(processor, setup)?;
+        let mut pair = Pair::new(processor, setup, backends)?;
         cases(&mut pair).map(|()| all.append(&mut pair.comparisons))
     };
     let variants = [(4, 2, 64, 16), (7, 1, 128, 5), (2, 1, 256, 32), (3, 3, 80, 16), (20, 1, 24, 1), (2, 2, 192, 7)];
-    let setups = variants.map(|(.., block_size)| Setup::new(dtype, block_size));
-    let heads = variants.map(|(query, kv, size, _)| Heads { query, kv, size });
-    with(setups[0], &|pair| {
+    let variants = variants.map(|(query, kv, size, block)| (Setup::new(dtype, block), Heads { query, kv, size }));
+    let usual = Setup::new(dtype, 16);
+    with(usual, &|pair| {
         cases::compare_all(pair)?;
         quantised::compare_all(pair)?;
         [5, 288, 1001, 33_333].into_iter().try_for_each(|vocab| sampling::compare(pair, vocab))
     })?;
-    with(setups[0], &experts::compare_all)?;
+    with(usual, &experts::compare_all)?;
     // More caches and blocks than one launch moves.
-    with(setups[0], &|pair| offload::compare(pair, 96, 67, 70))?;
-    for (index, setup) in setups.into_iter().enumerate() {
-        with(setup, &|pair| attention::compare_all(pair, heads[index], index < 3))?;
+    with(usual, &|pair| offload::compare(pair, 96, 67, 70))?;
+    for (index, (setup, heads)) in variants.into_iter().enumerate() {
+        with(setup, &|pair| attention::compare_all(pair, heads, index < 3))?;
     }
     // Windows within a block, and windows that are split in decoding and in a prompt.
     for (index, fp8_cache, [full, sliding, window]) in [
@@ -74,22 +73,18 @@ fn compare_type(processor: &Processor, dtype: DType) -> Result<Vec<Comparison>> 
         (2, true, [0, 1, 33]),
         (3, true, [1, 0, 0]),
     ] {
-        let setup = Setup { fp8_cache, groups: LayerGroups { full, sliding, window }, ..setups[index] };
-        // The long case takes longest, and tests the plan, which is the same for both types.
-        with(setup, &|pair| attention::compare_all(pair, heads[index], window > 1000 && dtype == DType::BF16))?;
+        let (setup, heads) = variants[index];
+        let setup = Setup { fp8_cache, groups: LayerGroups { full, sliding, window }, ..setup };
+        // The long case is slow, and tests how contexts are split, which is the same for both types.
+        with(setup, &|pair| attention::compare_all(pair, heads, window > 1000 && dtype == DType::BF16))?;
     }
     Ok(all)
 }
 
-/// A few cases for each kernel that any model with this setup uses. A GPU checks the others at their first use.
-pub fn compare_briefly(processor: &Processor, setup: &Setup, heads: Heads) -> Result<Vec<Comparison>> {
-    let LayerGroups { full, sliding, window } = setup.groups;
-    let groups = LayerGroups { full: full.min(1), sliding: sliding.min(1), window: window.min(37) };
-    let mut pair = Pair::new(processor, Setup { groups, ..*setup })?;
-    cases::compare_briefly(&mut pair)?;
-    sampling::compare(&mut pair, 1001)?;
-    attention::compare_briefly(&mut pair, heads)?;
-    Ok(pair.comparisons)
+/// Ends this process without the driver's exit handlers, which would wait for a kernel that hangs.
+pub fn exit_at_once() -> ! {
+    // SAFETY: it never returns, and runs none of this program's code.
+    unsafe { libc::_exit(1) }
 }
 
 #[derive(Clone, Copy)]
@@ -108,11 +103,13 @@ struct Pair {
 type Rows = Vec<Vec<f32>>;
 
 impl Pair {
-    fn new(processor: &Processor, setup: Setup) -> Result<Self> {
+    fn new(processor: &Processor, setup: Setup, backends: &Backends) -> Result<Self> {
         let setup = Setup { max_rows: MAX_ROWS, max_table_entries: MAX_TABLE_ENTRIES, ..setup };
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
         let reference = Processor::Cpu { isa: Isa::Portable, threads }.kernels(Setup { dtype: DType::F32, ..setup })?;
-        Ok(Self { subject: processor.kernels(setup)?, reference, setup, comparisons: Vec::new() })
+        let subject = processor.kernels(setup)?;
+        subject.use_backends(backends.clone());
+        Ok(Self { subject, reference, setup, comparisons: Vec::new() })
     }
 
     /// The relative error of rounding to the 16-bit type once, and a little for the sums in `f32`.
@@ -138,10 +135,21 @@ impl Pair {
         run: impl Fn(Side) -> Result<Rows>,
     ) -> Result<()> {
         let actual = run(Side { kernels: &*self.subject, is_reference: false })?;
-        let error = largest_error(&actual, &run(Side { kernels: &*self.reference, is_reference: true })?);
-        let case = format!("{} {case:?}", self.setup.dtype.as_str()).replace('"', "");
-        self.comparisons.push(Comparison { kernel, case, error, tolerance });
+        let expected = run(Side { kernels: &*self.reference, is_reference: true })?;
+        self.note(kernel, case, tolerance, &actual, &expected);
         Ok(())
+    }
+
+    fn note(
+        &mut self,
+        kernel: &'static str,
+        case: impl std::fmt::Debug,
+        tolerance: f32,
+        actual: &Rows,
+        expected: &Rows,
+    ) {
+        let case = format!("{} {case:?}", self.setup.dtype.as_str()).replace('"', "");
+        self.comparisons.push(Comparison { kernel, case, error: largest_error(actual, expected), tolerance });
     }
 }
 

@@ -25,8 +25,8 @@ pub fn compare(pair: &mut Pair, block_bytes: usize, caches: usize, blocks: usize
         }
         let cache =
             |index| upload(kernels, &contents.get(index)?, DType::U8).map(|memory| KvCache { memory, block_bytes });
-        let (pool, host) =
-            ((0..caches).map(cache).collect::<Result<Vec<_>>>()?, kernels.host_cache(block_bytes, caches, 2 * blocks)?);
+        let pool = (0..caches).map(cache).collect::<Result<Vec<_>>>()?;
+        let host = kernels.host_cache(block_bytes, caches, 2 * blocks)?;
         kernels.copy_blocks(&pool, &host, &saves, &restores)?;
         Ok(pool.iter().map(|cache| download(&cache.memory)).collect::<Result<Vec<_>>>()?.concat())
     })

@@ -53,15 +53,6 @@ pub fn compare_all(pair: &mut Pair) -> Result<()> {
     [fp8(160), fp8(64)].into_iter().try_for_each(|format| cases::embed(pair, Quantised(format), 5, 160))
 }
 
-/// Each of the kernel's sizes once.
-pub fn compare_briefly(pair: &mut Pair, format: Format) -> Result<()> {
-    matmul(pair, &[Quantised(format)], (3, 40, 160), Ending::Logits)?;
-    matmul(pair, &[Shuffled(format)], (11, 64, 160), Ending::Bias)?;
-    matmul(pair, &[Quantised(format)], (20, 40, 4128), Ending::Bias)?;
-    matmul(pair, &[Quantised(format)], (70, 64, 160), Ending::Gate(Activation::Silu))?;
-    if format == FP8_BLOCKS { cases::embed(pair, Quantised(format), 2, 160) } else { Ok(()) }
-}
-
 /// What a format adds to the error of one matmul with exact inputs.
 pub fn allowance(pair: &Pair, parts: &[Storage]) -> f32 {
     let of = |format| match format {

@@ -10,6 +10,8 @@ use crate::{Choice, Chosen, Kernels};
 
 /// Only a few tokens have any weight, so that a draw is most unlikely to fall within rounding of a boundary.
 const CONTENDERS: usize = 40;
+/// The cases name the first few tokens.
+pub const SMALLEST_VOCABULARY: usize = 5;
 
 pub fn compare(pair: &mut Pair, vocab_size: usize) -> Result<()> {
     let mut rng = StdRng::seed_from_u64(vocab_size as u64);

@@ -3,17 +3,16 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use paceline_core::{BlockId, BlockTable, Sampling, TokenId};
 
 use super::cases::frequencies;
-use super::first_use::checking;
 use super::matrices::Storage;
 use super::quantised::INT4_ZEROS;
 use super::{Side, random};
 use crate::{
-    Activation, Attention, Batch, Choice, Format, Gpu, Heads, Kernels, LayerCache, Linear, Matrix, MatrixSource, Norm,
-    Processor, Rotary, Setup, Source, Token,
+    Activation, Attention, Backends, Batch, Choice, Format, Gpu, Heads, Kernels, KvCache, LayerCache, Linear, Matrix,
+    MatrixSource, Norm, Processor, Rotary, Setup, Source, Token,
 };
 
 const BLOCK_SIZE: usize = 16;
@@ -40,7 +39,7 @@ pub struct Decode {
 
 /// As `--quantization` makes them, with their targets. An FP8 group that is longer than any row is one scale for each.
 const WEIGHTS: [(&str, Storage, f64); 3] =
-    [("16-bit", Storage::Floats, 170.0), ("FP8", FP8_ROWS, 280.0), ("INT4", Storage::Quantised(INT4_ZEROS), 400.0)];
+    [("16-bit", Storage::Floats, 180.0), ("FP8", FP8_ROWS, 300.0), ("INT4", Storage::Quantised(INT4_ZEROS), 420.0)];
 const FP8_ROWS: Storage = Storage::Quantised(Format::Fp8 { group: 1 << 20 });
 
 #[derive(Clone, Debug)]
@@ -94,7 +93,7 @@ const TOY: Sizes = Sizes {
     samples: 1,
 };
 
-pub fn time(processor: &Processor) -> Result<Speed> {
+pub fn time(processor: &Processor, backends: &Backends) -> Result<Speed> {
     let Some(gpu) = processor.gpu() else { bail!("only a GPU's kernels are timed") };
     let sizes = if processor.is_simulated() { TOY } else { LLAMA_8B };
     let max_rows = 2 * sizes.prompt;
@@ -102,8 +101,9 @@ pub fn time(processor: &Processor) -> Result<Speed> {
     let noise = random(1, sizes.inner * sizes.hidden / 8, 1)?.flatten_all()?.affine(0.02, 0.0)?.to_dtype(DTYPE)?;
     let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new(), decode: Vec::new() };
     let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed };
+    bench.kernels.use_backends(backends.clone());
     bench.limits()?;
-    let matmuls = checking(|| WEIGHTS.map(|(name, storage, _)| bench.matmuls(name, storage)));
+    let matmuls = WEIGHTS.map(|(name, storage, _)| bench.matmuls(name, storage));
     let attention = bench.attention(1, sizes.prompt / 8, 1)?;
     for (sequences, context, tokens) in [(1, 2, 1), (16, 1, 1), (1, 1, sizes.prompt)] {
         bench.attention(sequences, context * sizes.prompt, tokens)?;
@@ -244,13 +244,13 @@ impl Bench<'_> {
             batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &[BlockTable::whole(table)]);
         }
         let layer = kernels.attention_layer(heads, 0)?;
-        let (rows, bytes) = (batch.rows(), sequences * blocks * layer.block_bytes());
-        let filled = |_| {
-            let cache = kernels.kv_cache(layer.block_bytes(), sequences * blocks)?;
-            self.gpu
-                .copy(&cache.memory, &self.values(sequences * blocks, layer.block_bytes() / DTYPE.size_in_bytes())?)?;
-            Ok(cache)
-        };
+        let block_bytes = layer.block_bytes();
+        let rows = batch.rows();
+        let bytes = sequences * blocks * block_bytes;
+        // Any two of these bytes are a small number in 16 bits.
+        let contents = (0..bytes).map(|index| 0x38 + (index % 7) as u8).collect();
+        let contents = Tensor::from_vec(contents, (sequences * blocks, block_bytes), &Device::Cpu)?;
+        let filled = |_| Ok(KvCache { memory: contents.to_device(kernels.device())?, block_bytes });
         let caches = (0..self.sizes.working_bytes.div_ceil(bytes)).map(filled).collect::<Result<Vec<_>>>()?;
         let (qkv, out) = (self.values(rows, heads.qkv_width())?, kernels.buffer(DTYPE, rows, heads.query_width())?);
         let (rotations, frequencies) =

@@ -47,7 +47,8 @@ fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, case: impl std
 
 #[test]
 fn the_check_passes_on_this_machine() {
-    let comparisons = check::compare_all(&Processor::Cpu { isa: Isa::detect(), threads: 2 }).unwrap();
+    let comparisons =
+        check::compare_all(&Processor::Cpu { isa: Isa::detect(), threads: 2 }, &Default::default()).unwrap();
     let failed: Vec<_> = comparisons.iter().filter(|comparison| !comparison.passed()).collect();
     assert!(failed.is_empty(), "{failed:#?}");
 }

@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::table::ROWS;
-use crate::flags::scaled_number;
+use super::table::{ROWS, is_none};
+use crate::parsers::scaled_number;
 
 /// Other names, most of them for one key of a JSON flag.
 const RENAMED: [(&str, &str); 12] = [
@@ -67,10 +67,6 @@ pub fn respell(arguments: Vec<OsString>, is_command: impl Fn(&str) -> bool) -> R
         arguments.splice(serve + 1..end, flags);
     }
     Ok(arguments)
-}
-
-pub fn is_none(value: &str) -> bool {
-    matches!(value, "" | "None")
 }
 
 /// The keys after a dot keep their underscores.

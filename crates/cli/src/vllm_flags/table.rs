@@ -5,8 +5,6 @@ use std::sync::LazyLock;
 use clap::{Arg, ArgAction, ArgMatches};
 use serde_json::{Map, Value};
 
-use super::spelling::is_none;
-
 pub static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
     let mut reason = "";
     let mut rows = Vec::new();
@@ -144,6 +142,11 @@ impl Row {
             }
         })
     }
+}
+
+/// vLLM reads these values as a flag that was left out.
+pub fn is_none(value: &str) -> bool {
+    matches!(value, "" | "None")
 }
 
 fn find(name: &str) -> Option<&'static Row> {

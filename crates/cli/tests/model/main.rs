@@ -22,6 +22,8 @@ fn load(folder: &Path, dtype: Option<DType>, pool_tokens: usize) -> ModelRunner 
         graphs: true,
         large_pool: false,
         max_sequences: 8,
+        fewer_sequences: None,
+        tuning: Default::default(),
         precision: Precision { dtype, ..Precision::default() },
         offload_bytes: 0,
         block_size: 16,

@@ -1,0 +1,45 @@
+//! What the operator says about how a model is loaded.
+
+use paceline_core::CacheShape;
+use paceline_kernels::Processor;
+
+use crate::Precision;
+use crate::tune::TuneOptions;
+
+/// With fewer tokens than this for each, more sequences would only preempt each other.
+const SHORT_SEQUENCE: usize = 512;
+
+#[derive(Clone)]
+pub struct LoadOptions {
+    pub processor: Processor,
+    pub precision: Precision,
+    /// In place of the weight files, which need not exist.
+    pub random_weights: bool,
+    pub block_size: usize,
+    /// `None` sizes the pool from the memory that is available.
+    pub kv_cache_tokens: Option<usize>,
+    /// The same in bytes, where no tokens are given.
+    pub kv_cache_bytes: Option<u64>,
+    /// Host memory for blocks that the pool evicts.
+    pub offload_bytes: u64,
+    /// On a CPU, let the pool take half of the free memory, however much that is.
+    pub large_pool: bool,
+    /// The share of a GPU's memory that the model and its pool take.
+    pub gpu_memory_share: f64,
+    /// Run a GPU's decode steps as CUDA graphs.
+    pub graphs: bool,
+    pub context_len: usize,
+    pub max_step_tokens: usize,
+    pub max_sequences: usize,
+    /// What takes the place of `max_sequences` if the pool is too small for that many.
+    pub fewer_sequences: Option<usize>,
+    pub tuning: TuneOptions,
+}
+
+impl LoadOptions {
+    /// The most sequences that run at once with this pool.
+    pub fn sequences(&self, cache: CacheShape) -> usize {
+        let is_small = cache.tokens() / SHORT_SEQUENCE.min(self.context_len) < self.max_sequences;
+        self.fewer_sequences.filter(|_| is_small).unwrap_or(self.max_sequences)
+    }
+}

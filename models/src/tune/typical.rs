@@ -1,0 +1,55 @@
+//! The shapes that `paceline check` tries candidates on: an 8B Llama's in each width, and Qwen3-30B-A3B's experts.
+
+use candle_core::DType;
+use paceline_kernels::check::{FixedKernels, Problem};
+use paceline_kernels::{Epilogue, ExpertsShape, Format, Heads, MatmulShape, Setup, Shape};
+
+use super::Workload;
+
+const HEADS: Heads = Heads { query: 32, kv: 8, size: 128 };
+const HIDDEN: usize = 4096;
+const INNER: usize = 14336;
+const VOCAB_SIZE: usize = 128_256;
+const LOGIT_ROWS: usize = 256;
+const EXPERTS: ExpertsShape = ExpertsShape { experts: 128, chosen: 8, hidden: 2048, inner: 768, format: None };
+
+/// As `--quantization` would make them. The FP8 model has an FP8 cache too.
+pub fn typical_workloads() -> [Workload; 3] {
+    let in_16_bits = Setup::new(DType::BF16, 16);
+    let fp8 = |inputs| Some(Format::Fp8 { group: inputs });
+    let int4 = |_| Some(Format::Int4 { group: Format::ALIGNMENT, zero_points: true });
+    let mut all = [
+        workload(in_16_bits, |_| None),
+        workload(Setup { fp8_cache: true, ..in_16_bits }, fp8),
+        workload(in_16_bits, int4),
+    ];
+    let head = |format| {
+        let shape =
+            MatmulShape { outputs: VOCAB_SIZE, inputs: HIDDEN, format, epilogue: Epilogue::Logits, bias: false };
+        (Problem::new(Shape::Matmul(shape)), LOGIT_ROWS)
+    };
+    let attention = (Problem::new(Shape::Attention(HEADS)), in_16_bits.max_rows);
+    let sampling = (Problem::new(Shape::Sampling { vocab_size: VOCAB_SIZE }), LOGIT_ROWS);
+    all[0].problems.extend([head(None), attention.clone(), sampling]);
+    all[0].fixed = FixedKernels { fp8_embedding: true, offload: true };
+    all[1].problems.push(attention);
+    all[2].problems.push(head(fp8(HIDDEN)));
+    all
+}
+
+/// A layer's matmuls and experts. `format` is given a matrix's inputs.
+fn workload(setup: Setup, format: fn(usize) -> Option<Format>) -> Workload {
+    let matmuls = [
+        (HEADS.qkv_width(), HIDDEN, Epilogue::Activations),
+        (HIDDEN, HEADS.query_width(), Epilogue::Activations),
+        (2 * INNER, HIDDEN, Epilogue::Gated),
+        (HIDDEN, INNER, Epilogue::Activations),
+    ];
+    let matmul = |(outputs, inputs, epilogue)| {
+        Shape::Matmul(MatmulShape { outputs, inputs, format: format(inputs), epilogue, bias: false })
+    };
+    let experts = Shape::Experts(ExpertsShape { format: format(EXPERTS.hidden), ..EXPERTS });
+    let shapes = matmuls.into_iter().map(matmul).chain([experts]);
+    let problems = shapes.map(|shape| (Problem::new(shape), setup.max_rows)).collect();
+    Workload { setup, problems, fixed: FixedKernels::default() }
+}
