@@ -1,26 +1,36 @@
-//! Checkpoints, the decoder's forward pass, and the [`paceline_core::Runner`] that drives it.
+//! Checkpoints, model families, and the [`paceline_core::Runner`] that runs them.
+//!
+//! This crate is the inside of the `paceline` program, not an interface of its own: any release may change it.
+//!
+//! A file in `families` reads its config and composes `layers`, which declare their weights by name in a `manifest`.
+//! `weights` finds those in a `source` and loads them. The `decoder` then runs the model over its `kv_pool`.
 
 mod checkpoint;
 mod config;
 mod decoder;
-mod groups;
+mod families;
 mod hub;
+mod json;
+mod kv_pool;
+mod layer_groups;
+mod layers;
 mod load;
 mod load_options;
 mod machine;
+mod manifest;
 mod memory;
 mod module;
-mod plan;
+mod parallel;
 mod precision;
-mod problems;
 mod quantised;
 mod random_weights;
 mod row;
 mod runner;
 mod source;
-mod stack;
+mod stored_weights;
 pub mod tune;
 mod weights;
+mod workload;
 
 pub use candle_core::DType;
 pub use config::ModelConfig;
@@ -28,5 +38,6 @@ pub use hub::{Files, HubOptions, find_model};
 pub use load_options::LoadOptions;
 pub use machine::default_threads;
 pub use paceline_kernels::{Backends, Isa, Processor, check, open_gpu};
-pub use precision::{Method, Precision, WeightChoice, Width};
+pub use precision::{Precision, WeightChoice};
+pub use quantised::{Method, Width};
 pub use runner::ModelRunner;

@@ -4,20 +4,23 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::DType;
-use paceline_core::{CacheShape, Sampling};
-use paceline_kernels::{Batch, Choice, ROW_BUCKETS, Setup};
+use paceline_core::{CacheShape, LayerGroups, Sampling};
+use paceline_kernels::{Batch, Choice, Kernels, ROW_BUCKETS, Setup};
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{Capacity, Decoder};
-use crate::groups::Grouping;
+use crate::layer_groups::Grouping;
+use crate::manifest::Manifest;
 use crate::memory::{Memory, size};
-use crate::plan::Plan;
-use crate::precision::Width;
+use crate::parallel::TensorParallel;
+use crate::quantised::Width;
 use crate::random_weights::RandomWeights;
 use crate::source::TensorSource;
-use crate::tune::tune;
-use crate::weights::{Stacked, Weights};
-use crate::{LoadOptions, ModelConfig, ModelRunner, problems};
+use crate::stored_weights::StoredWeights;
+use crate::tune::{Workload, tune};
+use crate::weights::{Finder, Weights};
+use crate::workload::workload;
+use crate::{LoadOptions, ModelConfig, ModelRunner};
 
 /// Few enough tokens for activations to stay in a CPU's caches, whatever the token budget.
 const CPU_PASS_TOKENS: usize = 256;
@@ -28,83 +31,112 @@ const MAX_GRAPH_ROWS: usize = 512;
 
 impl ModelRunner {
     pub fn load(folder: &Path, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
-        let (processor, on_gpu, precision) = (&options.processor, options.processor.gpu().is_some(), options.precision);
-        let checkpoint = (!options.random_weights).then(|| Checkpoint::open(folder, config)).transpose()?;
-        if config.quantisation.as_ref().is_some_and(|quantisation| quantisation.is_only_beside)
-            && checkpoint.as_ref().is_some_and(|checkpoint| !checkpoint.has_awq_or_gptq_codes())
-        {
-            return Self::load(folder, &ModelConfig { quantisation: None, ..config.clone() }, options);
+        if options.random_weights {
+            let (_, manifest) = config.build()?;
+            return Self::load_from(&RandomWeights::new(config, manifest.widest_input())?, config, options);
         }
-        let conversion = precision.conversion(config)?;
-        let source: Box<dyn TensorSource> = match checkpoint {
-            Some(checkpoint) => Box::new(checkpoint),
-            None => Box::new(RandomWeights::new(config)?),
-        };
-        let dtype = precision.resolve_dtype(config, source.dtype(), on_gpu)?;
-        let plan = Plan::new(&*source, config, conversion)?;
-        let grouping = Grouping::new(&config.layers, config.window, options.context_len);
-        let (groups, block_size) = (grouping.groups, options.block_size);
-        let sequences = options.max_sequences.min(options.max_step_tokens);
-        let max_rows = options.max_step_tokens.min(sequences.saturating_mul(options.context_len));
-        let max_table_entries = sequences.saturating_mul(options.context_len.div_ceil(block_size));
-        let setup = Setup {
-            fp8_cache: precision.fp8_cache,
-            // A checkpoint that is stored as W4A16 keeps its 16-bit inputs, and so does one who asks for float32.
-            byte_inputs: conversion == Some(Width::Int4) && precision.dtype != Some(DType::F32),
-            groups,
-            max_rows,
-            max_table_entries,
-            ..Setup::new(dtype, block_size)
-        };
+        let checkpoint = Checkpoint::open(folder, config.can_be_multimodal)?;
+        let mut config = config.clone();
+        config.quantisation.take_if(|settings| settings.is_only_beside && !checkpoint.has_awq_or_gptq_codes());
+        Self::load_from(&StoredWeights { checkpoint, config: &config }, &config, options)
+    }
 
-        let memory = Memory::before_weights(options, plan.bytes(dtype))?;
-        let buckets = |sequences| if on_gpu && options.graphs { buckets(sequences) } else { Vec::new() };
-        let capacity = capacity(on_gpu, max_rows, config.vocab_size);
+    fn load_from(source: &dyn TensorSource, config: &ModelConfig, options: &LoadOptions) -> Result<Self> {
+        let LoadOptions { processor, precision, .. } = options;
+        let on_gpu = processor.gpu().is_some();
+        let conversion = precision.conversion(config)?;
+        let dtype = precision.resolve_dtype(config, source.dtype(), on_gpu)?;
+        let parallel = TensorParallel::SINGLE;
+
+        let (model, Manifest { matrices, norms, cache_scales, activations }) = config.build()?;
+        let mut finder = Finder::new(source, parallel, conversion);
+        let weights = finder.weights(matrices, norms)?;
+        finder.cache_scales(&cache_scales, precision.fp8_cache)?;
+        source.check_nothing_is_left()?;
+
+        let kinds: Vec<_> = model.caches().iter().map(|cache| cache.kind).collect();
+        let grouping = Grouping::new(&kinds, options.context_len)?;
+        let setup = setup(options, dtype, conversion, grouping.groups);
+        let capacity = capacity(on_gpu, setup.max_rows, config.vocab_size);
+        let memory = Memory::before_weights(options, weights.bytes(dtype))?;
         let prepare = || {
             let kernels = processor.kernels(setup)?;
-            let in_16_bits = 2.0 * plan.parameters();
-            let linears = Stacked::all(plan)?;
             if on_gpu {
-                let workload = problems::workload(&linears, config, setup, capacity.logits, options.offload_bytes > 0);
-                let tuning = tune(processor, &*kernels, &workload, &options.tuning)?;
-                tuning.ensure_usable()?;
-                tuning.log(&options.tuning);
-                kernels.use_backends(tuning.backends());
+                let workload = workload(&model, &weights, setup, capacity.logits, options.offload_bytes > 0);
+                choose_kernels(&*kernels, &workload, options)?;
             }
-            let weights = Weights::load(&*kernels, &*source, config, linears, precision.fp8_cache)?;
-            let (bytes, share) = (weights.bytes, weights.bytes as f64 / in_16_bits);
-            tracing::info!("the weights take {} ({bytes} bytes), {share:.3} of their 16-bit size", size(bytes as f64));
-            let decoder = Decoder::new(kernels, weights, config, &grouping, capacity)?;
+            load_weights(&*kernels, weights)?;
+            activations.allocate(&*kernels, capacity.pass)?;
+            let decoder = Decoder::new(kernels, parallel, model, &grouping, capacity)?;
             // The simulator takes no memory for its work, and a real model's largest step would take it hours.
             if on_gpu && !processor.is_simulated() {
-                rehearse(&decoder, &buckets(sequences))?;
+                warm_up(&decoder, &graph_sizes(options, options.max_sequences))?;
             }
             Ok(decoder)
         };
         let mut decoder = prepare().map_err(|error| memory.explain(error))?;
 
-        let block_bytes = decoder.block_bytes() as u64;
-        let blocks = groups.count() * memory.pool_blocks(groups.count() as u64 * block_bytes)?;
-        let host_slots = (options.offload_bytes / block_bytes) as usize;
-        let cache = CacheShape { blocks, block_size, groups, host_slots };
-        let sequences = sequences.min(options.sequences(cache));
-        let buckets = buckets(sequences);
+        let cache = cache_shape(options, &memory, grouping.groups, decoder.block_bytes() as u64)?;
+        let sequences = options.sequences(cache).min(options.max_step_tokens);
         if on_gpu {
             tracing::info!("up to {sequences} sequences run at once");
         }
+        let graph_sizes = graph_sizes(options, sequences);
         let mut finish = || {
-            decoder.resize_pool(blocks, host_slots)?;
-            buckets.iter().try_for_each(|&rows| decoder.record(&Batch::blank(rows)))?;
+            decoder.resize_pool(cache.blocks, cache.host_slots)?;
+            graph_sizes.iter().try_for_each(|&rows| decoder.record(&Batch::blank(rows)))?;
             Ok(decoder.kernels().finish()?)
         };
         finish().map_err(|error| memory.explain(error))?;
-        Ok(Self::new(decoder, dtype, precision.quantization_name(config), cache, buckets))
+        Ok(Self::new(decoder, dtype, precision.quantization_name(config), cache, graph_sizes))
     }
+}
+
+fn setup(options: &LoadOptions, dtype: DType, conversion: Option<Width>, groups: LayerGroups) -> Setup {
+    let &LoadOptions { precision, block_size, context_len, max_step_tokens, max_sequences, .. } = options;
+    let sequences = max_sequences.min(max_step_tokens);
+    Setup {
+        fp8_cache: precision.fp8_cache,
+        // A checkpoint that is stored as W4A16 keeps its 16-bit inputs, and so does one who asks for float32.
+        byte_inputs: conversion == Some(Width::Int4) && precision.dtype != Some(DType::F32),
+        groups,
+        max_rows: max_step_tokens.min(sequences.saturating_mul(context_len)),
+        max_table_entries: sequences.saturating_mul(context_len.div_ceil(block_size)),
+        ..Setup::new(dtype, block_size)
+    }
+}
+
+fn choose_kernels(kernels: &dyn Kernels, workload: &Workload, options: &LoadOptions) -> Result<()> {
+    let tuning = tune(&options.processor, kernels, workload, &options.tuning)?;
+    tuning.ensure_usable()?;
+    tuning.log(&options.tuning);
+    kernels.use_backends(tuning.backends());
+    Ok(())
+}
+
+fn load_weights(kernels: &dyn Kernels, weights: Weights) -> Result<()> {
+    let in_16_bits = 2.0 * weights.parameters();
+    let bytes = weights.load(kernels)?;
+    let share = bytes as f64 / in_16_bits;
+    tracing::info!("the weights take {} ({bytes} bytes), {share:.3} of their 16-bit size", size(bytes as f64));
+    Ok(())
+}
+
+fn cache_shape(options: &LoadOptions, memory: &Memory, groups: LayerGroups, block_bytes: u64) -> Result<CacheShape> {
+    let blocks = groups.count() * memory.pool_blocks(groups.count() as u64 * block_bytes)?;
+    let host_slots = (options.offload_bytes / block_bytes) as usize;
+    Ok(CacheShape { blocks, block_size: options.block_size, groups, host_slots })
 }
 
 fn capacity(on_gpu: bool, max_rows: usize, vocab_size: usize) -> Capacity {
     let (pass, logit_values) = if on_gpu { (max_rows, GPU_LOGIT_VALUES) } else { (CPU_PASS_TOKENS, CPU_LOGIT_VALUES) };
     Capacity { pass, picks: max_rows, logits: (logit_values / vocab_size).clamp(1, pass) }
+}
+
+/// The numbers of rows that decode steps are recorded for.
+fn graph_sizes(options: &LoadOptions, sequences: usize) -> Vec<usize> {
+    let has_graphs = options.graphs && options.processor.gpu().is_some();
+    if has_graphs { buckets(sequences.min(options.max_step_tokens)) } else { Vec::new() }
 }
 
 /// Padding is cheap while a step is bound by reading the weights, so the small buckets can be far apart.
@@ -116,7 +148,7 @@ fn buckets(sequences: usize) -> Vec<usize> {
 
 /// Runs the largest step, each graph's, and one for each choice of kernels, so that the driver and cuBLAS have taken
 /// all the memory they will, and no request waits for a kernel to load.
-fn rehearse(decoder: &Decoder, buckets: &[usize]) -> Result<()> {
+fn warm_up(decoder: &Decoder, buckets: &[usize]) -> Result<()> {
     let Capacity { pass, logits, .. } = decoder.capacity();
     let up_to = |most: usize| ROW_BUCKETS.into_iter().filter(move |&rows| rows < most).chain([most]);
     for rows in buckets.iter().copied().chain(up_to(pass)) {

@@ -1,5 +1,7 @@
 //! A matrix of the model, under the name that checkpoints give it.
 
+use crate::parallel::Split;
+
 pub const EMBEDDING: &str = "model.embed_tokens";
 pub const HEAD: &str = "lm_head";
 
@@ -12,6 +14,7 @@ const TEXT_LAYOUT: [&str; 2] = ["model.", "lm_head"];
 pub struct Module {
     pub name: String,
     pub role: Role,
+    pub split: Split,
     pub outputs: usize,
     pub inputs: usize,
 }
@@ -20,7 +23,10 @@ pub struct Module {
 pub enum Role {
     Projection,
     /// This expert's part of a tensor that holds all of a layer's.
-    FusedExpert(usize),
+    FusedExpert {
+        index: usize,
+        count: usize,
+    },
     Router,
     Embedding,
     Head,
@@ -29,7 +35,7 @@ pub enum Role {
 impl Module {
     pub fn tensor_name(&self, part: &str) -> String {
         match (self.role, part.strip_prefix("weight")) {
-            (Role::FusedExpert(_), Some(rest)) => format!("{}{rest}", self.name),
+            (Role::FusedExpert { .. }, Some(rest)) => format!("{}{rest}", self.name),
             _ => format!("{}.{part}", self.name),
         }
     }

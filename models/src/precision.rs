@@ -1,12 +1,10 @@
 //! How many bits weights, keys and values take: what the operator asks for, against what the checkpoint has.
 
-use std::fmt;
-
 use anyhow::{Result, bail, ensure};
 use candle_core::DType;
 
 use crate::ModelConfig;
-use crate::module::{Module, Role};
+use crate::quantised::{Method, Width};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Precision {
@@ -26,39 +24,6 @@ pub enum WeightChoice {
     Width(Width),
     /// The checkpoint must have been quantised by this method, or by none.
     StoredBy(Option<Method>),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Width {
-    Fp8,
-    Int4,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    CompressedTensors,
-    Fp8,
-    Awq,
-    Gptq,
-}
-
-impl Width {
-    /// What a matrix is converted to when its model is converted to this width. Those that feed the logits
-    /// directly cost the most accuracy for their size, so they get the next width up.
-    pub(crate) fn for_module(self, module: &Module, config: &ModelConfig) -> Option<Self> {
-        let wider = (self == Self::Int4).then_some(Self::Fp8);
-        let is_last = || module.name == format!("model.layers.{}.mlp.down_proj", config.layers.len() - 1);
-        match module.role {
-            Role::Embedding | Role::Head => wider,
-            Role::Projection if is_last() => Some(Self::Fp8),
-            Role::Projection | Role::FusedExpert(_) => Some(self),
-            Role::Router => None,
-        }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        if self == Self::Fp8 { "fp8" } else { "int4" }
-    }
 }
 
 impl Precision {
@@ -101,7 +66,7 @@ impl Precision {
         ensure!(
             !self.dtype.is_some_and(overflows),
             "the activations of {} overflow --dtype float16; use bfloat16",
-            config.family.name()
+            config.family.architecture
         );
         let can_keep = !(overflows(stored) || on_gpu && stored == DType::F32);
         let dtype = self.dtype.unwrap_or(if can_keep { stored } else { DType::BF16 });
@@ -113,16 +78,5 @@ impl Precision {
             );
         }
         Ok(dtype)
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(match self {
-            Self::CompressedTensors => "compressed-tensors",
-            Self::Fp8 => "fp8",
-            Self::Awq => "awq",
-            Self::Gptq => "gptq",
-        })
     }
 }

@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use crate::ModelConfig;
-use crate::module::{EMBEDDING, Module};
+use crate::module::Module;
 use crate::source::{TensorSource, Weight};
 
 /// Each row is a window into one run of noise, which is much quicker than drawing billions of numbers.
@@ -44,9 +44,9 @@ struct CodeWindows(Windows, Format);
 struct Constant(f32, usize);
 
 impl<'a> RandomWeights<'a> {
-    pub fn new(config: &'a ModelConfig) -> Result<Self> {
-        let widths = [config.intermediate_size, config.experts.intermediate_size, config.heads.query_width()];
-        let (widest, mut rng) = (widths.into_iter().fold(config.hidden_size, usize::max), StdRng::seed_from_u64(0));
+    /// `widest` is the most inputs of any matrix.
+    pub fn new(config: &'a ModelConfig, widest: usize) -> Result<Self> {
+        let mut rng = StdRng::seed_from_u64(0);
         let values: Vec<f32> = (0..WINDOWS + widest).map(|_| rng.random_range(-LARGEST..LARGEST)).collect();
         let coded = if config.quantisation.is_some() { &values[..] } else { &[] };
         let fp8 = coded.iter().map(|value| e4m3::encode(value / FP8_SCALE)).collect();
@@ -65,14 +65,12 @@ impl TensorSource for RandomWeights<'_> {
         false
     }
 
-    fn shared_table(&self) -> Result<Option<&'static str>> {
-        Ok(self.config.tied_embeddings.then_some(EMBEDDING))
+    fn tied_table<'a>(&self, embedding: &'a str, _head: &'a str) -> Result<Option<&'a str>> {
+        Ok(Some(embedding))
     }
 
-    /// Norms of 1 and biases of 0 keep activations at their usual size.
-    fn vector(&self, name: &str, len: usize) -> Result<Box<dyn MatrixSource>> {
-        let value = if name.ends_with("weight") { 1.0 - self.config.family.norm_offset as f32 } else { 0.0 };
-        Ok(Box::new(Constant(value, len)))
+    fn vector(&self, _name: &str, len: usize, neutral: f32) -> Result<Box<dyn MatrixSource>> {
+        Ok(Box::new(Constant(neutral, len)))
     }
 
     fn matrix(&self, module: &Module) -> Result<Weight> {

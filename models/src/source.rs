@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::DType;
-use paceline_kernels::{CacheScales, MatrixSource, QuantisedSource, Source};
+use paceline_kernels::{CacheScales, Format, MatrixSource, QuantisedSource, Source};
 
 use crate::module::Module;
 
@@ -13,16 +13,16 @@ pub trait TensorSource {
 
     fn has(&self, name: &str) -> bool;
 
-    /// The matrix that is both the embedding and the head, if they are one.
-    fn shared_table(&self) -> Result<Option<&'static str>>;
+    /// For a config that ties them: the name of the one matrix that serves as both, unless the source has two.
+    fn tied_table<'a>(&self, embedding: &'a str, head: &'a str) -> Result<Option<&'a str>>;
 
-    /// As a matrix of one column.
-    fn vector(&self, name: &str, len: usize) -> Result<Box<dyn MatrixSource>>;
+    /// As a matrix of one column. `neutral` is the value that leaves activations alone, which random weights take.
+    fn vector(&self, name: &str, len: usize, neutral: f32) -> Result<Box<dyn MatrixSource>>;
 
     fn matrix(&self, module: &Module) -> Result<Weight>;
 
-    /// What a layer's keys and values were calibrated to, for an FP8 cache.
-    fn cache_scales(&self, _layer: usize) -> Result<CacheScales> {
+    /// What an attention module's keys and values were calibrated to, for an FP8 cache.
+    fn cache_scales(&self, _attention: &str) -> Result<CacheScales> {
         Ok(CacheScales::ONE)
     }
 
@@ -36,6 +36,14 @@ pub enum Weight {
 }
 
 impl Weight {
+    /// `None` for floats.
+    pub fn format(&self) -> Option<Format> {
+        match self {
+            Self::Floats(_) => None,
+            Self::Quantised(source) => Some(source.format()),
+        }
+    }
+
     pub fn source(&self) -> Source<'_> {
         match self {
             Self::Floats(source) => Source::Floats(&**source),

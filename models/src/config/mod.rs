@@ -1,26 +1,19 @@
-//! `config.json`, checked and reduced to what the decoder needs.
+//! `config.json`: its family, its text model's fields, and how its weights are stored.
 
-mod family;
-mod layers;
 mod overrides;
-mod rope;
 #[cfg(test)]
 mod tests;
 
-use std::num::NonZeroU32;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use candle_core::DType;
 use paceline_core::read_text_file;
-use paceline_kernels::{Activation, Heads};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use self::family::{Family, LLAMA};
-pub use self::layers::{ExpertShape, LayerKind};
-use self::rope::{Rope, positive};
+use crate::families::Family;
+use crate::layers::Model;
+use crate::manifest::Manifest;
 use crate::quantised::Quantisation;
 
 pub const CONFIG_FILE: &str = "config.json";
@@ -36,62 +29,15 @@ pub struct ModelConfig {
     pub context_len: usize,
     /// `config.json`, with any overrides.
     pub file: Value,
+    /// That of the text model.
     pub(crate) family: &'static Family,
+    /// Whether the checkpoint may also hold a vision tower.
+    pub(crate) can_be_multimodal: bool,
     /// What the file says its weights are stored in.
     pub(crate) dtype: DType,
     pub(crate) quantisation: Option<Quantisation>,
-    pub(crate) hidden_size: usize,
-    pub(crate) intermediate_size: usize,
-    pub(crate) layers: Vec<LayerKind>,
-    pub(crate) window: usize,
-    pub(crate) experts: ExpertShape,
-    pub(crate) heads: Heads,
-    pub(crate) activation: Activation,
-    pub(crate) norm_epsilon: f32,
-    /// For full layers, then for sliding ones.
-    pub(crate) ropes: [Rope; 2],
-    pub(crate) score_scale: f32,
-    pub(crate) embedding_scale: f32,
-    pub(crate) tied_embeddings: bool,
-    pub(crate) qkv_bias: bool,
-    pub(crate) attention_out_bias: bool,
-    pub(crate) mlp_bias: bool,
-}
-
-/// From 1 to a limit far above any real model's, so that products of sizes cannot overflow.
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "usize")]
-pub(crate) struct Size<const MOST: usize = { 1 << 20 }>(pub usize);
-
-impl<const MOST: usize> TryFrom<usize> for Size<MOST> {
-    type Error = String;
-
-    fn try_from(size: usize) -> Result<Self, String> {
-        if (1..=MOST).contains(&size) { Ok(Self(size)) } else { Err(format!("{size} is not from 1 to {MOST}")) }
-    }
-}
-
-#[derive(Deserialize)]
-struct Fields {
-    vocab_size: Size<{ 1 << 24 }>,
-    hidden_size: Size,
-    intermediate_size: Size,
-    num_hidden_layers: Size<1024>,
-    num_attention_heads: Size<1024>,
-    num_key_value_heads: Option<Size>,
-    head_dim: Option<Size>,
-    max_position_embeddings: NonZeroU32,
-    rms_norm_eps: f32,
-    hidden_act: String,
-    hidden_activation: Option<String>,
-    tie_word_embeddings: bool,
-    attention_bias: bool,
-    mlp_bias: bool,
-}
-
-/// Errors name the field.
-pub(crate) fn fields<T: DeserializeOwned>(json: &Value) -> Result<T> {
-    Ok(serde_path_to_error::deserialize(json)?)
+    /// The text model's fields, over its family's defaults.
+    text_config: Value,
 }
 
 impl ModelConfig {
@@ -117,93 +63,46 @@ impl ModelConfig {
 
     /// `beside` is the settings that GPTQ's and AWQ's older tools put in a file of their own.
     pub fn parse(file: &Value, beside: Option<Map<String, Value>>) -> Result<Self> {
-        let family = Family::of(file)?;
-        let (json, is_multimodal) = text_config(file, family)?;
-        refuse_what_is_not_implemented(&json)?;
-        let given: Fields = fields(&json)?;
-        let (hidden_size, heads) = (given.hidden_size.0, given.heads()?);
-        let norm_epsilon = given.rms_norm_eps;
-        ensure!((0.0..=1.0).contains(&norm_epsilon), "rms_norm_eps is {norm_epsilon}; it must be from 0 to 1");
-
-        let mut layers = vec![LayerKind::default(); given.num_hidden_layers.0];
-        let window = layers::read_windows(&json, family.windows, &mut layers)?;
-        let experts = if family.experts { layers::read_experts(&json, &mut layers)? } else { ExpertShape::default() };
-        let ropes = Rope::read(&json, family.local_rope, heads.size)?;
-        let stretched = ropes[0].stretched_context.filter(|_| !family.local_rope);
-        let score_divisor = if family.scaled { positive(&json, "query_pre_attn_scalar")? } else { None };
+        let named = Family::of(file)?;
+        let nested = named.multimodal.as_ref().zip(file.get("text_config").filter(|inner| !inner.is_null()));
+        let family = nested.map_or(Ok(named), |(multimodal, inner)| Family::of_text_config(multimodal, inner))?;
+        let text_config = merge(family.defaults()?, nested.map_or(file, |(_, inner)| inner), file)?;
+        // Building reads no weights, and checks every field that the family uses.
+        let (model, _) = build(family, &text_config)?;
         Ok(Self {
-            vocab_size: given.vocab_size.0,
-            context_len: stretched.unwrap_or(given.max_position_embeddings.get() as usize).clamp(1, u32::MAX as usize),
+            vocab_size: model.shape.vocab_size,
+            context_len: model.shape.context_len,
             file: file.clone(),
             family,
-            dtype: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
+            can_be_multimodal: named.multimodal.is_some(),
+            dtype: match text_config["dtype"].as_str().or(text_config["torch_dtype"].as_str()) {
                 Some("float16") => DType::F16,
                 Some("float32") => DType::F32,
                 _ => DType::BF16,
             },
-            quantisation: Quantisation::read(&json, beside, is_multimodal).context("in quantization_config")?,
-            hidden_size,
-            intermediate_size: given.intermediate_size.0,
-            layers,
-            window,
-            experts,
-            heads,
-            activation: given.activation(family)?,
-            norm_epsilon,
-            ropes,
-            score_scale: score_divisor.unwrap_or(heads.size as f32).sqrt().recip(),
-            embedding_scale: if family.scaled { (hidden_size as f32).sqrt() } else { 1.0 },
-            tied_embeddings: given.tie_word_embeddings,
-            qkv_bias: given.attention_bias || family.fixed_biases,
-            attention_out_bias: given.attention_bias && !family.fixed_biases,
-            mlp_bias: given.mlp_bias && !family.fixed_biases,
+            quantisation: Quantisation::read(&text_config, beside, nested.is_some())
+                .context("in quantization_config")?,
+            text_config,
         })
     }
+
+    /// The model with empty slots, and the manifest of what goes into them.
+    pub(crate) fn build(&self) -> Result<(Model, Manifest)> {
+        build(self.family, &self.text_config)
+    }
 }
 
-/// The text model's fields over the family's defaults, and whether they were inside a multimodal model's.
-fn text_config(file: &Value, family: &Family) -> Result<(Value, bool)> {
-    let mut merged: Map<String, Value> = serde_json::from_str(LLAMA.defaults)?;
-    merged.extend(serde_json::from_str::<Map<_, _>>(family.defaults)?);
-    let inner = file.get("text_config").filter(|inner| family.can_be_multimodal() && !inner.is_null());
-    let own = inner.unwrap_or(file).as_object().context("text_config is not an object")?;
-    if own.get("model_type").is_some_and(|name| !name.is_null()) {
-        ensure!(std::ptr::eq(Family::of(inner.unwrap_or(file))?, family), "text_config has another model_type");
-    }
+fn build(family: &Family, text_config: &Value) -> Result<(Model, Manifest)> {
+    let (model, manifest) = Manifest::record(|root| (family.build)(text_config, root));
+    Ok((model?, manifest))
+}
+
+/// The text model's `own` fields over `defaults`. Those that describe the files come from the `outer` config first.
+fn merge(mut defaults: Map<String, Value>, own: &Value, outer: &Value) -> Result<Value> {
+    let own = own.as_object().context("text_config is not an object")?;
     let shared = ["dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "compression_config"];
-    let outer = shared.into_iter().filter_map(|name| file.as_object()?.get_key_value(name));
+    let outer = shared.into_iter().filter_map(|name| outer.as_object()?.get_key_value(name));
     let given = own.iter().chain(outer).filter(|(name, value)| !value.is_null() || NULLABLE.contains(&name.as_str()));
-    merged.extend(given.map(|(name, value)| (name.clone(), value.clone())));
-    Ok((merged.into(), inner.is_some()))
-}
-
-fn refuse_what_is_not_implemented(json: &Value) -> Result<()> {
-    for name in ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention", "llama_4_scaling"]
-    {
-        ensure!(json[name].is_null() || json[name] == false, "{name} is {}, which is not supported", json[name]);
-    }
-    ensure!(json["is_causal"] != false, "is_causal is false, and only causal attention is supported");
-    Ok(())
-}
-
-impl Fields {
-    fn heads(&self) -> Result<Heads> {
-        let query = self.num_attention_heads.0;
-        let kv = self.num_key_value_heads.map_or(query, |kv| kv.0);
-        ensure!(
-            query.is_multiple_of(kv),
-            "num_attention_heads ({query}) is not a multiple of num_key_value_heads ({kv})"
-        );
-        let size = self.head_dim.map_or(self.hidden_size.0 / query, |size| size.0);
-        ensure!(matches!(size, 2..=1024) && size.is_multiple_of(2), "head_dim is {size}; it must be even, up to 1024");
-        Ok(Heads { query, kv, size })
-    }
-
-    fn activation(&self, family: &Family) -> Result<Activation> {
-        match self.hidden_activation.as_ref().filter(|_| family.scaled).unwrap_or(&self.hidden_act).as_str() {
-            "silu" | "swish" => Ok(Activation::Silu),
-            "gelu_pytorch_tanh" | "gelu_new" if !family.experts => Ok(Activation::GeluTanh),
-            other => bail!("the activation {other:?} (hidden_act or hidden_activation) is not supported here"),
-        }
-    }
+    defaults.extend(given.map(|(name, value)| (name.clone(), value.clone())));
+    Ok(defaults.into())
 }

@@ -1,6 +1,9 @@
+use paceline_core::CacheKind;
+use paceline_kernels::Heads;
 use serde_json::json;
 
 use super::*;
+use crate::layers::Ropes;
 
 fn parse(changes: Value) -> Result<ModelConfig> {
     let mut config = json!({
@@ -12,7 +15,7 @@ fn parse(changes: Value) -> Result<ModelConfig> {
 }
 
 fn frequencies(changes: Value) -> Vec<f32> {
-    parse(changes).unwrap().ropes[0].frequencies.clone()
+    Ropes::read(&parse(changes).unwrap().text_config, None, 4).unwrap().full.frequencies
 }
 
 #[test]
@@ -72,9 +75,12 @@ fn gemma_3_4b_leaves_most_fields_to_their_defaults() {
         "vision_config": {"hidden_size": 1152},
     });
     let config = ModelConfig::parse(&file, None).unwrap();
-    assert_eq!((config.heads.query, config.heads.kv, config.heads.size), (8, 4, 256));
-    assert_eq!((config.vocab_size, config.context_len, config.window), (262_208, 131_072, 1024));
-    assert_eq!(config.layers.iter().filter(|layer| layer.sliding).count(), 29);
-    assert_eq!(config.ropes.map(|rope| rope.frequencies[0]), [0.125, 1.0]);
-    assert!(config.tied_embeddings && config.score_scale == 1.0 / 16.0);
+    assert_eq!((config.vocab_size, config.context_len), (262_208, 131_072));
+    let (model, _) = config.build().unwrap();
+    let caches = model.caches();
+    assert!(caches.iter().all(|cache| cache.heads == Heads { query: 8, kv: 4, size: 256 }));
+    assert_eq!(caches.iter().filter(|cache| cache.kind == CacheKind::Window(1024)).count(), 29);
+    assert!(model.shape.tied_embeddings);
+    let Ropes { full, sliding } = Ropes::read(&config.text_config, Some("rope_local_base_freq"), 256).unwrap();
+    assert_eq!([full.frequencies[0], sliding.frequencies[0]], [0.125, 1.0]);
 }

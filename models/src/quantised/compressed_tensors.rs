@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{Pattern, Rules, Scheme, WHOLE, block_size, group_size, refuse};
-use crate::config::fields;
+use crate::json::fields;
 
 #[derive(Deserialize)]
 struct Settings {

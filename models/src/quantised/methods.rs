@@ -4,10 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Packing, Pattern, Rules, Scheme, Version, block_size, group_size, refuse};
-use crate::config::fields;
+use super::{Method, Packing, Pattern, Rules, Scheme, Version, block_size, group_size, refuse};
+use crate::json::fields;
 use crate::module::HEAD;
-use crate::precision::Method;
 
 #[derive(Deserialize)]
 struct Fp8 {

@@ -3,6 +3,7 @@
 mod compressed_tensors;
 mod dequantised;
 mod fp8;
+mod kinds;
 mod methods;
 mod order;
 mod packed;
@@ -14,11 +15,11 @@ use paceline_kernels::{Format, QuantisedSource};
 use serde_json::{Map, Value};
 
 pub use self::dequantised::Dequantised;
+pub use self::kinds::{Method, Width};
 use self::pattern::Pattern;
 use self::transposed::{Packing, Version};
 use crate::checkpoint::Checkpoint;
 use crate::module::{Module, Role};
-use crate::precision::{Method, Width};
 use crate::source::Weight;
 
 /// As a group's or a block's size: all that there is.

@@ -3,14 +3,13 @@
 use anyhow::{Result, ensure};
 use paceline_kernels::CacheScales;
 
-use super::Checkpoint;
-use crate::source::TensorSource;
+use crate::checkpoint::Checkpoint;
 
-pub fn read(checkpoint: &Checkpoint, layer: usize) -> Result<CacheScales> {
-    Ok(CacheScales { key: scale(checkpoint, layer, 'k')?, value: scale(checkpoint, layer, 'v')? })
+pub fn read(checkpoint: &Checkpoint, attention: &str) -> Result<CacheScales> {
+    Ok(CacheScales { key: scale(checkpoint, attention, 'k')?, value: scale(checkpoint, attention, 'v')? })
 }
 
-fn scale(checkpoint: &Checkpoint, layer: usize, kind: char) -> Result<f32> {
+fn scale(checkpoint: &Checkpoint, attention: &str, kind: char) -> Result<f32> {
     let spellings = [
         // compressed-tensors and AutoFP8.
         format!("{kind}_scale"),
@@ -23,7 +22,7 @@ fn scale(checkpoint: &Checkpoint, layer: usize, kind: char) -> Result<f32> {
         "attn.kv_scale".into(),
         format!("{kind}_proj.output_scale"),
     ];
-    let mut names = spellings.iter().map(|spelling| format!("model.layers.{layer}.self_attn.{spelling}"));
+    let mut names = spellings.iter().map(|spelling| format!("{attention}.{spelling}"));
     let Some(name) = names.find(|name| checkpoint.has(name)) else { return Ok(1.0) };
     let stored = checkpoint.stored(&name)?;
     let scales = stored.finite_floats(0..stored.count())?;

@@ -1,8 +1,7 @@
 //! Sorts layers into groups of one size, so that one pool of blocks serves both those with a window and those without.
 
-use paceline_core::LayerGroups;
-
-use crate::config::LayerKind;
+use anyhow::{Result, ensure};
+use paceline_core::{CacheKind, LayerGroups};
 
 /// A place that a group leaves empty wastes more in a full group, whose blocks are never freed early.
 const FULL_WEIGHT: usize = 4;
@@ -24,13 +23,23 @@ pub struct Place {
 }
 
 impl Grouping {
-    pub fn new(layers: &[LayerKind], window: usize, context_len: usize) -> Self {
-        let slides = |layer: &LayerKind| layer.sliding && window < context_len;
-        let sliding = layers.iter().filter(|layer| slides(layer)).count();
+    pub fn new(layers: &[CacheKind], context_len: usize) -> Result<Self> {
+        // A window that covers the whole context frees nothing.
+        let window_of = |layer: &CacheKind| match *layer {
+            CacheKind::Window(window) if window < context_len => Some(window),
+            CacheKind::Window(_) | CacheKind::Full => None,
+        };
+        let windows: Vec<_> = layers.iter().filter_map(window_of).collect();
+        let window = windows.first().copied().unwrap_or(0);
+        ensure!(
+            windows.iter().all(|&other| other == window),
+            "layers with windows of different sizes are not supported"
+        );
+        let sliding = windows.len();
         let groups_of = |size: usize| LayerGroups {
             full: (layers.len() - sliding).div_ceil(size),
             sliding: sliding.div_ceil(size),
-            window: if sliding > 0 { window } else { 0 },
+            window,
         };
         let cost = |&size: &usize| {
             let groups = groups_of(size);
@@ -40,11 +49,11 @@ impl Grouping {
         let groups = groups_of(size);
         let mut next = [0, groups.full * size];
         let place = |layer| {
-            let next = &mut next[usize::from(slides(layer))];
+            let next = &mut next[usize::from(window_of(layer).is_some())];
             *next += 1;
             Place { group: (*next - 1) / size, cache: (*next - 1) % size }
         };
-        Self { groups, size, places: layers.iter().map(place).collect() }
+        Ok(Self { groups, size, places: layers.iter().map(place).collect() })
     }
 }
 
@@ -54,28 +63,30 @@ mod tests {
 
     use super::*;
 
-    fn gemma(layers: usize) -> Vec<LayerKind> {
-        (1..=layers).map(|number| LayerKind { sliding: number % 6 != 0, sparse: false }).collect()
+    fn gemma(layers: usize) -> Vec<CacheKind> {
+        (1..=layers).map(|number| if number % 6 == 0 { CacheKind::Full } else { CacheKind::Window(1024) }).collect()
     }
 
     #[test]
     fn gemma_takes_few_groups_and_each_layer_has_its_own_place() {
         for (layers, size, sliding) in [(26, 4, 6), (34, 5, 6), (48, 8, 5), (62, 11, 5)] {
-            let (layers, window) = (gemma(layers), 1024);
-            let grouping = Grouping::new(&layers, window, 4096);
-            assert_eq!((grouping.size, grouping.groups), (size, LayerGroups { full: 1, sliding, window }));
+            let layers = gemma(layers);
+            let grouping = Grouping::new(&layers, 4096).unwrap();
+            assert_eq!((grouping.size, grouping.groups), (size, LayerGroups { full: 1, sliding, window: 1024 }));
             assert_eq!(grouping.places.iter().collect::<HashSet<_>>().len(), layers.len());
             for (layer, place) in layers.iter().zip(&grouping.places) {
-                assert!(layer.sliding == (place.group > 0) && place.group <= sliding && place.cache < size);
+                assert!(
+                    (*layer == CacheKind::Full) == (place.group == 0) && place.group <= sliding && place.cache < size
+                );
             }
         }
     }
 
     #[test]
     fn like_layers_are_one_group_and_a_window_over_the_whole_context_is_none() {
-        let grouping = Grouping::new(&gemma(26), 1024, 1024);
+        let grouping = Grouping::new(&gemma(26), 1024).unwrap();
         assert_eq!((grouping.size, grouping.groups), (26, LayerGroups::ONE));
-        let grouping = Grouping::new(&gemma(5), 1024, 1025);
+        let grouping = Grouping::new(&gemma(5), 1025).unwrap();
         assert_eq!((grouping.size, grouping.groups), (5, LayerGroups { full: 0, sliding: 1, window: 1024 }));
     }
 }

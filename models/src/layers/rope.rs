@@ -5,7 +5,8 @@ use std::f32::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-#[derive(Clone, Debug, PartialEq)]
+use crate::json::positive;
+
 pub struct Rope {
     /// Radians per position, for each pair of a head's dimensions.
     pub frequencies: Vec<f32>,
@@ -15,19 +16,25 @@ pub struct Rope {
     pub stretched_context: Option<usize>,
 }
 
+pub struct Ropes {
+    /// Of the layers that see the whole context.
+    pub full: Rope,
+    pub sliding: Rope,
+}
+
 /// The objects that describe one RoPE, the most binding first.
 struct Sections<'a> {
     own: Vec<&'a Value>,
     config: &'a Value,
 }
 
-impl Rope {
-    /// That of the layers that see the whole context, then that of the sliding ones. Reads either layout of
-    /// `config.json`: `rope_theta` with `rope_scaling`, or `rope_parameters`, which may go by the type of layer.
-    pub fn read(config: &Value, has_local: bool, head_size: usize) -> Result<[Self; 2]> {
-        let (scaling, parameters) = (&config["rope_scaling"], &config["rope_parameters"]);
+impl Ropes {
+    /// Reads either layout of `config.json`: `rope_theta` with `rope_scaling`, or `rope_parameters`, which may go by
+    /// the type of layer. `local_base` is the field with the sliding layers' base, if they have a RoPE of their own.
+    pub fn read(config: &Value, local_base: Option<&str>, head_size: usize) -> Result<Self> {
+        let sections = [&config["rope_scaling"], &config["rope_parameters"]];
         let read = |layer_type: &str, shared: bool, base: &str| {
-            let own = [scaling, parameters].map(|section| {
+            let own = sections.map(|section| {
                 let is_by_type = ["full_attention", "sliding_attention"].iter().any(|key| section.get(key).is_some());
                 if is_by_type || !shared { &section[layer_type] } else { section }
             });
@@ -35,8 +42,10 @@ impl Rope {
             ensure!(are_objects, "rope_scaling and rope_parameters must be objects");
             Sections { own: own.into(), config }.rope(base, head_size)
         };
-        let sliding_base = if has_local { "rope_local_base_freq" } else { "rope_theta" };
-        Ok([read("full_attention", true, "rope_theta")?, read("sliding_attention", !has_local, sliding_base)?])
+        Ok(Self {
+            full: read("full_attention", true, "rope_theta")?,
+            sliding: read("sliding_attention", local_base.is_none(), local_base.unwrap_or("rope_theta"))?,
+        })
     }
 }
 
@@ -69,7 +78,8 @@ impl Sections<'_> {
     /// Slows the frequencies that turn less than `low` times in the original context, keeps those that turn more
     /// than `high` times, and blends between.
     fn llama3(&self, rope: &mut Rope) -> Result<()> {
-        let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
+        let low = self.number("low_freq_factor")?;
+        let high = self.number("high_freq_factor")?;
         let context = self.original_context()? as f32;
         rope.slow_down(self.number("factor")?, |_, frequency| (high - context * frequency / TAU) / (high - low));
         Ok(())
@@ -77,7 +87,8 @@ impl Sections<'_> {
 
     /// Like Llama 3's, but it blends by the pair's number, and sharpens attention.
     fn yarn(&self, rope: &mut Rope, base: f32) -> Result<()> {
-        let (context, size) = (self.original_context()?, 2.0 * rope.frequencies.len() as f64);
+        let context = self.original_context()?;
+        let size = 2.0 * rope.frequencies.len() as f64;
         let factor = self.optional("factor")?.unwrap_or((self.context()? / context) as f32);
         let pair_that_turns =
             |turns: f32| size * (context / f64::from(turns * TAU)).ln() / (2.0 * f64::from(base).ln());
@@ -87,9 +98,11 @@ impl Sections<'_> {
             ensure!(truncate.is_boolean(), "truncate is {truncate}; it must be true or false");
         }
         if self.field("truncate").is_none_or(|truncate| truncate == true) {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
-        let (low, high) = (low.max(0.0), high.min(size - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(size - 1.0);
         let span = if high == low { 0.001 } else { high - low };
         rope.slow_down(factor, |pair, _| ((pair as f64 - low) / span) as f32);
 
@@ -135,11 +148,4 @@ impl Rope {
             *frequency = share * *frequency / factor + (1.0 - share) * *frequency;
         }
     }
-}
-
-pub fn positive(object: &Value, name: &str) -> Result<Option<f32>> {
-    let value = &object[name];
-    let number = value.as_f64().map(|number| number as f32).filter(|number| number.is_normal() && *number > 0.0);
-    ensure!(value.is_null() || number.is_some(), "{name} is {value}; it must be a positive number");
-    Ok(number)
 }

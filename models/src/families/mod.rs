@@ -1,0 +1,99 @@
+//! The registry of model families. Each is a file that reads its config, names its weights and composes layers.
+
+mod decoder_config;
+mod gemma3;
+mod llama;
+mod mistral;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::json::fields;
+use crate::layers::Model;
+use crate::manifest::Scope;
+
+#[rustfmt::skip]
+const REGISTRY: &[&Family] = &[
+    &llama::FAMILY,
+    &mistral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &qwen3_moe::FAMILY,
+    &gemma3::FAMILY,
+];
+
+#[derive(Debug)]
+pub struct Family {
+    model_type: &'static str,
+    pub architecture: &'static str,
+    /// The model that nests this one as its `text_config`, beside a vision tower.
+    pub multimodal: Option<Multimodal>,
+    /// What transformers assumes of absent fields, as JSON, where that differs from Llama's.
+    defaults: &'static str,
+    pub overflows_f16: bool,
+    /// Builds the model from its config, with the defaults filled in. It reads no weights.
+    pub build: fn(&Value, &Scope) -> Result<Model>,
+}
+
+#[derive(Debug)]
+pub struct Multimodal {
+    model_type: &'static str,
+    architecture: &'static str,
+    /// The values of `model_type` that its `text_config` may have. The first is the default.
+    text_types: &'static [&'static str],
+}
+
+impl Family {
+    /// The family that a config names. For a multimodal config, [`Family::of_text_config`] comes next.
+    pub fn of(config: &Value) -> Result<&'static Self> {
+        #[derive(Deserialize)]
+        struct Names {
+            architectures: Option<Vec<String>>,
+            model_type: Option<String>,
+        }
+        let Names { architectures, model_type } = fields(config)?;
+        let architecture = architectures.iter().flatten().next();
+        let by_architecture = architecture.map(|name| find("architecture", name, Self::architectures)).transpose()?;
+        let by_type = model_type.map(|name| find("model_type", &name, Self::model_types)).transpose()?;
+        if let (Some(one), Some(other)) = (by_architecture, by_type) {
+            let is_same = one.model_type == other.model_type;
+            ensure!(is_same, "the architecture {} is no {} model", one.architecture, other.model_type);
+        }
+        by_architecture.or(by_type).context("it has neither `architectures` nor `model_type`")
+    }
+
+    pub fn of_text_config(multimodal: &Multimodal, text_config: &Value) -> Result<&'static Self> {
+        if text_config["model_type"].is_null() {
+            return find("model_type", multimodal.text_types[0], Self::model_types);
+        }
+        let family = Self::of(text_config)?;
+        ensure!(multimodal.text_types.contains(&family.model_type), "text_config has another model_type");
+        Ok(family)
+    }
+
+    pub fn defaults(&self) -> Result<Map<String, Value>> {
+        let mut defaults: Map<_, _> = serde_json::from_str(llama::FAMILY.defaults)?;
+        defaults.extend(serde_json::from_str::<Map<_, _>>(self.defaults)?);
+        Ok(defaults)
+    }
+
+    fn model_types(&self) -> Vec<&'static str> {
+        [self.model_type].into_iter().chain(self.multimodal.as_ref().map(|outer| outer.model_type)).collect()
+    }
+
+    fn architectures(&self) -> Vec<&'static str> {
+        [self.architecture].into_iter().chain(self.multimodal.as_ref().map(|outer| outer.architecture)).collect()
+    }
+}
+
+fn find(what: &str, name: &str, names: fn(&Family) -> Vec<&'static str>) -> Result<&'static Family> {
+    let mut families = REGISTRY.iter().copied();
+    families.find(|family| names(family).iter().any(|own| own.eq_ignore_ascii_case(name))).with_context(|| {
+        let known: Vec<_> = REGISTRY.iter().copied().flat_map(names).collect();
+        format!("the {what} {name:?} is not supported; these are: {}", known.join(", "))
+    })
+}

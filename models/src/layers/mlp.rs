@@ -1,0 +1,56 @@
+//! The gated MLP.
+
+use candle_core::{Result, Tensor};
+use paceline_kernels::{self as kernels, Activation, AddNorm, Epilogue};
+
+use super::Pass;
+use super::decoder_layer::FeedForward;
+use super::linear::{ColumnParallelLinear, RowParallelLinear};
+use crate::manifest::{Buffer, Scope};
+
+#[derive(Clone, Copy)]
+pub struct MlpConfig {
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+    pub activation: Activation,
+    pub bias: bool,
+}
+
+pub struct Mlp {
+    gate_up_proj: ColumnParallelLinear,
+    down_proj: RowParallelLinear,
+    activation: Activation,
+    gate_up: Buffer,
+    activated: Buffer,
+}
+
+impl Mlp {
+    pub fn new(scope: &Scope, MlpConfig { hidden_size, intermediate_size, activation, bias }: MlpConfig) -> Self {
+        let parts = [("gate_proj", intermediate_size), ("up_proj", intermediate_size)];
+        let gate_up = scope.activations().buffer("gate_up", 2 * intermediate_size);
+        let activated = scope.activations().buffer("activated", intermediate_size);
+        Self {
+            gate_up_proj: ColumnParallelLinear::new(scope, &parts, hidden_size, bias, Epilogue::Gated),
+            down_proj: RowParallelLinear::new(scope, "down_proj", hidden_size, intermediate_size, bias),
+            activation,
+            gate_up,
+            activated,
+        }
+    }
+}
+
+impl FeedForward for Mlp {
+    fn forward(&self, pass: Pass, out: &Tensor, input: AddNorm) -> Result<()> {
+        let rows = out.dim(0)?;
+        self.down_proj.forward_fused(pass, out, |down| {
+            let mlp = kernels::Mlp {
+                gate_up: &self.gate_up_proj.weights,
+                down,
+                activation: self.activation,
+                gate_up_scratch: &self.gate_up.rows(rows)?,
+                activated_scratch: &self.activated.rows(rows)?,
+            };
+            pass.kernels.normed_mlp(out, input, mlp)
+        })
+    }
+}

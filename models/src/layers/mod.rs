@@ -1,0 +1,29 @@
+//! The layers that families compose. Each declares its weights when it is built, and runs in place on its buffers.
+
+mod attention;
+mod decoder_layer;
+mod linear;
+mod mlp;
+mod model;
+mod moe;
+mod norm;
+mod rope;
+
+use paceline_kernels::{Batch, Kernels};
+
+pub use self::attention::{Attention, AttentionConfig};
+pub use self::decoder_layer::{DecoderLayer, FeedForward, Mixer};
+pub use self::mlp::{Mlp, MlpConfig};
+pub use self::model::{Model, ModelShape};
+pub use self::moe::{Moe, MoeConfig};
+pub use self::norm::NormConfig;
+pub use self::rope::Ropes;
+use crate::parallel::TensorParallel;
+
+/// What every layer needs for one forward pass.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub kernels: &'a dyn Kernels,
+    pub parallel: TensorParallel,
+    pub batch: &'a Batch,
+}

@@ -1,0 +1,91 @@
+//! The buffers of a forward pass. They are allocated once, since a step may not allocate.
+
+use candle_core::{DType, Result, Tensor};
+use paceline_kernels::{Batch, Kernels};
+
+use super::slot::Slot;
+
+/// Layers run one after another, so those that declare the same buffer or table share it.
+#[derive(Default)]
+pub struct Activations {
+    buffers: Vec<Buffer>,
+    rotary_tables: Vec<RotaryTable>,
+}
+
+/// One row for each token of a pass.
+#[derive(Clone)]
+pub struct Buffer {
+    name: &'static str,
+    width: usize,
+    is_f32: bool,
+    tensor: Slot<Tensor>,
+}
+
+/// The cosines and sines of each token's position, which a pass computes once for all layers.
+#[derive(Clone)]
+pub struct RotaryTable {
+    frequencies: Vec<f32>,
+    frequencies_on_device: Slot<Tensor>,
+    pub buffer: Buffer,
+}
+
+impl Activations {
+    pub fn buffer(&mut self, name: &'static str, width: usize) -> Buffer {
+        self.share(Buffer::new(name, width, false))
+    }
+
+    pub fn f32_buffer(&mut self, name: &'static str, width: usize) -> Buffer {
+        self.share(Buffer::new(name, width, true))
+    }
+
+    pub fn rotary_table(&mut self, frequencies: &[f32]) -> RotaryTable {
+        let buffer = Buffer::new("rotations", 2 * frequencies.len(), true);
+        let table = RotaryTable { frequencies: frequencies.into(), frequencies_on_device: Slot::empty(), buffer };
+        find_or_add(&mut self.rotary_tables, table, |a, b| a.frequencies == b.frequencies)
+    }
+
+    pub fn rotary_tables(&self) -> &[RotaryTable] {
+        &self.rotary_tables
+    }
+
+    /// For passes of up to `rows` tokens.
+    pub fn allocate(&self, kernels: &dyn Kernels, rows: usize) -> Result<()> {
+        for buffer in self.buffers.iter().chain(self.rotary_tables.iter().map(|table| &table.buffer)) {
+            let dtype = if buffer.is_f32 { DType::F32 } else { kernels.activation_dtype() };
+            buffer.tensor.fill(kernels.buffer(dtype, rows, buffer.width)?);
+        }
+        for table in &self.rotary_tables {
+            table.frequencies_on_device.fill(Tensor::new(&table.frequencies[..], kernels.device())?);
+        }
+        Ok(())
+    }
+
+    fn share(&mut self, buffer: Buffer) -> Buffer {
+        find_or_add(&mut self.buffers, buffer, |a, b| (a.name, a.width, a.is_f32) == (b.name, b.width, b.is_f32))
+    }
+}
+
+fn find_or_add<T: Clone>(all: &mut Vec<T>, new: T, is_same: impl Fn(&T, &T) -> bool) -> T {
+    if let Some(known) = all.iter().find(|known| is_same(known, &new)) {
+        return known.clone();
+    }
+    all.push(new.clone());
+    new
+}
+
+impl Buffer {
+    fn new(name: &'static str, width: usize, is_f32: bool) -> Self {
+        Self { name, width, is_f32, tensor: Slot::empty() }
+    }
+
+    /// Its first rows.
+    pub fn rows(&self, rows: usize) -> Result<Tensor> {
+        self.tensor.narrow(0, 0, rows)
+    }
+}
+
+impl RotaryTable {
+    pub fn compute(&self, kernels: &dyn Kernels, batch: &Batch) -> Result<()> {
+        kernels.rotations(&self.buffer.rows(batch.rows())?, &self.frequencies_on_device, batch)
+    }
+}

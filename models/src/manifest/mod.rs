@@ -1,0 +1,124 @@
+//! What a model needs on its device: weights by name, and buffers. Layers declare these as they are built, and get
+//! empty slots. So a whole model is checked, sized and tuned for before any weight is read.
+
+mod activations;
+mod slot;
+
+use std::cell::{RefCell, RefMut};
+
+use paceline_kernels::{CacheScales, Epilogue, Linear, Matrix, Mixture, Norm};
+
+pub use self::activations::{Activations, Buffer, RotaryTable};
+pub use self::slot::Slot;
+use crate::module::Module;
+
+#[derive(Default)]
+pub struct Manifest {
+    /// In the order in which a step reads them, so that prefetching runs on from one into the next.
+    pub matrices: Vec<Matrices>,
+    pub norms: Vec<(NormWeight, Slot<Norm>)>,
+    /// Each with the name of its attention module.
+    pub cache_scales: Vec<(String, Slot<CacheScales>)>,
+    pub activations: Activations,
+}
+
+pub enum Matrices {
+    Linear(LinearWeights, Slot<Linear>),
+    Experts(ExpertWeights, Slot<Mixture>),
+    Embeddings(EmbeddingWeights, Slot<Matrix>, Slot<Linear>),
+}
+
+/// Matrices that take the same input, and run as one matmul where their formats allow.
+pub struct LinearWeights {
+    pub modules: Vec<Module>,
+    pub bias: bool,
+    pub epilogue: Epilogue,
+}
+
+pub struct ExpertWeights {
+    pub router: Module,
+    /// The module that holds them: numbered one by one, or fused into one tensor for each projection.
+    pub name: String,
+    pub intermediate_size: usize,
+    pub top_k: usize,
+    pub normalise: bool,
+}
+
+pub struct EmbeddingWeights {
+    pub embedding: Module,
+    pub head: Module,
+    pub tied: bool,
+}
+
+pub struct NormWeight {
+    pub name: String,
+    pub len: usize,
+    pub epsilon: f32,
+    /// Added to the stored values.
+    pub offset: f64,
+}
+
+/// A module of the checkpoint, such as `model.layers.0.mlp`, under which a layer declares what it needs.
+pub struct Scope<'a> {
+    manifest: &'a RefCell<Manifest>,
+    name: String,
+}
+
+impl Manifest {
+    /// Returns what `build` makes, and all that it has declared.
+    pub fn record<T>(build: impl FnOnce(&Scope) -> T) -> (T, Self) {
+        let manifest = RefCell::default();
+        let built = build(&Scope { manifest: &manifest, name: String::new() });
+        (built, manifest.into_inner())
+    }
+
+    /// The most inputs of any matrix.
+    pub fn widest_input(&self) -> usize {
+        let inputs = self.matrices.iter().map(|matrices| match matrices {
+            Matrices::Linear(linear, _) => linear.modules[0].inputs,
+            Matrices::Experts(experts, _) => experts.router.inputs.max(experts.intermediate_size),
+            Matrices::Embeddings(tables, ..) => tables.head.inputs,
+        });
+        inputs.max().unwrap_or(0)
+    }
+}
+
+impl Scope<'_> {
+    pub fn at(&self, child: &str) -> Self {
+        Self { manifest: self.manifest, name: self.name_of(child) }
+    }
+
+    pub fn name_of(&self, child: &str) -> String {
+        if self.name.is_empty() { child.into() } else { format!("{}.{child}", self.name) }
+    }
+
+    pub fn linear(&self, weights: LinearWeights) -> Slot<Linear> {
+        Slot::declare(|slot| self.manifest.borrow_mut().matrices.push(Matrices::Linear(weights, slot)))
+    }
+
+    pub fn experts(&self, weights: ExpertWeights) -> Slot<Mixture> {
+        Slot::declare(|slot| self.manifest.borrow_mut().matrices.push(Matrices::Experts(weights, slot)))
+    }
+
+    /// Returns the embedding and the head.
+    pub fn embeddings(&self, weights: EmbeddingWeights) -> (Slot<Matrix>, Slot<Linear>) {
+        let embedding = Slot::<Matrix>::empty();
+        let head = Slot::<Linear>::empty();
+        self.manifest.borrow_mut().matrices.push(Matrices::Embeddings(weights, embedding.clone(), head.clone()));
+        (embedding, head)
+    }
+
+    pub fn norm(&self, weight: NormWeight) -> Slot<Norm> {
+        Slot::declare(|slot| self.manifest.borrow_mut().norms.push((weight, slot)))
+    }
+
+    /// The scales that this attention module was calibrated with for an FP8 cache.
+    pub fn cache_scales(&self) -> Slot<CacheScales> {
+        Slot::declare(|slot| self.manifest.borrow_mut().cache_scales.push((self.name.clone(), slot)))
+    }
+
+    /// Its buffers and rotary tables are shared by the whole model.
+    pub fn activations(&self) -> RefMut<'_, Activations> {
+        RefMut::map(self.manifest.borrow_mut(), |manifest| &mut manifest.activations)
+    }
+}

@@ -1,0 +1,102 @@
+//! A checkpoint's tensors, read as its config says that they are stored.
+
+mod cache_scales;
+
+use anyhow::{Result, bail, ensure};
+use candle_core::DType;
+use paceline_kernels::{CacheScales, MatrixSource};
+
+use crate::ModelConfig;
+use crate::checkpoint::{Checkpoint, FLOATS};
+use crate::module::{EMBEDDING, Module};
+use crate::source::{TensorSource, Weight};
+
+/// What is computed anew here, the scales of activations, and those of keys and values, which only an FP8 cache reads.
+const NOT_NEEDED: [&str; 14] = [
+    "inv_freq",
+    "cos_cached",
+    "sin_cached",
+    "weight_shape",
+    "activation_scale",
+    "input_scale",
+    "input_scale_ub",
+    "input_zero_point",
+    "output_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+    "prob_scale",
+];
+
+pub struct StoredWeights<'a> {
+    pub checkpoint: Checkpoint,
+    pub config: &'a ModelConfig,
+}
+
+impl TensorSource for StoredWeights<'_> {
+    fn dtype(&self) -> DType {
+        let telling = ["model.layers.0.self_attn.v_proj", EMBEDDING];
+        telling.iter().find_map(|name| self.checkpoint.values(name)?.float_type()).unwrap_or(self.config.dtype)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.checkpoint.has(name)
+    }
+
+    /// As in transformers, a head that differs from the embedding counts, whatever the config says.
+    fn tied_table<'a>(&self, embedding: &'a str, head: &'a str) -> Result<Option<&'a str>> {
+        match (self.checkpoint.values(embedding), self.checkpoint.values(head)) {
+            (_, None) => Ok(Some(embedding)),
+            (None, Some(_)) => Ok(Some(head)),
+            (Some(first), Some(second)) if second.float_type().is_some() && second.equals(first)? => {
+                // So that the copy does not count as left over.
+                self.checkpoint.stored(&format!("{head}.weight")).map(|_| Some(embedding))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn vector(&self, name: &str, len: usize, _neutral: f32) -> Result<Box<dyn MatrixSource>> {
+        Ok(Box::new(self.checkpoint.stored(name)?.checked(FLOATS, &[len])?))
+    }
+
+    fn matrix(&self, module: &Module) -> Result<Weight> {
+        let checkpoint = &self.checkpoint;
+        let values =
+            checkpoint.values(&module.name).ok_or_else(|| checkpoint.lacking(&module.tensor_name("weight")))?;
+        let is_plain = values.float_type().is_some();
+        let dtype = values.dtype;
+        let verdict = self.config.quantisation.as_ref().map(|rules| rules.verdict(module)).transpose()?;
+        match verdict.map(|verdict| (verdict.scheme, verdict.may_be_plain)) {
+            None | Some((_, true)) if is_plain => {
+                let weight = checkpoint.tensor(module, "weight")?.checked(FLOATS, &[module.outputs, module.inputs])?;
+                Ok(Weight::Floats(Box::new(weight)))
+            }
+            None => bail!("{values} is {dtype:?}, but config.json has no quantization_config to say how to read that"),
+            Some((None, _)) => bail!("{values} is quantised, but quantization_config ignores it or does not target it"),
+            Some(_) if is_plain => {
+                bail!("{values} is {dtype:?}, but quantization_config does not leave it unquantised")
+            }
+            Some((Some(scheme), _)) => scheme.open(checkpoint, module),
+        }
+    }
+
+    fn cache_scales(&self, attention: &str) -> Result<CacheScales> {
+        cache_scales::read(&self.checkpoint, attention)
+    }
+
+    fn check_nothing_is_left(&self) -> Result<()> {
+        for (name, stored) in self.checkpoint.unused() {
+            let part = name.rsplit('.').next().unwrap_or(name);
+            // Old AutoGPTQ gives every layer a bias.
+            let is_empty = (part == "bias" || part.ends_with("zero_point")) && stored.is_zero()?;
+            ensure!(
+                is_empty || NOT_NEEDED.contains(&part) || part.ends_with("_activation_scale"),
+                "{stored} has no place in the {} that config.json describes, and would be left out",
+                self.config.family.architecture,
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! Finds each weight of a manifest by its name, and decides the format that it is loaded in.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use paceline_kernels::{CacheScales, Format, MatrixSource, Norm, Quantiser};
+
+use super::stack::stack;
+use super::{Found, FoundLinear, Weights, shard};
+use crate::manifest::{EmbeddingWeights, ExpertWeights, Matrices, NormWeight, Slot};
+use crate::module::{Module, Role};
+use crate::parallel::{Split, TensorParallel};
+use crate::quantised::{Dequantised, Width};
+use crate::source::{TensorSource, Weight};
+
+pub struct Finder<'a> {
+    source: &'a dyn TensorSource,
+    parallel: TensorParallel,
+    /// What `--quantization` converts the model to.
+    conversion: Option<Width>,
+    /// Matrices that would be quantised if the kernels took their width.
+    unaligned: Vec<String>,
+}
+
+impl<'a> Finder<'a> {
+    pub fn new(source: &'a dyn TensorSource, parallel: TensorParallel, conversion: Option<Width>) -> Self {
+        Self { source, parallel, conversion, unaligned: Vec::new() }
+    }
+
+    pub fn weights(&mut self, matrices: Vec<Matrices>, norms: Vec<(NormWeight, Slot<Norm>)>) -> Result<Weights> {
+        let mut found = Vec::new();
+        let mut matrices = matrices.into_iter().peekable();
+        while let Some(declared) = matrices.next() {
+            let feeds_head = matches!(matrices.peek(), Some(Matrices::Embeddings(..)));
+            let linears = match &declared {
+                Matrices::Linear(linear, _) => {
+                    // The last projection costs the most accuracy for its size, so it gets no less than FP8.
+                    let width = self.conversion.map(|width| if feeds_head { Width::Fp8 } else { width });
+                    vec![self.linear(&linear.modules, linear.bias, width)?]
+                }
+                Matrices::Experts(experts, _) => self.experts(experts)?,
+                Matrices::Embeddings(tables, ..) => self.embeddings(tables)?,
+            };
+            found.push(Found { declared, linears });
+        }
+        if let Some(first) = self.unaligned.first() {
+            let count = self.unaligned.len();
+            let unit = Format::ALIGNMENT;
+            tracing::warn!(
+                "{count} matrices, such as {first}, are kept as floats: their widths are no multiple of {unit}"
+            );
+        }
+        let norms = norms.into_iter().map(|(weight, slot)| Ok((self.norm(&weight)?, slot))).collect::<Result<_>>()?;
+        Ok(Weights { matrices: found, norms })
+    }
+
+    /// Fills each layer's slot. Only an FP8 cache has scales.
+    pub fn cache_scales(&self, layers: &[(String, Slot<CacheScales>)], fp8_cache: bool) -> Result<()> {
+        for (name, slot) in layers {
+            slot.fill(if fp8_cache { self.source.cache_scales(name)? } else { CacheScales::ONE });
+        }
+        match layers.iter().filter(|(_, scales)| **scales != CacheScales::ONE).count() {
+            _ if !fp8_cache => {}
+            0 => tracing::info!("the FP8 cache is unscaled: the checkpoint has no k_scale or v_scale other than 1"),
+            scaled => {
+                tracing::info!("the FP8 cache uses the checkpoint's scales in {scaled} of {} layers", layers.len())
+            }
+        }
+        Ok(())
+    }
+
+    fn norm(&self, &NormWeight { ref name, len, epsilon, offset }: &NormWeight) -> Result<Norm> {
+        let stored = read_vector(&*self.source.vector(name, len, 1.0 - offset as f32)?)?;
+        Ok(Norm { weight: (stored + offset)?, epsilon })
+    }
+
+    fn experts(&mut self, experts: &ExpertWeights) -> Result<Vec<FoundLinear>> {
+        let &ExpertWeights { ref router, ref name, intermediate_size: inner, .. } = experts;
+        let &Module { outputs: count, inputs: hidden, .. } = router;
+        let is_fused = self.source.has(&format!("{name}.gate_up_proj"));
+        let mut linears = vec![self.linear(std::slice::from_ref(router), false, None)?];
+        for index in 0..count {
+            let module = |projection, split, outputs, inputs| {
+                let (name, role) = match is_fused {
+                    true => (format!("{name}.{projection}"), Role::FusedExpert { index, count }),
+                    false => (format!("{name}.{index}.{projection}"), Role::Projection),
+                };
+                Module { name, role, split, outputs, inputs }
+            };
+            let gate_up = match is_fused {
+                true => vec![module("gate_up_proj", Split::Outputs, 2 * inner, hidden)],
+                false => ["gate_proj", "up_proj"].map(|half| module(half, Split::Outputs, inner, hidden)).into(),
+            };
+            linears.push(self.linear(&gate_up, false, self.conversion)?);
+            linears.push(self.linear(&[module("down_proj", Split::Inputs, hidden, inner)], false, self.conversion)?);
+        }
+        Ok(linears)
+    }
+
+    fn embeddings(
+        &mut self,
+        EmbeddingWeights { embedding, head, tied }: &EmbeddingWeights,
+    ) -> Result<Vec<FoundLinear>> {
+        let shared = if *tied { self.source.tied_table(&embedding.name, &head.name)? } else { None };
+        let modules = match shared {
+            Some(name) => vec![Module { name: name.into(), ..embedding.clone() }],
+            None => vec![head.clone(), embedding.clone()],
+        };
+        // These decide the logits directly, so they get the next width up.
+        let width = (self.conversion == Some(Width::Int4)).then_some(Width::Fp8);
+        modules.into_iter().map(|module| self.linear(&[module], false, width)).collect()
+    }
+
+    /// `width` is what floats are converted to.
+    fn linear(&mut self, modules: &[Module], has_bias: bool, width: Option<Width>) -> Result<FoundLinear> {
+        let mut parts = Vec::new();
+        let mut biases = Vec::new();
+        for module in modules {
+            let shard = self.parallel.shard(module.split, module.outputs, module.inputs);
+            let weight = shard::of(self.source.matrix(module)?, &shard)?;
+            parts.push((module.name.clone(), self.in_kernel_format(module, weight, width)));
+            if has_bias {
+                let bias = self.source.vector(&module.tensor_name("bias"), module.outputs, 0.0)?;
+                biases.push(shard::of_bias(&read_vector(&*bias)?, &shard)?);
+            }
+        }
+        Ok(FoundLinear { parts: stack(parts), bias: has_bias.then(|| Tensor::cat(&biases, 0)).transpose()? })
+    }
+
+    fn in_kernel_format(&mut self, module: &Module, weight: Weight, width: Option<Width>) -> Weight {
+        let is_aligned = weight.source().shape().1.is_multiple_of(Format::ALIGNMENT);
+        if !is_aligned && (width.is_some() || weight.format().is_some()) {
+            self.unaligned.push(module.name.clone());
+        }
+        let kernels_take = |format| match (module.role, format) {
+            (Role::Router, _) | (Role::Embedding, Format::Int4 { .. }) => false,
+            _ => is_aligned,
+        };
+        match (weight, width.filter(|_| is_aligned)) {
+            (Weight::Floats(floats), Some(Width::Fp8)) => Weight::Quantised(Box::new(Quantiser::fp8(floats))),
+            (Weight::Floats(floats), Some(Width::Int4)) => Weight::Quantised(Box::new(Quantiser::int4(floats))),
+            (Weight::Quantised(codes), _) if !kernels_take(codes.format()) => {
+                Weight::Floats(Box::new(Dequantised(codes)))
+            }
+            (weight, _) => weight,
+        }
+    }
+}
+
+/// As `f32`, on the CPU.
+fn read_vector(source: &dyn MatrixSource) -> Result<Tensor> {
+    Ok(source.read(0..source.shape().0)?.flatten_all()?.to_dtype(DType::F32)?)
+}

@@ -1,0 +1,52 @@
+//! Reads the weights onto their device, and fills the layers' slots.
+
+use anyhow::{Context, Result};
+use candle_core::Tensor;
+use paceline_kernels::{Experts, Kernels, Linear, Matrix, Norm};
+
+use super::{Found, Weights};
+use crate::manifest::Matrices;
+use crate::source::Weight;
+
+impl Weights {
+    /// Returns the bytes that the matrices take.
+    pub fn load(self, kernels: &dyn Kernels) -> Result<usize> {
+        for (Norm { weight, epsilon }, slot) in &self.norms {
+            slot.fill(Norm { weight: weight.to_device(kernels.device())?, epsilon: *epsilon });
+        }
+        // In one call, so that they lie in memory in the order in which a step reads them.
+        let matrices = kernels.load_matrices(&self.parts().map(Weight::source).collect::<Vec<_>>())?;
+        let bytes = matrices.iter().map(Matrix::bytes).sum();
+
+        let mut matrices = matrices.into_iter();
+        let upload = |bias: Tensor| bias.to_dtype(kernels.activation_dtype())?.to_device(kernels.device());
+        for Found { declared, linears } in self.matrices {
+            let linears = linears.into_iter().map(|found| {
+                let parts = matrices.by_ref().take(found.parts.len()).collect();
+                Ok(Linear { parts, bias: found.bias.map(upload).transpose()? })
+            });
+            fill(kernels, declared, linears.collect::<Result<_>>()?)?;
+        }
+        Ok(bytes)
+    }
+}
+
+fn fill(kernels: &dyn Kernels, declared: Matrices, linears: Vec<Linear>) -> Result<()> {
+    let mut linears = linears.into_iter();
+    let mut next = || linears.next().context("a declaration lacks one of its matrices");
+    match declared {
+        Matrices::Linear(_, slot) => slot.fill(next()?),
+        Matrices::Experts(experts, slot) => {
+            let router = next()?.parts.remove(0);
+            let (gate_up, down) = (0..experts.router.outputs).map(|_| Ok((next()?, next()?))).collect::<Result<_>>()?;
+            let experts = Experts { router, gate_up, down, chosen: experts.top_k, normalise: experts.normalise };
+            slot.fill(kernels.mixture(experts)?);
+        }
+        Matrices::Embeddings(_, embedding_slot, head_slot) => {
+            let head = next()?;
+            embedding_slot.fill(linears.next().as_ref().unwrap_or(&head).parts[0].clone());
+            head_slot.fill(head);
+        }
+    }
+    Ok(())
+}

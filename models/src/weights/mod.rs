@@ -1,0 +1,60 @@
+//! Fills a model's manifest: `find` looks up each weight by name and checks it, and `load` reads it onto the device.
+
+mod find;
+mod load;
+mod shard;
+mod stack;
+
+use candle_core::{DType, Tensor};
+use paceline_kernels::{Format, Norm};
+
+pub use self::find::Finder;
+use crate::manifest::{Matrices, Slot};
+use crate::source::Weight;
+
+/// A model's weights, found and checked. No matrix has been read yet.
+pub struct Weights {
+    pub matrices: Vec<Found>,
+    /// On the CPU.
+    norms: Vec<(Norm, Slot<Norm>)>,
+}
+
+/// What one declaration of the manifest needs.
+pub struct Found {
+    pub declared: Matrices,
+    /// Experts have their router, and then each one's gate with up and its down. Embeddings have the head, and then
+    /// the embedding if that is another matrix.
+    pub linears: Vec<FoundLinear>,
+}
+
+/// A linear layer as the kernels will get it, in as few matrices as the formats allow.
+pub struct FoundLinear {
+    pub parts: Vec<Weight>,
+    /// On the CPU.
+    pub bias: Option<Tensor>,
+}
+
+impl Weights {
+    pub fn parameters(&self) -> f64 {
+        self.parts().map(parameters).sum()
+    }
+
+    /// About how much memory the matrices will take.
+    pub fn bytes(&self, dtype: DType) -> f64 {
+        let bytes_per_parameter = |part: &Weight| match part.format() {
+            None => dtype.size_in_bytes() as f64,
+            Some(Format::Fp8 { group }) => 1.0 + 4.0 / group as f64,
+            Some(Format::Int4 { group, .. }) => 0.5 + 2.5 / group as f64,
+        };
+        self.parts().map(|part| parameters(part) * bytes_per_parameter(part)).sum()
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &Weight> {
+        self.matrices.iter().flat_map(|found| &found.linears).flat_map(|linear| &linear.parts)
+    }
+}
+
+fn parameters(weight: &Weight) -> f64 {
+    let (outputs, inputs) = weight.source().shape();
+    outputs as f64 * inputs as f64
+}

@@ -1,0 +1,77 @@
+//! The shapes that a model calls a GPU's operations with, which are what its kernels are chosen for.
+
+use paceline_kernels::check::{FixedKernels, Problem};
+use paceline_kernels::{Epilogue, ExpertsShape, MatmulShape, Setup, Shape};
+
+use crate::layers::Model;
+use crate::manifest::{ExpertWeights, Matrices};
+use crate::source::Weight;
+use crate::tune::Workload;
+use crate::weights::{Found, FoundLinear, Weights};
+
+/// At most `logit_rows` rows of logits exist at once.
+pub fn workload(model: &Model, weights: &Weights, setup: Setup, logit_rows: usize, offload: bool) -> Workload {
+    let mut problems = Problems::default();
+    let mut fixed = FixedKernels { fp8_embedding: false, offload };
+    for cache in model.caches() {
+        problems.add(Shape::Attention(cache.heads));
+    }
+    problems.add(Shape::Sampling { vocab_size: model.shape.vocab_size });
+    for Found { declared, linears } in &weights.matrices {
+        match declared {
+            Matrices::Linear(linear, _) => problems.add_linear(&linears[0], linear.epilogue),
+            Matrices::Experts(experts, _) => problems.add_experts(experts, &linears[1..]),
+            Matrices::Embeddings(..) => {
+                problems.add_linear(&linears[0], Epilogue::Logits);
+                fixed.fp8_embedding = linears[linears.len() - 1].parts[0].format().is_some();
+            }
+        }
+    }
+    let with_rows = |problem: Problem| match problem.shape {
+        Shape::Sampling { .. } | Shape::Matmul(MatmulShape { epilogue: Epilogue::Logits, .. }) => (problem, logit_rows),
+        _ => (problem, setup.max_rows),
+    };
+    Workload { setup, problems: problems.0.into_iter().map(with_rows).collect(), fixed }
+}
+
+/// One for each shape.
+#[derive(Default)]
+struct Problems(Vec<Problem>);
+
+impl Problems {
+    fn add(&mut self, shape: Shape) -> &mut Problem {
+        let index = self.0.iter().position(|problem| problem.shape == shape).unwrap_or_else(|| {
+            self.0.push(Problem::new(shape));
+            self.0.len() - 1
+        });
+        &mut self.0[index]
+    }
+
+    fn add_linear(&mut self, FoundLinear { parts, bias }: &FoundLinear, epilogue: Epilogue) {
+        // A matmul can apply the gate only if gate and up are one matrix.
+        let epilogue = if parts.len() == 1 { epilogue } else { Epilogue::Activations };
+        for part in parts {
+            let (outputs, inputs) = part.source().shape();
+            let shape = MatmulShape { outputs, inputs, format: part.format(), epilogue, bias: bias.is_some() };
+            self.add(Shape::Matmul(shape)).reordered |= is_reordered(part);
+        }
+    }
+
+    fn add_experts(&mut self, experts: &ExpertWeights, linears: &[FoundLinear]) {
+        let problem = self.add(Shape::Experts(ExpertsShape {
+            experts: experts.router.outputs,
+            chosen: experts.top_k,
+            hidden: experts.router.inputs,
+            inner: experts.intermediate_size,
+            format: linears[0].parts[0].format(),
+        }));
+        for part in linears.iter().flat_map(|linear| &linear.parts) {
+            problem.add_expert_format(part.format(), part.source().shape().1);
+            problem.reordered |= is_reordered(part);
+        }
+    }
+}
+
+fn is_reordered(weight: &Weight) -> bool {
+    matches!(weight, Weight::Quantised(source) if source.input_order().is_some())
+}
