@@ -28,14 +28,16 @@ impl<'a> Memory<'a> {
             memory.gpu_figures(),
             memory.or_more_of_the_gpu(),
         );
-        let (offload, host) = (options.offload_bytes as f64, machine::available_memory() as f64);
+        let offload = options.offload_bytes as f64;
+        let host = machine::available_memory() as f64;
         ensure!(offload < host, "--kv-offload-gb is {}, and the host has {} free", size(offload), size(host));
         Ok(memory)
     }
 
     /// The blocks of each group of layers. `block_bytes` is what one of each takes together.
     pub fn pool_blocks(&self, block_bytes: u64) -> Result<usize> {
-        let (LoadOptions { block_size, context_len, kv_cache_tokens, .. }, left) = (self.options, self.left()?);
+        let LoadOptions { block_size, context_len, kv_cache_tokens, .. } = self.options;
+        let left = self.left()?;
         let contexts = if self.options.precision.fp8_cache { 2 } else { 1 };
         let (blocks, advice) = match (kv_cache_tokens, self.gpu_at_start) {
             (Some(tokens), _) => (tokens.div_ceil(*block_size), "--kv-cache-tokens"),
@@ -91,7 +93,9 @@ impl<'a> Memory<'a> {
 
     fn gpu_figures(&self) -> String {
         self.gpu_at_start.map_or_else(String::new, |GpuMemory { free, total }| {
-            let (free, total, share) = (size(free as f64), size(total as f64), self.options.gpu_memory_share);
+            let free = size(free as f64);
+            let total = size(total as f64);
+            let share = self.options.gpu_memory_share;
             format!(" (the GPU had {free} of {total} free, and --gpu-memory-utilization is {share})")
         })
     }

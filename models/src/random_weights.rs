@@ -118,7 +118,8 @@ impl QuantisedSource for CodeWindows {
     }
 
     fn read(&self, rows: Range<usize>) -> candle_core::Result<Codes> {
-        let (Self(windows, format), inputs) = (self, self.0.module.inputs);
+        let Self(windows, format) = self;
+        let inputs = self.0.module.inputs;
         let groups = rows.len() * inputs.div_ceil(format.group());
         let (noise, scale, zeros) = match format {
             Format::Fp8 { .. } => (&windows.noise.fp8, FP8_SCALE, Vec::new()),

@@ -54,7 +54,8 @@ impl RowWork {
             scoring.flat_map(|scoring| scoring.targets.iter().map(|&token| Choice::Given { token, top: scoring.top }));
         let drawn = self.row.draw.iter().flat_map(move |draw| {
             drawn(&self.row).map(move |input| {
-                let (position, mask) = (self.row.position + input + 1, self.mask.as_ref());
+                let position = self.row.position + input + 1;
+                let mask = self.mask.as_ref();
                 let (prompt, output) = match &draw.history {
                     Some(history) => (&history.prompt[..], &self.tokens[..position - history.prompt.len()]),
                     None => Default::default(),

@@ -64,7 +64,9 @@ impl ModelRunner {
 
     fn forward(&mut self, step: Step) -> Result<()> {
         self.decoder.copy_blocks(&step.saves, &step.restores)?;
-        let (batch, pass_rows, mut picks_done) = (&mut self.batch, self.decoder.capacity().pass, 0);
+        let batch = &mut self.batch;
+        let pass_rows = self.decoder.capacity().pass;
+        let mut picks_done = 0;
         batch.clear();
         for row in &step.rows {
             let input: Vec<Token> = match &row.input {

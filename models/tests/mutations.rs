@@ -80,7 +80,8 @@ fn scratch(test: &str, model: &str) -> (PathBuf, Value, Vec<u8>) {
 
 #[test]
 fn a_config_with_an_odd_value_is_refused_or_served() {
-    let (mut rng, mut refused) = (StdRng::seed_from_u64(1), 0);
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut refused = 0;
     for model in MODELS {
         let (folder, config, _) = scratch("odd-config", model);
         for _ in 0..ROUNDS {

@@ -45,7 +45,8 @@ impl DeviceFlags {
             (None, Device::Auto, true) => tracing::warn!("the CUDA driver finds no GPU, so the CPU is used"),
             (None, ..) => {}
         }
-        let (isa, threads) = (self.isa.unwrap_or_else(Isa::detect), self.threads.unwrap_or_else(default_threads));
+        let isa = self.isa.unwrap_or_else(Isa::detect);
+        let threads = self.threads.unwrap_or_else(default_threads);
         Ok(Processor::Cpu { isa, threads })
     }
 }

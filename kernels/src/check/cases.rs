@@ -26,7 +26,9 @@ pub fn compare_fixed(pair: &mut Pair) -> Result<()> {
 }
 
 fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Result<()> {
-    let (input, case, rounding) = (random(rows, inputs, 1)?, (rows, outputs, inputs), pair.one_rounding());
+    let input = random(rows, inputs, 1)?;
+    let case = (rows, outputs, inputs);
+    let rounding = pair.one_rounding();
     // `extra` is how many more outputs the matrix has.
     let operands = |kernels: &dyn Kernels, extra: usize, with_bias: bool| {
         let parts = kernels.load_matrices(&[Source::Floats(&random(outputs + extra, inputs, 2)?)])?;
@@ -36,7 +38,8 @@ fn matmuls(pair: &mut Pair, rows: usize, outputs: usize, inputs: usize) -> Resul
     };
     // A vocabulary can have any size.
     pair.compare("matmul to logits", (rows, outputs + 3, inputs), 1e-5, |kernels| {
-        let ((input, linear), out) = (operands(kernels, 3, false)?, poisoned(kernels, DType::F32, rows, outputs + 3)?);
+        let (input, linear) = operands(kernels, 3, false)?;
+        let out = poisoned(kernels, DType::F32, rows, outputs + 3)?;
         kernels.linear(&out, &input, &linear)?;
         download(&out)
     })?;
@@ -65,7 +68,8 @@ fn rowwise(pair: &mut Pair, rows: usize, width: usize) -> Result<()> {
         pair.compare("residual and norm", (rows, width, with_delta, with_norm), pair.one_rounding(), |kernels| {
             let residual = upload(kernels, &random(rows, width, 1)?, DType::F32)?;
             let delta = upload(kernels, &random(rows, width, 2)?, kernels.activation_dtype())?;
-            let (delta_norm, last_norm) = (norm(kernels, width, 4)?, norm(kernels, width, 3)?);
+            let delta_norm = norm(kernels, width, 4)?;
+            let last_norm = norm(kernels, width, 3)?;
             let out = poisoned(kernels, delta.dtype(), rows, width)?;
             kernels.add_norm(
                 &out,
@@ -92,7 +96,8 @@ pub fn embed(pair: &mut Pair, storage: Storage, rows: usize, width: usize) -> Re
     // A CPU rounds subnormal FP8 weights.
     let (tolerance, vocab_size) = if storage.format().is_some() { (1e-3, 39) } else { (0.0, 5) };
     pair.compare_sides("embed and gather", (rows, width, storage), tolerance, |side| {
-        let (kernels, table) = (side.kernels, storage.load(side, (vocab_size, width), 1)?);
+        let kernels = side.kernels;
+        let table = storage.load(side, (vocab_size, width), 1)?;
         let tables = vec![BlockTable::whole(vec![BlockId(0)]); groups];
         let given = [1, 3].map(|token| Choice::Given { token: TokenId(token), top: 0 });
         kernels.choose(&given, 2, &|_| kernels.buffer(DType::F32, 2, 5))?;
@@ -100,7 +105,8 @@ pub fn embed(pair: &mut Pair, storage: Storage, rows: usize, width: usize) -> Re
         batch.push([Token::Chosen(1)], 0, &tables);
         (1..=rows).for_each(|row| batch.push([Token::Known(TokenId((vocab_size - row) as u32))], 0, &tables));
         batch.pick([0, rows]);
-        let (all, picked) = (poisoned(kernels, DType::F32, rows + 1, width)?, poisoned(kernels, DType::F32, 2, width)?);
+        let all = poisoned(kernels, DType::F32, rows + 1, width)?;
+        let picked = poisoned(kernels, DType::F32, 2, width)?;
         kernels.run(&batch, &|| {
             kernels.embed(&all, &table, 1.5, &batch)?;
             kernels.gather_picks(&picked, &all, &batch)
@@ -114,7 +120,8 @@ fn rotations(pair: &mut Pair) -> Result<()> {
     let position = (super::MAX_TABLE_ENTRIES - 3) * pair.setup.block_size;
     let tables = vec![BlockTable::whole(vec![BlockId(0); super::MAX_TABLE_ENTRIES]); pair.setup.groups.count()];
     pair.compare("rotations", (size, position), 1e-5, |kernels| {
-        let (mut batch, out) = (Batch::default(), poisoned(kernels, DType::F32, 3, size)?);
+        let mut batch = Batch::default();
+        let out = poisoned(kernels, DType::F32, 3, size)?;
         batch.push([Token::Known(TokenId(0)); 3], position, &tables);
         let frequencies = frequencies(kernels, size)?;
         kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, &batch))?;

@@ -26,7 +26,8 @@ const MIXED: &[&[Storage]] =
     &[&[Shuffled(INT4_ZEROS), Shuffled(INT4_PLAIN)], &[Floats], &[Quantised(INT4_PLAIN), Floats]];
 
 pub fn compare_all(pair: &mut Pair) -> Result<()> {
-    let (fp8, int4): (&[&[Storage]], &[&[Storage]]) = (&[&[Quantised(FP8_BLOCKS)]], &[&[Quantised(INT4_ZEROS)]]);
+    let fp8: &[&[Storage]] = &[&[Quantised(FP8_BLOCKS)]];
+    let int4: &[&[Storage]] = &[&[Quantised(INT4_ZEROS)]];
     let cases = [
         Case { rows: 1, ..SMALL },
         Case { rows: 11, width: 72, inner: 40, normalise: false, ..SMALL },
@@ -53,7 +54,8 @@ fn compare(pair: &mut Pair, case: Case) -> Result<()> {
     let Case { rows, experts: count, chosen, width, inner, normalise, storage } = case;
     let tolerance = tolerance(pair, &storage.concat());
     pair.compare_sides("experts", case, tolerance, |side| {
-        let (kernels, parts) = (side.kernels, |expert: usize| storage[expert % storage.len()]);
+        let kernels = side.kernels;
+        let parts = |expert: usize| storage[expert % storage.len()];
         // The last two experts tie in every row.
         let router = random(count - 1, width, 1)?;
         let router = (candle_core::Tensor::cat(&[&router, &router.narrow(0, count - 2, 1)?], 0)? / 4.0)?;
@@ -67,7 +69,8 @@ fn compare(pair: &mut Pair, case: Case) -> Result<()> {
             normalise,
         })?;
         let input = upload(kernels, &exact_in_fp8(rows, width)?, kernels.activation_dtype())?;
-        let (out, batch) = (poisoned(kernels, input.dtype(), rows, width)?, Batch::blank(rows));
+        let out = poisoned(kernels, input.dtype(), rows, width)?;
+        let batch = Batch::blank(rows);
         let pass = || kernels.mix(&out, &input, &mixture);
         kernels.record(&batch, &pass)?;
         kernels.run(&batch, &pass)?;

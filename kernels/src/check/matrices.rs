@@ -74,7 +74,8 @@ impl QuantisedSource for RandomCodes {
     }
 
     fn read(&self, rows: Range<usize>) -> Result<Codes> {
-        let (inputs, groups) = (self.shape.1, self.shape.1.div_ceil(self.format.group()));
+        let inputs = self.shape.1;
+        let groups = self.shape.1.div_ceil(self.format.group());
         let mut all = Codes { codes: vec![0; rows.len() * inputs], ..Codes::default() };
         for (codes, row) in all.codes.chunks_exact_mut(inputs).zip(rows) {
             let mut rng = StdRng::seed_from_u64(self.seed << 32 | row as u64);

@@ -70,13 +70,16 @@ fn matmul(pair: &mut Pair, parts: &[Storage], size @ (rows, outputs, inputs): Si
         (1, _) => "INT4 matmul",
         _ => "matmul in parts",
     };
-    let (input, once) = (exact_in_fp8(rows, inputs)?, 3.0 * pair.one_rounding() + allowance(pair, parts));
+    let input = exact_in_fp8(rows, inputs)?;
+    let once = 3.0 * pair.one_rounding() + allowance(pair, parts);
     let tolerance = if matches!(ending, Ending::Gate(_)) { 2.0 * once } else { once };
     pair.compare_sides(kernel, (size, parts, ending), tolerance, |side| multiply(side, &input, parts, outputs, ending))
 }
 
 fn multiply(side: Side, input: &Tensor, parts: &[Storage], outputs: usize, ending: Ending) -> Result<Rows> {
-    let (kernels, (rows, inputs), dtype) = (side.kernels, input.dims2()?, side.kernels.activation_dtype());
+    let kernels = side.kernels;
+    let (rows, inputs) = input.dims2()?;
+    let dtype = side.kernels.activation_dtype();
     let (all_outputs, out_dtype, outputs) = match ending {
         // A vocabulary can have any size.
         Ending::Logits => (outputs + 3 * parts.len(), DType::F32, outputs + 3 * parts.len()),
@@ -86,7 +89,8 @@ fn multiply(side: Side, input: &Tensor, parts: &[Storage], outputs: usize, endin
     let bias = upload(kernels, &random(1, all_outputs, 3)?.flatten_all()?, dtype)?;
     let bias = (!matches!(ending, Ending::Logits)).then_some(bias);
     let linear = Linear { bias, ..linear(side, parts, (all_outputs, inputs), 2)? };
-    let (input, out) = (upload(kernels, input, dtype)?, poisoned(kernels, out_dtype, rows, outputs)?);
+    let input = upload(kernels, input, dtype)?;
+    let out = poisoned(kernels, out_dtype, rows, outputs)?;
     match ending {
         Ending::Gate(gate) => {
             kernels.gated_linear(&out, &poisoned(kernels, dtype, rows, all_outputs)?, &input, &linear, gate)?;

@@ -36,7 +36,8 @@ pub fn compare(pair: &mut Pair, vocab_size: usize) -> Result<()> {
     ];
     let everything: Vec<_> = (0..vocab_size as u32).map(TokenId).collect();
     let [some, closed] = [&contenders[..2], &everything].map(|banned| TokenMask::all_except(banned, vocab_size));
-    let (prompt, output) = (&contenders[..20], &[&contenders[10..], &contenders[30..]].concat());
+    let prompt = &contenders[..20];
+    let output = &[&contenders[10..], &contenders[30..]].concat();
     let sample = |sampling, mask, position| Choice::Sample { sampling, mask, seed: 1, position, prompt, output };
 
     // The first two rows are broken.

@@ -173,18 +173,22 @@ impl Bench<'_> {
     }
 
     fn report(&mut self, kernel: String, seconds: f64, bytes: usize, flops: usize) {
-        let (moving, computing) =
-            (bytes as f64 / self.speed.bytes_per_second, flops as f64 / self.speed.flops_per_second);
+        let moving = bytes as f64 / self.speed.bytes_per_second;
+        let computing = flops as f64 / self.speed.flops_per_second;
         let bound = if moving >= computing { Bound::Bandwidth } else { Bound::Arithmetic };
-        let (time, share) = (Duration::from_secs_f64(seconds), moving.max(computing) / seconds);
+        let time = Duration::from_secs_f64(seconds);
+        let share = moving.max(computing) / seconds;
         self.speed.timings.push(Timing { kernel, time, bound, share });
     }
 
     fn limits(&mut self) -> Result<()> {
-        let (side, bytes) = (2 * self.sizes.hidden, self.sizes.working_bytes);
-        let (from, to) = (self.values(bytes / 2 / side, side)?, self.kernels.buffer(DTYPE, bytes / 2 / side, side)?);
+        let side = 2 * self.sizes.hidden;
+        let bytes = self.sizes.working_bytes;
+        let from = self.values(bytes / 2 / side, side)?;
+        let to = self.kernels.buffer(DTYPE, bytes / 2 / side, side)?;
         self.speed.bytes_per_second = 2.0 * bytes as f64 / self.median_seconds(&|| self.gpu.copy(&to, &from))?;
-        let (input, out) = (self.values(side, side)?, self.kernels.buffer(DTYPE, side, side)?);
+        let input = self.values(side, side)?;
+        let out = self.kernels.buffer(DTYPE, side, side)?;
         let linear = Linear { parts: vec![self.matrix(side, side)?], bias: None };
         let seconds = self.median_seconds(&|| self.kernels.linear(&out, &input, &linear))?;
         self.speed.flops_per_second = 2.0 * side.pow(3) as f64 / seconds;
@@ -194,8 +198,8 @@ impl Bench<'_> {
     /// Returns the seconds that all matmuls of a step take for one token.
     fn matmuls(&mut self, weights: &str, storage: Storage) -> Result<f64> {
         let mut step = 0.0;
-        let (Sizes { layers, hidden, inner, vocab, heads, prompt, working_bytes, .. }, kernels) =
-            (self.sizes, self.kernels);
+        let Sizes { layers, hidden, inner, vocab, heads, prompt, working_bytes, .. } = self.sizes;
+        let kernels = self.kernels;
         for (name, outputs, inputs, out_dtype) in [
             ("qkv", heads.qkv_width(), hidden, DTYPE),
             ("attention output", hidden, heads.query_width(), DTYPE),
@@ -203,9 +207,11 @@ impl Bench<'_> {
             ("down", hidden, inner, DTYPE),
             ("logits", vocab, hidden, DType::F32),
         ] {
-            let (is_head, gated) = (out_dtype == DType::F32, name == "gate and up");
+            let is_head = out_dtype == DType::F32;
+            let gated = name == "gate and up";
             let linear = |seed| {
-                let (side, shape) = (Side { kernels, is_reference: false }, (outputs, inputs));
+                let side = Side { kernels, is_reference: false };
+                let shape = (outputs, inputs);
                 let matrix = match storage {
                     Storage::Floats => self.matrix(outputs, inputs)?,
                     _ if is_head => FP8_ROWS.load(side, shape, seed)?,
@@ -218,7 +224,8 @@ impl Bench<'_> {
             (1..working_bytes.div_ceil(bytes))
                 .try_for_each(|seed| linear(seed as u64).map(|more| linears.push(more)))?;
             for rows in [1, 16, 32, 64, if is_head { 256 } else { prompt }] {
-                let (input, out) = (self.values(rows, inputs)?, kernels.buffer(out_dtype, rows, outputs)?);
+                let input = self.values(rows, inputs)?;
+                let out = kernels.buffer(out_dtype, rows, outputs)?;
                 let activated = kernels.buffer(DTYPE, rows, inner)?;
                 let seconds = self.seconds(&Batch::blank(1), linears.len(), &|index| match gated {
                     true => kernels.gated_linear(&activated, &out, &input, &linears[index], Activation::Silu),
@@ -237,7 +244,9 @@ impl Bench<'_> {
 
     /// The last `tokens` of each context are new. Returns the seconds.
     fn attention(&mut self, sequences: usize, context: usize, tokens: usize) -> Result<f64> {
-        let (heads, kernels, blocks) = (self.sizes.heads, self.kernels, context / BLOCK_SIZE);
+        let heads = self.sizes.heads;
+        let kernels = self.kernels;
+        let blocks = context / BLOCK_SIZE;
         let mut batch = Batch::default();
         for sequence in 0..sequences {
             let table: Vec<_> = (0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect();
@@ -252,9 +261,10 @@ impl Bench<'_> {
         let contents = Tensor::from_vec(contents, (sequences * blocks, block_bytes), &Device::Cpu)?;
         let filled = |_| Ok(KvCache { memory: contents.to_device(kernels.device())?, block_bytes });
         let caches = (0..self.sizes.working_bytes.div_ceil(bytes)).map(filled).collect::<Result<Vec<_>>>()?;
-        let (qkv, out) = (self.values(rows, heads.qkv_width())?, kernels.buffer(DTYPE, rows, heads.query_width())?);
-        let (rotations, frequencies) =
-            (kernels.buffer(DType::F32, rows, heads.size)?, frequencies(kernels, heads.size)?);
+        let qkv = self.values(rows, heads.qkv_width())?;
+        let out = kernels.buffer(DTYPE, rows, heads.query_width())?;
+        let rotations = kernels.buffer(DType::F32, rows, heads.size)?;
+        let frequencies = frequencies(kernels, heads.size)?;
         // Recorded too, or an earlier batch of this form would be replayed.
         self.seconds(&batch, 1, &|_| kernels.rotations(&rotations, &frequencies, &batch))?;
         let attend = |index: usize| {
@@ -270,9 +280,12 @@ impl Bench<'_> {
     /// Returns the seconds of one token's norm.
     fn rowwise(&mut self) -> Result<f64> {
         let mut norm_seconds = 0.0;
-        let (Sizes { hidden, heads, prompt, .. }, kernels) = (self.sizes, self.kernels);
+        let Sizes { hidden, heads, prompt, .. } = self.sizes;
+        let kernels = self.kernels;
         for rows in [1, 2 * prompt] {
-            let (mut batch, count, table) = (Batch::default(), rows * hidden, self.matrix(rows, hidden)?);
+            let mut batch = Batch::default();
+            let count = rows * hidden;
+            let table = self.matrix(rows, hidden)?;
             batch.push(
                 (0..rows as u32).map(|token| Token::Known(TokenId(token))),
                 0,
@@ -280,8 +293,10 @@ impl Bench<'_> {
             );
             batch.pick(0..rows);
             let values = self.values(rows, hidden)?;
-            let (residual, out) = (values.to_dtype(DType::F32)?, kernels.buffer(DTYPE, rows, hidden)?);
-            let (weight, frequencies) = (residual.get(0)?.copy()?, frequencies(kernels, heads.size)?);
+            let residual = values.to_dtype(DType::F32)?;
+            let out = kernels.buffer(DTYPE, rows, hidden)?;
+            let weight = residual.get(0)?.copy()?;
+            let frequencies = frequencies(kernels, heads.size)?;
             let rotations = kernels.buffer(DType::F32, rows, heads.size)?;
             let calls: [(_, _, &dyn Fn(usize) -> Result<()>); 4] = [
                 ("embed", 6 * count, &|_| kernels.embed(&residual, &table, 1.0, &batch)),
@@ -311,7 +326,8 @@ impl Bench<'_> {
     /// Returns the seconds of the quickest.
     fn sampling(&mut self) -> Result<f64> {
         let mut least = f64::INFINITY;
-        let (vocab, kernels) = (self.sizes.vocab, self.kernels);
+        let vocab = self.sizes.vocab;
+        let kernels = self.kernels;
         let top_p = Sampling { temperature: 0.002, top_p: 0.9, ..Sampling::default() };
         for (name, sampling, rows) in [("greedy", &Sampling::greedy(), 1), ("top-p", &top_p, 1), ("top-p", &top_p, 64)]
         {

@@ -79,7 +79,8 @@ impl<'a> Download<'a> {
         ensure!(*first == commit, "the Hub was asked for the commit {first}, and answered with {commit}");
         let Some(remote) = remote else { return self.cache.note_absence(&commit, file).map(|()| None) };
 
-        let (path, blob) = (path_in(&commit), self.cache.blob(&remote.etag));
+        let path = path_in(&commit);
+        let blob = self.cache.blob(&remote.etag);
         let is_here = || path.exists() || blob.exists();
         if remote.is_in_xet && settings::may_use_xet() && !is_here() {
             let fetched = self.runtime.block_on(self.fetch_from_xet(&commit, file, &remote.etag));
@@ -118,11 +119,14 @@ impl<'a> Download<'a> {
     }
 
     async fn fetch_over_http(&self, commit: &str, file: &str, remote: &RemoteFile) -> Result<()> {
-        let (blob, bar) = (self.cache.blob(&remote.etag), Bar::new(file));
+        let blob = self.cache.blob(&remote.etag);
+        let bar = Bar::new(file);
         let draft = blob.with_added_extension("incomplete");
         let cannot_write = || format!("cannot write {}", draft.display());
         let mut output = create(&draft, |path| File::create(path))?;
-        let (mut written, mut furthest, mut breaks) = (0, 0, 0);
+        let mut written = 0;
+        let mut furthest = 0;
+        let mut breaks = 0;
         loop {
             let mut response = self.client.get(commit, file, written).await?;
             if response.status() != StatusCode::PARTIAL_CONTENT {

@@ -104,9 +104,11 @@ impl Group {
 
 impl Weights {
     fn scheme(self, format: Option<&str>) -> Result<Scheme> {
-        let (kind, bits) = (self.r#type.as_deref().unwrap_or("int"), self.num_bits.unwrap_or(8));
+        let kind = self.r#type.as_deref().unwrap_or("int");
+        let bits = self.num_bits.unwrap_or(8);
         let implied = self.group_size.map_or("tensor", |size| if size > 0 { "group" } else { "channel" });
-        let (strategy, symmetric) = (self.strategy.as_deref().unwrap_or(implied), self.symmetric.unwrap_or(true));
+        let strategy = self.strategy.as_deref().unwrap_or(implied);
+        let symmetric = self.symmetric.unwrap_or(true);
         let group = || group_size("group_size", self.group_size.context("it lacks group_size")?);
         let unsupported = || format!("the strategy {strategy:?} is not supported for {bits}-bit weights");
         match (kind, bits, format) {

@@ -26,7 +26,8 @@ impl Fp8 {
         let block = match block {
             Some([rows, columns]) => [rows, columns.min(inputs)],
             None => {
-                let (count, shape) = (scales.count(), &scales.shape);
+                let count = scales.count();
+                let shape = &scales.shape;
                 let is_column = count == 1 || count == outputs && shape[0] == outputs;
                 ensure!(is_column, "{scales} has shape {shape:?}, but config.json implies 1 or {outputs} scales");
                 scales.shape = vec![count, 1];
@@ -52,7 +53,8 @@ impl QuantisedSource for Fp8 {
         if codes.iter().fold(false, |any, &code| any | e4m3::is_nan(code)) {
             candle_core::bail!("{} has a value that is NaN", self.codes);
         }
-        let (height, groups) = (self.block[0], self.scales.shape[1]);
+        let height = self.block[0];
+        let groups = self.scales.shape[1];
         let first = rows.start / height;
         let stored = self.scales.finite_floats(first * groups..rows.end.div_ceil(height) * groups)?;
         let scales = rows.flat_map(|row| &stored[(row / height - first) * groups..][..groups]).copied().collect();

@@ -57,7 +57,9 @@ pub fn int4_rules(json: &Value, method: Method) -> Result<Rules> {
 
 /// `scheme` takes settings, and whether they are for the head alone.
 fn rules(json: &Value, scheme: &dyn Fn(&Value, bool) -> Result<Scheme>) -> Result<Rules> {
-    let (usual, lists, mut rules) = (Some(scheme(json, false)?), fields::<Lists>(json)?, Rules::default());
+    let usual = Some(scheme(json, false)?);
+    let lists = fields::<Lists>(json)?;
+    let mut rules = Rules::default();
     for name in lists.modules_to_not_convert.iter().chain(&lists.ignored_layers) {
         rules.ordered.push((Pattern::parts(name), None));
         // AutoAWQ takes an entry for a substring, and transformers for a regular expression.

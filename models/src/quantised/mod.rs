@@ -155,7 +155,8 @@ impl Scheme {
 
 /// -1 stands for a whole row.
 fn group_size(name: &str, size: i64) -> Result<usize> {
-    let (group, unit) = (usize::try_from(size).unwrap_or(0), Format::ALIGNMENT);
+    let group = usize::try_from(size).unwrap_or(0);
+    let unit = Format::ALIGNMENT;
     ensure!(size == -1 || group > 0 && group.is_multiple_of(unit), "{name} is {size}; it must be a multiple of {unit}");
     Ok(if size == -1 { WHOLE } else { group })
 }

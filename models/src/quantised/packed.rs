@@ -28,7 +28,9 @@ impl Packed {
         symmetric: bool,
         order: Option<Vec<u32>>,
     ) -> Result<Self> {
-        let (outputs, inputs, groups) = (module.outputs, module.inputs, module.inputs.div_ceil(group));
+        let outputs = module.outputs;
+        let inputs = module.inputs;
+        let groups = module.inputs.div_ceil(group);
         let words = |part, shape: [usize; 2]| checkpoint.tensor(module, part)?.checked(&[Dtype::I32], &shape);
         Ok(Self {
             codes: words("weight_packed", [outputs, inputs.div_ceil(8)])?,
@@ -41,7 +43,8 @@ impl Packed {
     }
 
     fn read_zeros(&self, rows: Range<usize>) -> candle_core::Result<Vec<u8>> {
-        let (groups, first) = (self.scales.shape[1], rows.start / 8);
+        let groups = self.scales.shape[1];
+        let first = rows.start / 8;
         let Some(zeros) = &self.zeros else { return Ok(vec![8; rows.len() * groups]) };
         let words = &zeros.rows(first..rows.end.div_ceil(8))?;
         let of_row =

@@ -75,7 +75,9 @@ impl Transposed {
         symmetric: bool,
         order: Option<Vec<u32>>,
     ) -> Result<Self> {
-        let (outputs, inputs, groups) = (module.outputs, module.inputs, module.inputs.div_ceil(group));
+        let outputs = module.outputs;
+        let inputs = module.inputs;
+        let groups = module.inputs.div_ceil(group);
         let words = |part, shape: [usize; 2]| checkpoint.tensor(module, part)?.checked(&[Dtype::I32], &shape);
         let [across, down] = [outputs, inputs].map(|values| values.div_ceil(packing.per_word()));
         let shape = if packing.version == Version::Awq { [inputs, across] } else { [down, outputs] };
@@ -96,7 +98,9 @@ impl Transposed {
 
     /// Tools write `sym: true` by default, so the zero points themselves decide.
     fn zeros_vary(&self) -> Result<bool> {
-        let (words, packing, middle) = (self.read_zeros()?, self.packing, 1 << (self.packing.bits - 1));
+        let words = self.read_zeros()?;
+        let packing = self.packing;
+        let middle = 1 << (self.packing.bits - 1);
         let lines = words.chunks_exact(4 * self.zeros.shape[1]);
         let mut zeros = lines.flat_map(|line| (0..self.shape.0).map(|row| packing.value(line, packing.place(row))));
         let first = zeros.next().unwrap_or(middle);
@@ -151,9 +155,12 @@ impl QuantisedSource for Transposed {
 
     fn read(&self, rows: Range<usize>) -> candle_core::Result<Codes> {
         const ROWS_AT_ONCE: usize = 32;
-        let (held, (outputs, inputs)) = (self.hold_for(rows.len())?, self.shape);
-        let (packing, per_word) = (self.packing, self.packing.per_word());
-        let (line, is_awq) = (outputs.next_multiple_of(per_word), packing.version == Version::Awq);
+        let held = self.hold_for(rows.len())?;
+        let (outputs, inputs) = self.shape;
+        let packing = self.packing;
+        let per_word = self.packing.per_word();
+        let line = outputs.next_multiple_of(per_word);
+        let is_awq = packing.version == Version::Awq;
         let mut out = Codes { codes: vec![0; rows.len() * inputs], ..Codes::default() };
         // A code's index is the sum of a term for its input and one for its output.
         let by_output: Vec<usize> =

@@ -44,7 +44,8 @@ impl<S: ?Sized> Stack<S> {
         shape: fn(&S) -> (usize, usize),
         read: fn(&S, Range<usize>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let (mut pieces, mut first) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut first = 0;
         for (name, matrix) in &self.0 {
             let (outputs, _) = shape(matrix);
             let own = rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(outputs);

@@ -132,7 +132,8 @@ fn print_comparisons(out: &mut impl Write, comparisons: &[Comparison]) -> Result
 }
 
 fn print_speed(out: &mut impl Write, speed: &Speed, simulated: bool) -> Result<()> {
-    let (gigabytes, teraflops) = (speed.bytes_per_second / 1e9, speed.flops_per_second / 1e12);
+    let gigabytes = speed.bytes_per_second / 1e9;
+    let teraflops = speed.flops_per_second / 1e12;
     writeln!(out, "\nMeasured limits: {gigabytes:.1} GB/s in a copy, {teraflops:.3} TFLOP/s in a bfloat16 matmul\n")?;
     for Timing { kernel, time, bound, share } in &speed.timings {
         writeln!(out, "{kernel:48} {time:>10.1?} {:5.1}% of the {} limit", share * 100.0, name(*bound))?;
