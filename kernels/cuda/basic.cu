@@ -26,8 +26,10 @@ extern "C" __global__ void embed(float* out, const Weights table, const Row* row
     }
 }
 
-extern "C" __global__ void rotations(float* out, const float* frequencies, const Row* rows, int half) {
+extern "C" __global__ void rotations(float* out, const float* frequencies, const Row* rows, int half, float beta,
+                                     unsigned period) {
     begin_short_kernel();
+    float scale = 1.0f + beta * __logf(1 + unsigned(rows[blockIdx.x].position) / period);
     float* cosines = out + size_t(blockIdx.x) * 2 * half;
     for (int pair = threadIdx.x; pair < half; pair += blockDim.x) {
         // Rounded to f32 as the models were trained.
@@ -35,8 +37,8 @@ extern "C" __global__ void rotations(float* out, const float* frequencies, const
         // The hardware's sine is accurate only within one turn. 2 pi is taken off as the sum of two floats.
         float turns = rintf(angle * 0.159154943f);
         angle = fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
-        cosines[pair] = __cosf(angle);
-        cosines[half + pair] = __sinf(angle);
+        cosines[pair] = scale * __cosf(angle);
+        cosines[half + pair] = scale * __sinf(angle);
     }
 }
 

@@ -74,6 +74,22 @@ impl<'a> Rotary<'a> {
     }
 }
 
+/// Multiplies a token's rotations, and so what they rotate, by `1 + beta * ln(1 + position / period)`. The quotient is
+/// rounded down. Llama 4 introduced it, to keep attention sharp in long contexts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PositionScaling {
+    pub beta: f32,
+    pub period: usize,
+}
+
+impl PositionScaling {
+    pub const NONE: Self = Self { beta: 0.0, period: 1 };
+
+    pub(crate) fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((1 + position / self.period) as f32).ln()
+    }
+}
+
 /// QK norm: an RMS norm over each query head and each key head.
 pub struct HeadNorms {
     pub query: Norm,

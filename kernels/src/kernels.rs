@@ -7,7 +7,7 @@ use paceline_core::BlockCopy;
 
 use crate::{
     Activation, AddNorm, Attention, AttentionLayer, Backends, Batch, Choice, Chosen, Experts, Heads, HostCache,
-    KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, Rotary, Shape, Source,
+    KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, PositionScaling, Rotary, Shape, Source,
 };
 
 /// Operations that work in place, on tensors with one row for each token.
@@ -74,7 +74,7 @@ pub trait Kernels: Send {
     fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, batch: &Batch) -> Result<()>;
 
     /// Fills each token's row of `out` with the cosines, then the sines, of its position times `frequencies`.
-    fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()>;
+    fn rotations(&self, out: &Tensor, frequencies: &Tensor, scaling: PositionScaling, batch: &Batch) -> Result<()>;
 
     /// Adds `delta` to `residual`, through `delta_norm` if there is one. `out` gets the sum through `norm`.
     fn add_norm(

@@ -25,7 +25,7 @@ mod quantiser;
 mod setup;
 mod source;
 
-pub use attention::{Attention, AttentionLayer, CacheScales, HeadNorms, Heads, LayerCache, Rotary};
+pub use attention::{Attention, AttentionLayer, CacheScales, HeadNorms, Heads, LayerCache, PositionScaling, Rotary};
 pub use backend::{
     Backends, Epilogue, ExpertsShape, MatmulShape, Operation, PLAIN, ROW_BUCKETS, Selection, Shape, row_bucket,
 };

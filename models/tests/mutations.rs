@@ -9,8 +9,9 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
-const MODELS: [&str; 8] = [
+const MODELS: [&str; 9] = [
     "gemma3",
+    "mistral3",
     "qwen2",
     "qwen3-moe",
     "llama3-fp8-block",

@@ -54,6 +54,28 @@ def test_a_multimodal_ignore_list_may_use_the_other_layout(tmp_path):
     assert scores_of(both) == scores_of(write(tmp_path / "text", named, GEMMA, quantization_config=settings("model")))
 
 
+def test_mistral_3_is_served_without_its_wrapper_and_the_wrapper_around_a_plain_mistral(tmp_path):
+    nested, plain = DATA / "tiny-mistral3", DATA / "tiny-mistral"
+    prompt = list(range(100))
+
+    def scored(folder):
+        with serving(folder) as server:
+            return scores(server, prompt)
+
+    def rewritten(name, named, source, config):
+        replace(write(tmp_path / name, named, source) / "config.json", json.dumps(config).encode())
+        return tmp_path / name
+
+    outer = json.loads((nested / "config.json").read_text())
+    text = {name.removeprefix("language_model."): stored for name, stored in read(nested).items() if "language" in name}
+    alone = outer["text_config"] | {"architectures": ["Ministral3ForCausalLM"]}
+    assert scored(rewritten("alone", text, nested, alone)) == scored(nested)
+
+    wrapped = {f"language_model.{name}": stored for name, stored in read(plain).items()}
+    config = outer | {"text_config": json.loads((plain / "config.json").read_text())}
+    assert scored(rewritten("wrapped", wrapped, plain, config)) == scored(plain)
+
+
 def test_gemma_never_runs_in_float16(tmp_path):
     assert "overflow" in refusal(GEMMA, "--dtype", "half")
     halves = {name: tensor(numbers(stored), "F16") for name, stored in read(GEMMA).items()}
@@ -115,6 +137,7 @@ def test_a_tied_table_is_held_once_under_either_name_or_both(tmp_path):
         ("gemma3", {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}, "Gemma2ForCausalLM"),
         ("gemma3", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "dynamic"}}}, "dynamic"),
+        ("mistral3", {"text_config": {"model_type": "qwen2"}}, "text_config"),
         ("qwen2", {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "proj.bias"),
         ("qwen3", {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}, "k_norm"),
         ("qwen3-moe", {"num_experts_per_tok": 5}, "num_experts_per_tok"),

@@ -5,7 +5,9 @@ use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::cases::{frequencies, norm};
 use super::{Pair, Rows, download, poisoned, random, upload};
-use crate::{Attention, Batch, CacheScales, HeadNorms, Heads, Kernels, LayerCache, Rotary, Setup, Token};
+use crate::{
+    Attention, Batch, CacheScales, HeadNorms, Heads, Kernels, LayerCache, PositionScaling, Rotary, Setup, Token,
+};
 
 /// Each sequence's tokens in a first batch, and in a second.
 type Traffic = &'static [(usize, usize)];
@@ -108,7 +110,7 @@ fn attend(
         };
         let pass = |batch: &Batch| {
             if !fp8_cache {
-                kernels.rotations(&rotations, &frequencies, batch)?;
+                kernels.rotations(&rotations, &frequencies, PositionScaling::NONE, batch)?;
             }
             layers.iter().zip(&buffers).try_for_each(|(&layer, (qkv, out))| {
                 kernels.attention(out, qkv, rotary, cache, Attention { layer, scale }, batch)

@@ -5,7 +5,7 @@ use paceline_core::{BlockId, BlockTable, TokenId};
 
 use super::matrices::Storage;
 use super::{Pair, download, poisoned, random, upload};
-use crate::{Activation, Batch, Choice, Kernels, Linear, Norm, Source, Token};
+use crate::{Activation, Batch, Choice, Kernels, Linear, Norm, PositionScaling, Source, Token};
 
 pub fn compare_all(pair: &mut Pair) -> Result<()> {
     for rows in [1, 7, 8, 9, 16, 17, 50] {
@@ -124,7 +124,9 @@ fn rotations(pair: &mut Pair) -> Result<()> {
         let out = poisoned(kernels, DType::F32, 3, size)?;
         batch.push([Token::Known(TokenId(0)); 3], position, &tables);
         let frequencies = frequencies(kernels, size)?;
-        kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, &batch))?;
+        // The last of the three tokens begins a period.
+        let scaling = PositionScaling { beta: 0.3, period: position / 2 + 1 };
+        kernels.run(&batch, &|| kernels.rotations(&out, &frequencies, scaling, &batch))?;
         download(&out)
     })
 }

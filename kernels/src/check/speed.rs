@@ -12,7 +12,7 @@ use super::quantised::INT4_ZEROS;
 use super::{Side, random};
 use crate::{
     Activation, Attention, Backends, Batch, Choice, Format, Gpu, Heads, Kernels, KvCache, LayerCache, Linear, Matrix,
-    MatrixSource, Norm, Processor, Rotary, Setup, Source, Token,
+    MatrixSource, Norm, PositionScaling, Processor, Rotary, Setup, Source, Token,
 };
 
 const BLOCK_SIZE: usize = 16;
@@ -266,7 +266,7 @@ impl Bench<'_> {
         let rotations = kernels.buffer(DType::F32, rows, heads.size)?;
         let frequencies = frequencies(kernels, heads.size)?;
         // Recorded too, or an earlier batch of this form would be replayed.
-        self.seconds(&batch, 1, &|_| kernels.rotations(&rotations, &frequencies, &batch))?;
+        self.seconds(&batch, 1, &|_| kernels.rotations(&rotations, &frequencies, PositionScaling::NONE, &batch))?;
         let attend = |index: usize| {
             let cache = LayerCache::unscaled(&caches[index]);
             kernels.attention(&out, &qkv, Rotary::new(&rotations), cache, Attention { layer, scale: 0.1 }, &batch)
@@ -300,7 +300,9 @@ impl Bench<'_> {
             let rotations = kernels.buffer(DType::F32, rows, heads.size)?;
             let calls: [(_, _, &dyn Fn(usize) -> Result<()>); 4] = [
                 ("embed", 6 * count, &|_| kernels.embed(&residual, &table, 1.0, &batch)),
-                ("rotations", 4 * rows * heads.size, &|_| kernels.rotations(&rotations, &frequencies, &batch)),
+                ("rotations", 4 * rows * heads.size, &|_| {
+                    kernels.rotations(&rotations, &frequencies, PositionScaling::NONE, &batch)
+                }),
                 ("residual and norm", 12 * count, &|_| {
                     kernels.add_norm(
                         &out,

@@ -17,7 +17,7 @@ use crate::kernels::pieces;
 use crate::matrix::Opaque;
 use crate::{
     Activation, Attention, AttentionLayer, Batch, Choice, Chosen, Experts, HeadNorms, Heads, HostCache, Kernels,
-    KvCache, LayerCache, Linear, Matrix, Mixture, Norm, Rotary, Setup, Source, Token,
+    KvCache, LayerCache, Linear, Matrix, Mixture, Norm, PositionScaling, Rotary, Setup, Source, Token,
 };
 
 /// Blocks start on cache lines, as the tiles in them do.
@@ -133,10 +133,10 @@ impl Kernels for CpuKernels {
         })?
     }
 
-    fn rotations(&self, out: &Tensor, frequencies: &Tensor, batch: &Batch) -> Result<()> {
+    fn rotations(&self, out: &Tensor, frequencies: &Tensor, scaling: PositionScaling, batch: &Batch) -> Result<()> {
         let size = 2 * frequencies.dims1()?;
         let frequencies = read(frequencies, &[size / 2])?;
-        write(out, &[batch.rows(), size], |out| rotary::fill_rotations(out, &frequencies, batch))
+        write(out, &[batch.rows(), size], |out| rotary::fill_rotations(out, &frequencies, scaling, batch))
     }
 
     fn add_norm(

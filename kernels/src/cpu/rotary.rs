@@ -2,14 +2,17 @@
 
 use super::Cpu;
 use super::rowwise::Scaling;
-use crate::{Batch, Heads};
+use crate::{Batch, Heads, PositionScaling};
 
-pub fn fill_rotations(out: &mut [f32], frequencies: &[f32], batch: &Batch) {
+pub fn fill_rotations(out: &mut [f32], frequencies: &[f32], scaling: PositionScaling, batch: &Batch) {
     let half = frequencies.len();
     for (row, position) in batch.segments().iter().flat_map(|segment| segment.rows_and_positions()) {
         let (cosines, sines) = out[2 * half * row..][..2 * half].split_at_mut(half);
+        let scale = scaling.at(position);
         for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-            (*sine, *cosine) = (position as f32 * frequency).sin_cos();
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            *sine = sin * scale;
+            *cosine = cos * scale;
         }
     }
 }

@@ -60,7 +60,7 @@ use self::weights::{DeviceMatrix, WeightType};
 use crate::matrix::Opaque;
 use crate::{
     Activation, AddNorm, Attention, AttentionLayer, Backends, Batch, Choice, Chosen, Experts, Heads, HostCache,
-    Kernels, KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, Rotary, Setup, Shape, Source,
+    Kernels, KvCache, LayerCache, Linear, Matrix, Mixture, Mlp, Norm, PositionScaling, Rotary, Setup, Shape, Source,
 };
 
 pub struct CudaKernels {
@@ -190,12 +190,16 @@ impl Kernels for CudaKernels {
         self.context.kernel("basic", "embed")?.launch((key.rows, 1), row_threads(width)?, arguments)
     }
 
-    fn rotations(&self, out: &Tensor, frequencies: &Tensor, _batch: &Batch) -> Result<()> {
+    fn rotations(&self, out: &Tensor, frequencies: &Tensor, scaling: PositionScaling, _batch: &Batch) -> Result<()> {
         let (key, rows) = self.passes.current()?;
         let half = frequencies.dims1()?;
         let out = address(out, DType::F32, &[key.rows, 2 * half])?;
         let frequencies = address(frequencies, DType::F32, &[half])?;
-        self.context.kernel("basic", "rotations")?.launch((key.rows, 1), half, arguments![out, frequencies, rows, half])
+        self.context.kernel("basic", "rotations")?.launch(
+            (key.rows, 1),
+            half,
+            arguments![out, frequencies, rows, half, scaling.beta, scaling.period],
+        )
     }
 
     fn add_norm(

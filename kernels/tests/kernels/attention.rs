@@ -1,8 +1,8 @@
 use candle_core::{DType, Device, Tensor};
 use paceline_core::{BlockCopy, BlockId, BlockTable, LayerGroups, TokenId};
 use paceline_kernels::{
-    Attention, AttentionLayer, Batch, HeadNorms, Heads, Isa, Kernels, KvCache, LayerCache, Norm, Processor, Rotary,
-    Setup, Token, e4m3,
+    Attention, AttentionLayer, Batch, HeadNorms, Heads, Isa, Kernels, KvCache, LayerCache, Norm, PositionScaling,
+    Processor, Rotary, Setup, Token, e4m3,
 };
 
 use crate::{assert_close, random, rows_of, variants};
@@ -60,7 +60,14 @@ impl Layer {
         batch.push(vec![Token::Known(TokenId(0)); rows], start, &tables);
         let [rotations, out] =
             [heads.size, heads.query_width()].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
-        kernels.rotations(&rotations, &Tensor::new(frequencies(heads), &Device::Cpu).unwrap(), &batch).unwrap();
+        kernels
+            .rotations(
+                &rotations,
+                &Tensor::new(frequencies(heads), &Device::Cpu).unwrap(),
+                PositionScaling::NONE,
+                &batch,
+            )
+            .unwrap();
         let rotary = Rotary { norms: self.head_norms.as_ref(), ..Rotary::new(&rotations) };
         let attention = Attention { layer: self.layer, scale: score_scale(heads) };
         let cache = LayerCache::unscaled(&self.cache);

@@ -1,5 +1,5 @@
 use paceline_core::{BlockId, BlockTable, CacheKind, TokenId};
-use paceline_kernels::{Activation, Heads, Isa, Processor, Setup, Token};
+use paceline_kernels::{Activation, Heads, Isa, PositionScaling, Processor, Setup, Token};
 use serde_json::json;
 
 use super::*;
@@ -23,6 +23,7 @@ fn layer(scope: &Scope, heads: Heads, cache: CacheKind) -> DecoderLayer {
         rope: &ropes.full,
         scale: 10.0,
         qk_norm: None,
+        query_scaling: PositionScaling::NONE,
         qkv_bias: false,
         output_bias: false,
     };

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use anyhow::{Context, Result, bail, ensure};
 use paceline_core::CacheKind;
-use paceline_kernels::{Activation, Heads};
+use paceline_kernels::{Activation, Heads, PositionScaling};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -85,6 +85,7 @@ impl<'a> DecoderConfig<'a> {
             rope: if cache == CacheKind::Full { &self.ropes.full } else { &self.ropes.sliding },
             scale: (self.heads.size as f32).sqrt().recip(),
             qk_norm: None,
+            query_scaling: PositionScaling::NONE,
             qkv_bias: self.attention_bias,
             output_bias: self.attention_bias,
         }

@@ -4,6 +4,7 @@ mod decoder_config;
 mod gemma3;
 mod llama;
 mod mistral;
+mod mistral3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
@@ -20,6 +21,7 @@ use crate::manifest::Scope;
 const REGISTRY: &[&Family] = &[
     &llama::FAMILY,
     &mistral::FAMILY,
+    &mistral3::FAMILY,
     &qwen2::FAMILY,
     &qwen3::FAMILY,
     &qwen3_moe::FAMILY,

@@ -2,7 +2,9 @@
 
 use candle_core::{Result, Tensor};
 use paceline_core::CacheKind;
-use paceline_kernels::{self as kernels, AddNorm, CacheScales, Epilogue, HeadNorms, Heads, LayerCache, Norm, Rotary};
+use paceline_kernels::{
+    self as kernels, AddNorm, CacheScales, Epilogue, HeadNorms, Heads, LayerCache, Norm, PositionScaling, Rotary,
+};
 
 use super::Pass;
 use super::decoder_layer::Mixer;
@@ -22,6 +24,7 @@ pub struct AttentionConfig<'a> {
     pub scale: f32,
     /// A norm for each query and key, before they are rotated.
     pub qk_norm: Option<NormConfig>,
+    pub query_scaling: PositionScaling,
     pub qkv_bias: bool,
     pub output_bias: bool,
 }
@@ -32,7 +35,8 @@ pub struct Attention {
     qkv_proj: ColumnParallelLinear,
     o_proj: RowParallelLinear,
     qk_norms: Option<[Slot<Norm>; 2]>,
-    rotary: RotaryTable,
+    query_rotary: RotaryTable,
+    key_rotary: RotaryTable,
     cache_scales: Slot<CacheScales>,
     qkv: Buffer,
     attended: Buffer,
@@ -42,7 +46,8 @@ impl Attention {
     pub fn new(scope: &Scope, config: AttentionConfig) -> Self {
         let AttentionConfig { hidden_size, heads, rope, .. } = config;
         let parts = [("q_proj", heads.query_width()), ("k_proj", heads.kv_width()), ("v_proj", heads.kv_width())];
-        let rotary = scope.activations().rotary_table(&rope.frequencies);
+        let query_rotary = scope.activations().rotary_table(&rope.frequencies, config.query_scaling);
+        let key_rotary = scope.activations().rotary_table(&rope.frequencies, PositionScaling::NONE);
         let qkv = scope.activations().buffer("qkv", heads.qkv_width());
         let attended = scope.activations().buffer("attended", heads.query_width());
         Self {
@@ -51,7 +56,8 @@ impl Attention {
             qkv_proj: ColumnParallelLinear::new(scope, &parts, hidden_size, config.qkv_bias, Epilogue::Activations),
             o_proj: RowParallelLinear::new(scope, "o_proj", hidden_size, heads.query_width(), config.output_bias),
             qk_norms: config.qk_norm.map(|norm| ["q_norm", "k_norm"].map(|name| norm.at(scope, name, heads.size))),
-            rotary,
+            query_rotary,
+            key_rotary,
             cache_scales: scope.cache_scales(),
             qkv,
             attended,
@@ -69,9 +75,10 @@ impl Mixer for Attention {
         let qkv = self.qkv.rows(rows)?;
         pass.kernels.normed_linear(&qkv, input, &self.qkv_proj.weights)?;
 
-        let rotations = self.rotary.buffer.rows(rows)?;
+        let queries = &self.query_rotary.buffer.rows(rows)?;
+        let keys = &self.key_rotary.buffer.rows(rows)?;
         let norms = self.qk_norms.as_ref().map(|[query, key]| HeadNorms { query: copy(query), key: copy(key) });
-        let rotary = Rotary { norms: norms.as_ref(), ..Rotary::new(&rotations) };
+        let rotary = Rotary { norms: norms.as_ref(), queries, keys };
         let cache = LayerCache { cache: pool.cache, scales: *self.cache_scales };
         let attention = kernels::Attention { layer: pool.layer, scale: self.scale };
         let attended = self.attended.rows(rows)?;

@@ -1,7 +1,7 @@
 //! The buffers of a forward pass. They are allocated once, since a step may not allocate.
 
 use candle_core::{DType, Result, Tensor};
-use paceline_kernels::{Batch, Kernels};
+use paceline_kernels::{Batch, Kernels, PositionScaling};
 
 use super::slot::Slot;
 
@@ -26,6 +26,7 @@ pub struct Buffer {
 pub struct RotaryTable {
     frequencies: Vec<f32>,
     frequencies_on_device: Slot<Tensor>,
+    scaling: PositionScaling,
     pub buffer: Buffer,
 }
 
@@ -38,10 +39,11 @@ impl Activations {
         self.share(Buffer::new(name, width, true))
     }
 
-    pub fn rotary_table(&mut self, frequencies: &[f32]) -> RotaryTable {
+    pub fn rotary_table(&mut self, frequencies: &[f32], scaling: PositionScaling) -> RotaryTable {
         let buffer = Buffer::new("rotations", 2 * frequencies.len(), true);
-        let table = RotaryTable { frequencies: frequencies.into(), frequencies_on_device: Slot::empty(), buffer };
-        find_or_add(&mut self.rotary_tables, table, |a, b| a.frequencies == b.frequencies)
+        let table =
+            RotaryTable { frequencies: frequencies.into(), frequencies_on_device: Slot::empty(), scaling, buffer };
+        find_or_add(&mut self.rotary_tables, table, |a, b| a.frequencies == b.frequencies && a.scaling == b.scaling)
     }
 
     pub fn rotary_tables(&self) -> &[RotaryTable] {
@@ -86,6 +88,6 @@ impl Buffer {
 
 impl RotaryTable {
     pub fn compute(&self, kernels: &dyn Kernels, batch: &Batch) -> Result<()> {
-        kernels.rotations(&self.buffer.rows(batch.rows())?, &self.frequencies_on_device, batch)
+        kernels.rotations(&self.buffer.rows(batch.rows())?, &self.frequencies_on_device, self.scaling, batch)
     }
 }
