@@ -1,4 +1,4 @@
-//! `paceline bench`
+//! The `paceline bench` command: connects to a server, warms it up, runs the loads and writes the results.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,16 +10,17 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use crate::Ending;
+use crate::dataset::Dataset;
 use crate::experiment::{Driver, Experiment};
 use crate::flags::{FindTokenizer, GoalFlags, LoadFlags, ServerFlags};
 use crate::goal::Targets;
-use crate::http::{Clock, Endpoint, HttpDriver, Options, Target, masked};
+use crate::http::{Endpoint, HttpDriver, InterruptibleRuntime, Options, Target, masked};
 use crate::quality::Quality;
 use crate::report::{Report, Warmup};
-use crate::workload::{Arrivals, Ask, Mix, Workload, key_of};
+use crate::workload::{Arrivals, SampleRequest, Workload, key_of};
 use crate::write::OutputFlags;
 
-/// A warm-up request has a prompt like the runs', and at most this long a reply.
+/// The most output tokens of a warm-up request. Its prompt is as long as those of the real runs.
 const WARMUP_OUTPUT: usize = 8;
 
 #[derive(Args)]
@@ -56,8 +57,9 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
         ensure!(output.has_stored_results(), "give the server's --url, or stored results to --compare");
         return output.write(None).map(|()| Ending::Finished);
     };
-    let (trace, stored_baseline) = (flags.load.read_trace()?, baseline_file.map(read_baseline).transpose()?);
-    // A run may take long, and its user should know before it that rows are missing.
+    let trace = flags.load.read_trace()?;
+    let stored_baseline = baseline_file.map(read_baseline).transpose()?;
+    // Warn about skipped rows now, since the run may take a long time.
     trace.iter().flat_map(|trace| &trace.left_out).for_each(|note| eprintln!("warning: {note}"));
     let mut options = flags.server.options(find_tokenizer)?;
     options.endpoint = options.endpoint.or(stored_baseline.as_ref().map(|(_, quality)| quality.endpoint));
@@ -68,28 +70,31 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
         );
         options.endpoint = Some(Endpoint::Chat);
     }
-    // Small enough for any reader of JSON.
+    // A 32-bit seed survives JSON readers that store numbers as floats.
     let seed = flags.load.seed.unwrap_or_else(|| rand::random::<u32>().into());
 
-    let (clock, started) = (Clock::start()?, Instant::now());
+    let runtime = InterruptibleRuntime::start()?;
+    let started = Instant::now();
     let connecting = async {
         let mut target = Target::find(flags.server.client(url)?, options).await?;
-        let mixes = flags.load.mixes(trace.clone(), target.subject.context_len)?;
+        let datasets = flags.load.datasets(trace.clone(), target.subject.context_len)?;
         target.prepare(seed).await?;
         let quality = check_quality(flags, &target, stored_baseline).await?;
-        anyhow::Ok((Arc::new(target), mixes, quality))
+        anyhow::Ok((Arc::new(target), datasets, quality))
     };
-    let Some((target, mixes, quality)) = clock.wait(connecting).transpose()? else { return Ok(Ending::Interrupted) };
+    let Some((target, datasets, quality)) = runtime.wait(connecting).transpose()? else {
+        return Ok(Ending::Interrupted);
+    };
     let goal = flags.goal.goal(Targets::of_stats(&target.stats), target.subject.hourly_cost);
     let notes: Vec<String> = trace.iter().flat_map(|trace| &trace.notes).chain(&target.notes).cloned().collect();
 
-    let mut driver = HttpDriver { clock: &clock, target: Arc::clone(&target) };
-    driver.run(warm_up(&mixes[0], flags.warmup.into(), seed), "warm-up");
+    let mut driver = HttpDriver { runtime: &runtime, target: Arc::clone(&target) };
+    driver.run(warm_up(&datasets[0], flags.warmup.into(), seed), "warm-up");
     let warmup = Warmup { requests: target.sent.load(Ordering::Relaxed), seconds: started.elapsed().as_secs_f64() };
     let mut experiment = Experiment::new(&mut driver, &flags.load, goal, seed);
-    mixes.iter().for_each(|mix| experiment.run_all(mix));
+    datasets.iter().for_each(|dataset| experiment.run_all(dataset));
 
-    let mut settings = flags.load.stamp(&mixes, &goal);
+    let mut settings = flags.load.settings(&datasets, &goal);
     settings["url"] = target.client.address.to_string().into();
     settings["request"] = json!(target.dialect);
     let extra_body = masked(&flags.server.extra_body()?.into(), &mut Vec::new()).to_string();
@@ -99,8 +104,8 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
         warmup,
         notes,
         quality,
-        interrupted: clock.is_interrupted(),
-        scheduler: latest_scheduler(&clock, &target),
+        interrupted: runtime.is_interrupted(),
+        scheduler: latest_scheduler(&runtime, &target),
         runs: experiment.runs,
         searches: experiment.searches,
         ..Report::new(subject, flags.output.label.as_deref(), settings, seed)
@@ -124,35 +129,37 @@ async fn check_quality(
     mut baseline: Option<(String, Quality)>,
 ) -> Result<Option<Quality>> {
     if let (None, Some(url)) = (&baseline, &flags.baseline) {
-        let (model, endpoint) = (flags.baseline_model.clone(), Some(target.dialect.endpoint));
+        let model = flags.baseline_model.clone();
+        let endpoint = Some(target.dialect.endpoint);
         let asking = async {
             let client = flags.server.client_with_key(url, flags.baseline_api_key.as_deref())?;
             let mut other = Target::find(client, Options { model, endpoint, ..Options::default() }).await?;
             other.prepare(0).await?;
-            anyhow::Ok((other.client.address.to_string(), Quality::ask(&other).await?))
+            anyhow::Ok((other.client.address.to_string(), Quality::collect(&other).await?))
         };
         baseline = Some(asking.await.context("cannot use the --baseline")?);
     }
     if baseline.is_none() && !flags.quality {
         return Ok(None);
     }
-    let mut quality = Quality::ask(target).await?;
+    let mut quality = Quality::collect(target).await?;
     baseline.map(|(name, answers)| quality.compare(&answers, &name)).transpose()?;
     Ok(Some(quality))
 }
 
-fn warm_up(mix: &Mix, requests: usize, seed: u64) -> Workload {
-    // Made-up text, so that a trace's own prompts are not in the cache when their turn comes.
-    let shorten = |(number, ask): (usize, Ask)| {
-        [Ask::made_up(number, ask.prompt.tokens(), ask.output_len.min(WARMUP_OUTPUT))].into()
+fn warm_up(dataset: &Dataset, requests: usize, seed: u64) -> Workload {
+    // Synthetic prompts keep the warm-up from putting a trace's real prompts into the prefix cache.
+    let shorten = |(number, request): (usize, SampleRequest)| {
+        [SampleRequest::synthetic(number, request.prompt.tokens(), request.output_len.min(WARMUP_OUTPUT))].into()
     };
-    let conversations = mix.conversations(seed).flatten().enumerate().map(shorten);
+    let conversations = dataset.conversations(seed).flatten().enumerate().map(shorten);
     Workload::new(Box::new(conversations), Arrivals::Closed { users: 1 }, requests, None, key_of((seed, "warm-up")))
 }
 
-/// With what the server has learnt from these runs, unless it no longer answers.
-fn latest_scheduler(clock: &Clock, target: &Target) -> Option<Value> {
+/// The scheduler's state after the runs, whose step costs are the most accurate. If the server no longer answers, this
+/// is the state from before the runs.
+fn latest_scheduler(runtime: &InterruptibleRuntime, target: &Target) -> Option<Value> {
     let first = target.stats.get("scheduler")?;
-    let latest = clock.wait(target.client.json(target.client.address.root("/stats"), None)).and_then(Result::ok);
+    let latest = runtime.wait(target.client.json(target.client.address.root("/stats"), None)).and_then(Result::ok);
     Some(latest.as_ref().and_then(|stats| stats.get("scheduler")).unwrap_or(first).clone())
 }

@@ -1,26 +1,27 @@
 //! What runs are judged by: targets, prices and the number of GPUs.
 
+use paceline_core::ms;
 use paceline_scheduler::Pace;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::record::{Outcome, Record, ms};
+use crate::record::{Outcome, Record};
 use crate::text::short;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Targets {
     pub ttft_ms: Option<f64>,
-    /// For each user.
+    /// The decode speed that each user must get.
     pub tokens_per_second: Option<f64>,
     pub total_ms: Option<f64>,
 }
 
 impl Targets {
-    /// For a search that is given none.
-    pub const USUAL: Self = Self { ttft_ms: Some(2000.0), tokens_per_second: Some(10.0), total_ms: None };
+    /// The targets of a search for which the user has set none.
+    pub const DEFAULT: Self = Self { ttft_ms: Some(2000.0), tokens_per_second: Some(10.0), total_ms: None };
 
-    /// From a Paceline server's `/stats`.
+    /// Reads the targets from a Paceline server's `/stats`.
     pub fn of_stats(stats: &Value) -> Self {
         Self::deserialize(&stats["targets"]).unwrap_or_default()
     }
@@ -54,7 +55,7 @@ impl Targets {
     }
 }
 
-/// Dollars for a million tokens.
+/// Prices in dollars per million tokens.
 #[derive(Clone, Copy, Debug)]
 pub struct TokenPrices {
     pub input: f64,

@@ -1,9 +1,13 @@
-//! Measures any OpenAI-compatible server from outside, and predicts Paceline on a virtual clock.
+//! Measures any OpenAI-compatible server from outside (`bench`), and predicts Paceline's speed on a virtual clock
+//! (`plan`). This crate is internal to the `paceline` program, not an interface of its own: any release may change it.
 //!
-//! A `workload` says what is sent when. A driver (`http`, or the `simulation`) plays it, and gives one `record` of each
-//! request. `summary` turns those into a run's figures, `experiment` chooses the runs, and `write` presents them.
+//! A `workload` says which requests are sent and when. A driver (`http` or `simulation`) sends them and returns a
+//! `record` of each. `summary` turns the records into a run's figures, `experiment` chooses which runs to make, and
+//! `write` presents the results.
 
 pub mod bench;
+mod capacity;
+mod dataset;
 mod experiment;
 mod flags;
 mod goal;
@@ -14,6 +18,7 @@ mod record;
 mod report;
 mod search;
 mod simulation;
+mod subject;
 mod summary;
 mod text;
 pub mod trace;
@@ -21,15 +26,15 @@ mod warnings;
 mod workload;
 mod write;
 
-/// How a command that did not fail came to its end.
+/// How a command ended, if it did not fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Finished,
-    /// By Ctrl-C. What was measured until then has been written.
+    /// Stopped by Ctrl-C. The results measured until then have been written.
     Interrupted,
 }
 
 impl Ending {
-    /// As shells report a command that Ctrl-C has ended.
+    /// The exit status that shells use for a command stopped by Ctrl-C.
     pub const INTERRUPTED_STATUS: u8 = 130;
 }

@@ -32,8 +32,8 @@ const PROMPTS: [&str; 20] = [
     "north, south, east, west, north, south, east, west,",
 ];
 const ANSWER_TOKENS: usize = 8;
-const AT_ONCE: usize = 4;
-const LEAST_AGREEMENT: f64 = 0.4;
+const CONCURRENCY: usize = 4;
+const MIN_AGREEMENT: f64 = 0.4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quality {
@@ -57,14 +57,14 @@ pub struct Comparison {
 }
 
 impl Quality {
-    pub async fn ask(target: &Target) -> Result<Self> {
+    pub async fn collect(target: &Target) -> Result<Self> {
         let endpoint = target.dialect.endpoint;
         let answer = async |prompt: &str| {
             let lead = if endpoint == Endpoint::Chat { "Continue this text, and add nothing else:\n\n" } else { "" };
-            let reply = target.ask(&format!("{lead}{prompt}"), ANSWER_TOKENS).await;
+            let reply = target.complete(&format!("{lead}{prompt}"), ANSWER_TOKENS).await;
             reply.map(|reply| Answer { prompt: prompt.into(), text: target.client.secrets.hide(&reply.text) })
         };
-        let answers = stream::iter(PROMPTS).map(answer).buffered(AT_ONCE).try_collect().await;
+        let answers = stream::iter(PROMPTS).map(answer).buffered(CONCURRENCY).try_collect().await;
         let answers =
             answers.with_context(|| format!("{} did not answer the quality prompts", target.client.address))?;
         Ok(Self { endpoint, answers, comparison: None })
@@ -80,7 +80,7 @@ impl Quality {
         let scores: Vec<f64> = self.answers.iter().filter_map(score).collect();
         ensure!(!scores.is_empty(), "the baseline has no answer to any of the quality prompts");
         let agreement = scores.iter().sum::<f64>() / scores.len() as f64;
-        self.comparison = Some(Comparison { baseline: name.into(), agreement, broken: agreement < LEAST_AGREEMENT });
+        self.comparison = Some(Comparison { baseline: name.into(), agreement, broken: agreement < MIN_AGREEMENT });
         Ok(())
     }
 
@@ -92,17 +92,18 @@ impl Quality {
         format!(
             "{verdict}: its answers agree {:.0}% with {baseline}, and {:.0}% is needed",
             100.0 * agreement,
-            100.0 * LEAST_AGREEMENT
+            100.0 * MIN_AGREEMENT
         )
     }
 }
 
-/// Dice's coefficient of the two texts' words.
+/// The share of words that two texts have in common (Dice's coefficient).
 fn overlap(a: &str, b: &str) -> f64 {
     let words = |text: &str| -> Vec<String> {
         text.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(str::to_lowercase).collect()
     };
-    let (own, mut others) = (words(a), words(b));
+    let own = words(a);
+    let mut others = words(b);
     let all = own.len() + others.len();
     let shared =
         own.iter().filter_map(|word| others.iter().position(|other| other == word).map(|at| others.swap_remove(at)));

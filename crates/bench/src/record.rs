@@ -1,16 +1,15 @@
 //! What happened to one request, by the client's clock. Every figure comes from these records.
 
-use std::time::Duration;
-
 use serde::ser::Error;
 use serde::{Deserialize, Serialize, Serializer};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
-    /// Since the run's start: when it was due in an open loop, and when it was sent in a closed one.
+    /// Milliseconds from the start of the run. In an open loop this is when the request was due, and in a closed loop
+    /// when it was sent.
     pub start_ms: f64,
-    /// How long after it was due the client sent it.
+    /// How long after its due time the client sent the request.
     pub late_ms: f64,
     pub total_ms: f64,
     pub outcome: Outcome,
@@ -60,13 +59,13 @@ impl CountedBy {
     }
 }
 
-/// All that a driver saw of one run.
+/// Everything that a driver observed during one run.
 #[derive(Default)]
 pub struct Observed {
     pub records: Vec<Record>,
-    /// The server's waiting requests, sampled at even times.
+    /// The length of the server's queue, sampled at regular intervals.
     pub queue_depths: Vec<f64>,
-    /// How late the client woke for a timer, and so for a chunk.
+    /// How late the client's timer fired. The timestamps of chunks may be late by as much.
     pub client_lags_ms: Vec<f64>,
 }
 
@@ -79,29 +78,26 @@ impl Record {
         self.token_ms.first().copied()
     }
 
-    /// Each wait after the first token, and how many tokens ended it.
+    /// For each chunk after the first: the time since the previous chunk, and the number of tokens in it.
     pub fn waits(&self) -> impl Iterator<Item = (f64, usize)> {
         let chunks = self.token_ms.chunk_by(|a, b| a == b);
         chunks.clone().zip(chunks.skip(1)).map(|(before, chunk)| (chunk[0] - before[0], chunk.len()))
     }
 
-    /// Tokens that came together share the wait for them.
+    /// The inter-token latencies. The wait for a chunk is divided evenly among its tokens.
     pub fn gaps_ms(&self) -> impl Iterator<Item = f64> {
         self.waits().flat_map(|(wait, tokens)| std::iter::repeat_n(wait / tokens as f64, tokens))
     }
 
-    /// From the first token to the last. The first chunk's tokens were made before that time began.
+    /// The decode speed between the first chunk and the last. The first chunk's tokens are not counted, since they were
+    /// generated before that interval.
     pub fn tokens_per_second(&self) -> Option<f64> {
         let (time, tokens) = self.waits().fold((0.0, 0), |(time, tokens), wait| (time + wait.0, tokens + wait.1));
         (tokens > 0).then(|| 1000.0 * tokens as f64 / time)
     }
 }
 
-/// To the microsecond.
-pub fn ms(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1000.0
-}
-
+/// Keeps the token times on one line in pretty-printed JSON.
 fn on_one_line<S: Serializer>(times: &[f64], serializer: S) -> Result<S::Ok, S::Error> {
     serde_json::value::to_raw_value(times).map_err(S::Error::custom)?.serialize(serializer)
 }

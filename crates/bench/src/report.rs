@@ -7,9 +7,10 @@ use paceline_core::read_text_file;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::plan::Capacity;
+use crate::capacity::Capacity;
 use crate::quality::Quality;
 use crate::search::Search;
+use crate::subject::Subject;
 use crate::summary::Run;
 
 /// Fields may be added without a new version.
@@ -19,7 +20,7 @@ const FORMAT_VERSION: u64 = 1;
 #[serde(default)]
 pub struct Report {
     pub format_version: u64,
-    /// True of `plan`, and false of `bench`.
+    /// Whether the result comes from `plan` instead of `bench`.
     pub prediction: bool,
     pub label: String,
     pub date: String,
@@ -41,50 +42,12 @@ pub struct Report {
     pub file: Option<PathBuf>,
 }
 
-/// What was measured. `None` where the server does not say.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Subject {
-    pub model: String,
-    pub precision: Option<String>,
-    pub hardware: Option<String>,
-    pub gpus: usize,
-    pub context_len: Option<usize>,
-    pub hourly_cost: Option<f64>,
-    pub versions: Versions,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Versions {
-    pub client: String,
-    pub server: Option<String>,
-}
-
-/// What was sent before the first run, and is in no figure.
+/// The requests that were sent before the first run. No figure includes them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Warmup {
     pub requests: usize,
     pub seconds: f64,
-}
-
-impl Subject {
-    /// From a Paceline server's `/stats`.
-    pub fn of_stats(stats: &Value) -> Self {
-        let text = |key: &str| stats["server"][key].as_str().map(str::to_owned);
-        Self {
-            model: text("model").unwrap_or_default(),
-            precision: text("quantization").filter(|name| !matches!(name.as_str(), "" | "none")).or(text("dtype")),
-            hardware: text("device"),
-            hourly_cost: stats["spend"]["per_hour"].as_f64(),
-            versions: Versions {
-                server: text("version").map(|number| format!("paceline {number}")),
-                ..Versions::default()
-            },
-            ..Self::default()
-        }
-    }
 }
 
 impl Report {
@@ -103,7 +66,7 @@ impl Report {
     }
 
     pub fn from_json(json: Value) -> Result<Self> {
-        let (Some(version), true) = (json["format_version"].as_u64(), json["runs"].is_array()) else {
+        let Some(version) = json["format_version"].as_u64().filter(|_| json["runs"].is_array()) else {
             bail!("it is not a result of `paceline bench --json` or `paceline plan --json`");
         };
         ensure!(
@@ -124,7 +87,7 @@ impl Report {
         self.quality.as_ref().and_then(|quality| quality.comparison.as_ref()).is_some_and(|found| found.broken)
     }
 
-    /// The label, with what must never be missed.
+    /// The label, marked if the result is a prediction or the model's answers are wrong.
     pub fn title(&self) -> String {
         let marks = [(self.prediction, " (prediction)"), (self.is_broken(), " (BROKEN: wrong answers)")];
         marks.iter().filter(|(applies, _)| *applies).fold(self.label.clone(), |title, (_, mark)| title + mark)

@@ -4,18 +4,18 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use paceline_core::{RequestId, Row, TokenId};
+use paceline_core::{RequestId, Row, TokenId, ms};
 use paceline_scheduler::{Event, Request, RowResult, Scheduler, Snapshot, Timeline, Work};
 
 use crate::experiment::Driver;
-use crate::record::{Observed, Outcome, Record, ms};
-use crate::workload::{Conversation, Due, Prompt, Segment, Workload, key_of};
+use crate::record::{Observed, Outcome, Record};
+use crate::workload::{Conversation, DueRequest, Prompt, Segment, Workload, key_of};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_STEP: Duration = Duration::from_secs(3600);
-/// An open loop has this many requests for each slot, and at least this many, so that its queue settles.
+/// An open loop sends this many requests for each slot, and at least `MIN_REQUESTS`, so that its queue settles.
 const REQUESTS_PER_SLOT: usize = 4;
-const LEAST_REQUESTS: usize = 300;
+const MIN_REQUESTS: usize = 300;
 
 #[derive(Clone)]
 pub struct Simulation {
@@ -23,12 +23,12 @@ pub struct Simulation {
     context_len: Option<usize>,
 }
 
-/// One run.
+/// The state of one simulated run.
 struct World<'a> {
     simulation: &'a Simulation,
     scheduler: Scheduler,
     workload: Workload,
-    /// Each request's asked length, and the rest of its conversation.
+    /// Each request's output length, and the rest of its conversation.
     live: HashMap<RequestId, (usize, Conversation)>,
     observed: Observed,
     now: Duration,
@@ -59,12 +59,19 @@ impl Simulation {
 impl Driver for Simulation {
     fn run(&mut self, workload: Workload, _label: &str) -> Observed {
         let scheduler = self.snapshot.scheduler().expect("it was checked at the start");
-        let (live, observed, now) = Default::default();
-        World { simulation: self, scheduler, workload, live, observed, now }.play()
+        World {
+            simulation: self,
+            scheduler,
+            workload,
+            live: HashMap::new(),
+            observed: Observed::default(),
+            now: Duration::ZERO,
+        }
+        .play()
     }
 
-    fn usual_requests(&self, _rate: f64) -> usize {
-        LEAST_REQUESTS.max(REQUESTS_PER_SLOT * self.snapshot.config.max_running.min(1024))
+    fn default_requests(&self, _rate: f64) -> usize {
+        MIN_REQUESTS.max(REQUESTS_PER_SLOT * self.snapshot.config.max_running.min(1024))
     }
 }
 
@@ -80,8 +87,8 @@ impl World<'_> {
                 continue;
             };
             self.now += self.simulation.step_time(Work::of_step(self.simulation.snapshot.cache.groups, &step));
-            // As on a server, these are judged while the step runs. A user whose reply ended with the step before has
-            // missed this one too.
+            // As on a server, requests arrive while the step runs. A user whose reply ended with the previous step
+            // therefore misses this one.
             while self.admit_arrival() {}
             if self.now >= next_sample {
                 self.observed.queue_depths.push(self.scheduler.load(self.now).waiting as f64);
@@ -97,18 +104,19 @@ impl World<'_> {
         }
     }
 
-    /// Whether one was due.
+    /// Adds the next request that is due, and returns whether there was one.
     fn admit_arrival(&mut self) -> bool {
-        let Some(Due { at, ask, rest }) = self.workload.take_due(self.now) else { return false };
-        let (tokens, most) = (ask.prompt.tokens() + ask.output_len, self.simulation.longest_request());
+        let Some(DueRequest { at, request: sample, rest }) = self.workload.take_due(self.now) else { return false };
+        let tokens = sample.prompt.tokens() + sample.output_len;
+        let most = self.simulation.longest_request();
         let added = if tokens > most {
             Err(format!("a prompt and its reply are longer than the context of {most} tokens"))
         } else {
-            let request = Request::greedy(&token_ids(&ask.prompt), ask.output_len);
+            let request = Request::greedy(&token_ids(&sample.prompt), sample.output_len);
             self.scheduler.add(&request, at).map_err(|refusal| refusal.to_string())
         };
         match added {
-            Ok(id) => _ = self.live.insert(id, (ask.output_len, rest)),
+            Ok(id) => _ = self.live.insert(id, (sample.output_len, rest)),
             Err(error) => {
                 let refused =
                     Record { start_ms: ms(at), outcome: Outcome::Error, error: Some(error), ..Record::default() };
@@ -142,7 +150,7 @@ fn result(row: &Row) -> RowResult {
 fn token_ids(prompt: &Prompt) -> Vec<TokenId> {
     let ids = |Segment { key, tokens }| (0..tokens).map(move |at| TokenId(key.rotate_left(at as u32) as u32));
     match prompt {
-        Prompt::Made(segments) => segments.iter().copied().flat_map(ids).collect(),
+        Prompt::Synthetic(segments) => segments.iter().copied().flat_map(ids).collect(),
         Prompt::Chat(chat) => chat.segments().flat_map(ids).collect(),
         Prompt::Text(text) => ids(Segment { key: key_of(text), tokens: prompt.tokens() }).collect(),
         Prompt::Messages(all) => ids(Segment { key: key_of(all.to_string()), tokens: prompt.tokens() }).collect(),

@@ -1,30 +1,22 @@
 //! Reasons not to take a run's figures at face value.
 
-use serde::{Deserialize, Serialize};
-
 use crate::record::{CountedBy, Outcome, Record};
-use crate::summary::{Distribution, Run};
+use crate::summary::{Distribution, Run, Warning};
 use crate::text::{count_of, figure};
 
-/// With fewer samples, not one lies beyond the percentile.
+/// With fewer samples than these, the percentile is simply the maximum.
 pub const SAMPLES_FOR_P95: usize = 20;
 pub const SAMPLES_FOR_P99: usize = 100;
 pub const FEW_SAMPLES: &str = "few_samples";
 const LONGEST_CLIENT_LAG_MS: f64 = 20.0;
-/// How many times worse than the runs around it an outlier is.
-const OUTLYING: f64 = 1.33;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Warning {
-    pub kind: String,
-    pub message: String,
-}
+/// A run is an outlier if it is this many times worse than its neighbours in a sweep.
+const OUTLIER_FACTOR: f64 = 1.33;
 
 fn warning(kind: &str, message: String) -> Warning {
     Warning { kind: kind.into(), message }
 }
 
-/// `shares_prefixes` says whether hits of the prefix cache were meant.
+/// The warnings that apply to one run. With `shares_prefixes`, prefix cache hits are intended and get no warning.
 pub fn of_run(run: &Run, shares_prefixes: bool) -> Vec<Warning> {
     let completed = || run.requests.iter().filter(|record| record.outcome == Outcome::Completed);
     let asked: usize = completed().map(|record| record.asked_output_tokens).sum();
@@ -73,7 +65,7 @@ fn few_samples(run: &Run) -> Option<String> {
     (!lacking.is_empty()).then(|| format!("too few samples for {}", lacking.join(", ")))
 }
 
-/// Whether first tokens of an open loop came ever later.
+/// Whether the server fell behind an open loop, which shows as a time to first token that keeps growing.
 pub fn falls_behind(run: &Run) -> bool {
     let third = run.requests.len() / 3;
     if run.rate.is_none() || third < 4 {
@@ -82,16 +74,21 @@ pub fn falls_behind(run: &Run) -> bool {
     let middle = |records: &[Record]| {
         Some((records[third / 2].start_ms, Distribution::of(records.iter().filter_map(Record::ttft_ms)).p50?))
     };
-    let (first, last) = (middle(&run.requests[..third]), middle(&run.requests[run.requests.len() - third..]));
+    let first = middle(&run.requests[..third]);
+    let last = middle(&run.requests[run.requests.len() - third..]);
     first.zip(last).is_some_and(|((from, early), (to, late))| late > 2.0 * early && late - early > 0.1 * (to - from))
 }
 
-/// `sweep` is one shape under rising load. More load should neither lower throughput nor shorten gaps.
+/// Adds a warning to each outlier in `sweep`, which holds runs of one shape under rising load. More load should neither
+/// lower the throughput nor shorten the gaps between tokens.
 pub fn mark_outliers(sweep: &mut [Run]) {
     for index in 0..sweep.len() {
-        let (run, before, after) = (&sweep[index], index.checked_sub(1).map(|at| &sweep[at]), sweep.get(index + 1));
-        let starved = |other: &Run| OUTLYING * run.tokens_per_second < other.tokens_per_second;
-        let slower = |other: &Run| run.itl_ms.p50.zip(other.itl_ms.p50).is_some_and(|(own, its)| own > OUTLYING * its);
+        let run = &sweep[index];
+        let before = index.checked_sub(1).map(|at| &sweep[at]);
+        let after = sweep.get(index + 1);
+        let starved = |other: &Run| OUTLIER_FACTOR * run.tokens_per_second < other.tokens_per_second;
+        let slower =
+            |other: &Run| run.itl_ms.p50.zip(other.itl_ms.p50).is_some_and(|(own, its)| own > OUTLIER_FACTOR * its);
         let cause = if before.is_some_and(starved) && after.is_none_or(starved) {
             "its throughput is far below that of a lighter load"
         } else if after.is_some_and(slower) && before.is_none_or(slower) {

@@ -1,11 +1,11 @@
-//! Times and money, as people write them in flags and queries.
+//! Parses durations and dollar amounts, as people write them in flags and query strings.
 
 use std::time::Duration;
 
 const TIME_UNITS: [(&str, f64); 6] =
     [("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
 
-/// Such as `500ms` or `2 min`, in any letter case.
+/// Parses a duration with its unit, such as `500ms` or `2 min`, in any letter case.
 pub fn parse_time(text: &str) -> Option<Duration> {
     let text = text.trim().to_ascii_lowercase();
     let in_seconds =
@@ -13,12 +13,12 @@ pub fn parse_time(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(TIME_UNITS.into_iter().find_map(in_seconds)?).ok()
 }
 
-/// The same, and a bare number is seconds.
+/// Like [`parse_time`], but also takes a bare number as seconds.
 pub fn parse_time_or_seconds(text: &str) -> Option<Duration> {
     parse_time(text).or_else(|| Duration::try_from_secs_f64(text.trim().parse().ok()?).ok())
 }
 
-/// Such as `2.50` or `$2.50`.
+/// Parses an amount such as `2.50` or `$2.50`.
 pub fn parse_dollars(text: &str) -> Option<f64> {
     text.trim().trim_start_matches('$').trim_start().parse().ok().filter(|dollars| (0.0..=1e9).contains(dollars))
 }

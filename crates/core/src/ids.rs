@@ -1,3 +1,5 @@
+//! Typed identifiers, so that one kind of number cannot be passed for another.
+
 use serde::{Deserialize, Serialize};
 
 /// An entry of the model's vocabulary.

@@ -1,9 +1,12 @@
-//! The few records and traits that Paceline's crates share.
+//! The records, traits and small helpers that Paceline's crates share. This crate is internal to the `paceline`
+//! program, not an interface of its own: any release may change it.
 
 mod amounts;
 mod cache;
 mod ids;
+mod milliseconds;
 mod output;
+mod percentile;
 mod runner;
 mod sampling;
 mod sensors;
@@ -13,9 +16,11 @@ mod text_file;
 pub use amounts::{parse_dollars, parse_time, parse_time_or_seconds};
 pub use cache::{BlockCopy, BlockTable, CacheKind, CacheShape, LayerGroups};
 pub use ids::{BlockId, RequestId, SequenceId, TokenId};
+pub use milliseconds::{ms, round_ms};
 pub use output::{Delta, EndReason, Output, Part};
+pub use percentile::{nearest_rank, percentile};
 pub use runner::{Runner, RunnerError};
 pub use sampling::{MaskPromise, Sampling, TokenMask};
 pub use sensors::{GpuReadings, GpuSensors};
 pub use step::{Draw, History, Input, Row, RowOutput, Sampled, Scores, Scoring, Step, StepOutput};
-pub use text_file::read_text_file;
+pub use text_file::{normalize_line_endings, read_text_file};

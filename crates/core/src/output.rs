@@ -1,6 +1,8 @@
+//! What a sequence's tokens become for its client: text, reasoning, tool calls and an end reason.
+
 use crate::{TokenId, TokenMask};
 
-/// Why a sequence ended. Of a request's choices, the greatest reason is the request's.
+/// Why a sequence ended. A request with several choices takes the reason that is listed last here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum EndReason {
     Stop,
@@ -25,14 +27,14 @@ impl EndReason {
     }
 }
 
-/// What some tokens add to a reply.
+/// What the newest tokens add to a reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Delta {
-    /// In the order in which the model wrote them. There is none while text is held back.
+    /// The parts in the order in which the model wrote them. This is empty while text is held back.
     pub parts: Vec<Part>,
-    /// Tokens that have turned out to be thinking, its markers included.
+    /// The number of tokens now known to be reasoning, including its markers.
     pub reasoning_tokens: usize,
-    /// Those of the new tokens that are thinking, or that may be the start of its marker.
+    /// How many of the new tokens are not visible to the user yet: reasoning, or a possible start of its marker.
     pub unseen_tokens: usize,
     /// The stop string that ended the reply.
     pub stop_string: Option<String>,
@@ -42,7 +44,7 @@ pub struct Delta {
 pub enum Part {
     Reasoning(String),
     Text(String),
-    /// A call of a tool. `arguments` is a JSON object; in a stream, the start of one.
+    /// A tool call. `arguments` is a JSON object, or only the start of one in a stream.
     Call {
         name: String,
         arguments: String,
@@ -52,7 +54,7 @@ pub enum Part {
 }
 
 impl Delta {
-    /// Joins `part` to the last one if it goes on from that.
+    /// Appends `part`, merging it into the last part if it continues that one.
     pub fn push(&mut self, part: Part) {
         match (self.parts.last_mut(), part) {
             (_, Part::Reasoning(more) | Part::Text(more) | Part::Arguments(more)) if more.is_empty() => {}
@@ -81,7 +83,7 @@ impl Delta {
         parts.filter_map(|part| if let Part::Reasoning(text) = part { Some(&**text) } else { None }).collect()
     }
 
-    /// Each one's name and arguments.
+    /// The name and arguments of each tool call.
     pub fn calls(&self) -> impl Iterator<Item = (&str, &str)> {
         self.parts.iter().filter_map(|part| match part {
             Part::Call { name, arguments } => Some((&**name, &**arguments)),
@@ -103,7 +105,7 @@ pub trait Output: Send {
     /// The tokens that may come next, or `None` for all. It returns at once, even if the mask is not ready.
     fn mask(&self) -> Option<TokenMask>;
 
-    /// Why no token may come next, if the output's own rules are the cause.
+    /// The reason why no token is allowed next, if the output's own rules, such as a grammar, are the cause.
     fn failure(&self) -> Option<String> {
         None
     }

@@ -1,3 +1,5 @@
+//! The interface between the engine and a model on a device.
+
 use crate::{CacheShape, Step, StepOutput, TokenMask};
 
 /// A failure after which the runner's KV cache cannot be trusted.
@@ -19,8 +21,8 @@ pub trait Runner: Send {
     /// Starts a step's forward pass.
     fn submit(&mut self, step: Step) -> Result<(), RunnerError>;
 
-    /// Starts sampling the newest step, with one entry of `masks` for each of its rows. This is a
-    /// call of its own because a mask depends on the step before, which may only just have ended.
+    /// Starts sampling the newest step, with one entry of `masks` for each of its rows. This is separate from `submit`
+    /// because a mask depends on the previous step's token, which may not be known yet at that point.
     fn sample(&mut self, masks: &[Option<TokenMask>]) -> Result<(), RunnerError>;
 
     /// Blocks until the oldest step has finished on the device.

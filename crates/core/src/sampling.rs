@@ -2,10 +2,10 @@ use std::sync::{Arc, OnceLock};
 
 use crate::TokenId;
 
-/// How to choose a token from logits. The fields apply in the order in which they stand. Cheap to clone.
+/// How to choose a token from logits. The fields apply in the order of their declaration. Cheap to clone.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    /// Report this many likeliest tokens beside the chosen one's score, from the model's raw logits.
+    /// How many of the likeliest tokens to report beside the chosen one, from the model's raw logits.
     pub logprobs: Option<usize>,
     pub logit_bias: Option<Arc<[(TokenId, f32)]>>,
     /// Scales the logits of tokens in the prompt or the output; 1 is off.
@@ -91,7 +91,8 @@ impl TokenMask {
     fn with_flipped(usual: u32, tokens: &[TokenId], vocab_size: usize) -> Self {
         let mut words = vec![usual; vocab_size.div_ceil(32)];
         for token in tokens.iter().filter(|token| token.index() < vocab_size) {
-            let (word, bit) = (&mut words[token.index() / 32], 1 << (token.0 % 32));
+            let word = &mut words[token.index() / 32];
+            let bit = 1 << (token.0 % 32);
             *word = *word & !bit | !usual & bit;
         }
         Self(Arc::new(words.into()))
@@ -99,7 +100,7 @@ impl TokenMask {
 }
 
 impl MaskPromise {
-    /// `words` is cut or filled up with zeros to the vocabulary's size.
+    /// `words` is truncated or padded with zeros to the vocabulary's size.
     pub fn keep(self, mut words: Vec<u32>) {
         words.resize(self.vocab_size.div_ceil(32), 0);
         self.mask.0.get_or_init(|| words);

@@ -1,9 +1,11 @@
+//! A GPU's memory, utilisation and power, for the metrics.
+
 use std::sync::Arc;
 
 /// Reads a GPU's state now, from any thread and without waiting for a step.
 pub type GpuSensors = Arc<dyn Fn() -> GpuReadings + Send + Sync>;
 
-/// A reading that the device does not give is `None`.
+/// A reading is `None` if the device does not report it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuReadings {
     pub memory_used_bytes: Option<f64>,

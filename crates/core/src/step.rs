@@ -1,16 +1,18 @@
+//! The input and output of one forward pass.
+
 use std::sync::Arc;
 
 use crate::{BlockCopy, BlockTable, Sampling, SequenceId, TokenId};
 
-/// One forward pass over a flat batch of tokens: all that a runner sees.
+/// One forward pass over a flat batch of tokens. It is all that a runner knows about the requests.
 ///
 /// A row may attend to positions that an earlier row of the same step writes.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub rows: Vec<Row>,
-    /// Copied to host memory first.
+    /// Blocks to copy to host memory. These copies come first.
     pub saves: Vec<BlockCopy>,
-    /// Copied back from there next, before the rows run.
+    /// Blocks to copy back from host memory, after `saves` and before the rows run.
     pub restores: Vec<BlockCopy>,
 }
 
@@ -27,7 +29,7 @@ pub struct Row {
     /// The position of the first input. Everything before it is in the KV cache.
     pub position: usize,
     pub input: Input,
-    /// One for each group of layers. Each reaches at least from what its first input sees up to its last input.
+    /// A block table for each group of layers. It covers at least the positions that the row's inputs attend to.
     pub tables: Arc<[BlockTable]>,
     pub scoring: Option<Box<Scoring>>,
     pub draw: Option<Draw>,
@@ -36,7 +38,7 @@ pub struct Row {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Input {
     Tokens(Vec<TokenId>),
-    /// The token that the step before samples for this sequence, which the host has not seen yet.
+    /// The token that the previous step samples for this sequence, which the host has not seen yet.
     LastSampled,
 }
 
@@ -49,7 +51,7 @@ impl Input {
     }
 }
 
-/// Asks how likely known tokens were: `targets[i]` follows the row's input `first + i`.
+/// Requests the log-probabilities of known tokens. `targets[i]` is the token after the row's input `first + i`.
 #[derive(Clone, Debug)]
 pub struct Scoring {
     pub first: usize,
@@ -58,16 +60,16 @@ pub struct Scoring {
     pub top: usize,
 }
 
-/// Asks for the token after a row's input.
+/// Requests that the token after a row's input is sampled.
 #[derive(Clone, Debug)]
 pub struct Draw {
     pub sampling: Sampling,
-    /// With the token's position, the key of its random number.
+    /// The random number for a token depends only on this seed and the token's position.
     pub seed: u64,
-    /// How many of the row's last inputs are guesses. The runner samples at each guess, and goes on
-    /// for as long as it gets the guessed token. A masked row yields one token.
+    /// How many of the row's last inputs are draft tokens. The runner samples at each one, and continues while the
+    /// sampled token equals the draft. A row with a mask yields only one token.
     pub drafts: usize,
-    /// Present if `sampling` has penalties.
+    /// The sequence's earlier tokens, which are only needed if `sampling` has penalties.
     pub history: Option<Box<History>>,
 }
 

@@ -1,5 +1,8 @@
-//! What the parsers must hold to on any bytes. Each check panics if they do not. `scripts/fuzz` searches for such
-//! bytes, and the test replays `inputs`, which has its seeds and its findings.
+//! Properties that the parsers must keep on any input. Each check panics if one is broken. This crate is internal to
+//! Paceline's tests, not an interface of its own.
+//!
+//! `scripts/fuzz` searches for failing inputs. The test here replays the `inputs` folder, which holds the fuzzer's
+//! seeds and past findings.
 
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
@@ -14,15 +17,15 @@ use serde_json::value::RawValue;
 pub type Check = fn(&[u8]);
 pub const TARGETS: [(&str, Check); 3] = [("config", config), ("reply", reply), ("trace", trace)];
 
-/// Has one token for each byte, and thinks in `<think>`.
+/// A stand-in model with one token for each byte, whose reasoning is in `<think>` tags.
 static TEXT: LazyLock<ModelText> = LazyLock::new(|| {
     let options =
         TextOptions { tokenizer_optional: true, reasoning_format: "qwen3".parse().ok(), ..TextOptions::default() };
     ModelText::load(Path::new(env!("CARGO_MANIFEST_DIR")), &options).unwrap()
 });
 
-/// Tool calls, thinking and stop strings. The bytes are two digits for the settings, then stop strings and the
-/// reply, with `~` between them.
+/// Checks the parsing of tool calls, reasoning and stop strings. The first two bytes choose the settings. The rest are
+/// the stop strings and then the reply, separated by `~`.
 fn reply(bytes: &[u8]) {
     let [format, phase, rest @ ..] = bytes else { return };
     let mut pieces: Vec<&[u8]> = rest.split(|&byte| byte == b'~').collect();
@@ -40,11 +43,13 @@ fn reply(bytes: &[u8]) {
     let rules =
         Arc::new(OutputRules { stop_strings: stops.collect(), vocab_size: 256, reading, ..OutputRules::default() });
 
-    let (mut output, mut all) = (TextOutput::new(&TEXT.tokenizer, &rules, &[]), Delta::default());
+    let mut output = TextOutput::new(&TEXT.tokenizer, &rules, &[]);
+    let mut all = Delta::default();
     let ended = said.iter().any(|&byte| output.push(TokenId(byte.into()), &mut all).is_some());
     output.flush(&mut all);
 
-    let (said, text) = (String::from_utf8_lossy(said), all.text());
+    let said = String::from_utf8_lossy(said);
+    let text = all.text();
     for (name, arguments) in all.calls() {
         assert!(name == "f" && serde_json::from_str::<&RawValue>(arguments).unwrap().get().starts_with('{'));
     }
@@ -67,12 +72,12 @@ fn config(bytes: &[u8]) {
 }
 
 fn trace(bytes: &[u8]) {
-    let reading = trace::Reading { unit: None, date_order: None, output_len: None };
-    let Ok(trace) = Trace::parse("trace", &String::from_utf8_lossy(bytes), reading) else { return };
-    // The slowest that `--speed` allows.
+    let options = trace::TraceOptions { unit: None, date_order: None, output_len: None };
+    let Ok(trace) = Trace::parse("trace", &String::from_utf8_lossy(bytes), options) else { return };
+    // This is the lowest `--speed`, which gives the largest times.
     assert!(trace.starts(1e-3).is_sorted());
-    for ask in (0..trace.conversations()).flat_map(|number| trace.conversation(number)) {
-        assert!(ask.output_len > 0 && ask.prompt.tokens() < 1 << 32);
+    for request in (0..trace.conversations()).flat_map(|number| trace.conversation(number)) {
+        assert!(request.output_len > 0 && request.prompt.tokens() < 1 << 32);
     }
 }
 

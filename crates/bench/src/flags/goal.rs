@@ -1,10 +1,12 @@
+//! The flags for targets and prices.
+
 use std::time::Duration;
 
 use clap::Args;
+use paceline_core::ms;
 
 use super::parse;
 use crate::goal::{Goal, Targets, TokenPrices};
-use crate::record::ms;
 
 #[derive(Args)]
 #[command(next_help_heading = "Targets and prices")]
@@ -40,14 +42,15 @@ pub struct GoalFlags {
 }
 
 impl GoalFlags {
-    /// The arguments are the server's own, which flags override.
+    /// `targets` and `hourly_cost` are the server's own settings, which the flags override.
     pub fn goal(&self, targets: Targets, hourly_cost: Option<f64>) -> Goal {
         let given = Targets {
             ttft_ms: self.ttft_target.map(ms),
             tokens_per_second: self.tps_target,
             total_ms: self.total_target.map(ms),
         };
-        let (input, output) = (self.input_price.unwrap_or(0.0), self.output_price.unwrap_or(0.0));
+        let input = self.input_price.unwrap_or(0.0);
+        let output = self.output_price.unwrap_or(0.0);
         let prices = TokenPrices { input, cached: self.cached_price.unwrap_or(input), output };
         Goal {
             targets: given.or(targets),

@@ -1,3 +1,5 @@
+//! The flags that say which requests are sent, and when.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,11 +10,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::parse;
+use crate::dataset::Dataset;
 use crate::goal::Goal;
-use crate::trace::{DateOrder, Reading, TimeUnit, Trace};
-use crate::workload::{Lengths, Mix, Shape, USUAL_OUTPUT};
+use crate::trace::{DateOrder, TimeUnit, Trace, TraceOptions};
+use crate::workload::{DEFAULT_OUTPUT, Lengths, MAX_TOKENS, Shape};
 
-const USUAL_INPUT: usize = 128;
+const DEFAULT_INPUT: usize = 128;
 
 #[derive(Args)]
 #[command(next_help_heading = "Load")]
@@ -94,33 +97,34 @@ pub enum Scenario {
 }
 
 impl LoadFlags {
-    /// Whether any flag but --trace says when to send.
+    /// Whether a flag other than `--trace` says when to send requests.
     pub fn names_a_load(&self) -> bool {
         !self.concurrency.is_empty() || !self.rate.is_empty() || self.search || !self.scenario.is_empty()
     }
 
     pub fn read_trace(&self) -> Result<Option<Arc<Trace>>> {
-        let reading = Reading {
+        let options = TraceOptions {
             unit: self.time_unit,
             date_order: self.date_order,
-            output_len: self.output_len.map(|lengths| lengths.most),
+            output_len: self.output_len.map(|lengths| lengths.max),
         };
-        self.trace.as_deref().map(|path| Trace::read(path, reading).map(Arc::new)).transpose()
+        self.trace.as_deref().map(|path| Trace::read(path, options).map(Arc::new)).transpose()
     }
 
-    /// Lengths that were left open are made to fit the context, and those that were given must.
-    pub fn mixes(&self, trace: Option<Arc<Trace>>, context_len: Option<usize>) -> Result<Vec<Mix>> {
+    /// The datasets to run. Default lengths shrink to fit the model's context, and explicit lengths that do not fit are
+    /// an error.
+    pub fn datasets(&self, trace: Option<Arc<Trace>>, context_len: Option<usize>) -> Result<Vec<Dataset>> {
         if let Some(trace) = trace {
-            return Ok(vec![Mix::Trace(trace)]);
+            return Ok(vec![Dataset::Trace(trace)]);
         }
-        let context = context_len.unwrap_or(parse::MOST_TOKENS);
+        let context = context_len.unwrap_or(MAX_TOKENS);
         let room = context.saturating_sub(self.shared_prefix.unwrap_or(0)) / self.turns.unwrap_or(1);
         let fitted = |usual: usize, other: Option<Lengths>, share: usize| {
-            Lengths::exactly(other.map_or(room / share, |other| room.saturating_sub(other.most)).clamp(1, usual))
+            Lengths::exactly(other.map_or(room / share, |other| room.saturating_sub(other.max)).clamp(1, usual))
         };
         let plain = [Shape::plain(
-            self.input_len.unwrap_or(fitted(USUAL_INPUT, self.output_len, 2)),
-            self.output_len.unwrap_or(fitted(USUAL_OUTPUT, self.input_len, 4)),
+            self.input_len.unwrap_or(fitted(DEFAULT_INPUT, self.output_len, 2)),
+            self.output_len.unwrap_or(fitted(DEFAULT_OUTPUT, self.input_len, 4)),
         )];
         let changed = |usual: &Shape| {
             let mut shape = Shape {
@@ -140,19 +144,19 @@ impl LoadFlags {
                 shape.name,
                 shape.longest(),
             );
-            Ok(Mix::Shape(shape))
+            Ok(Dataset::Shape(shape))
         };
         if self.preset.is_empty() { &plain[..] } else { &self.preset }.iter().map(changed).collect()
     }
 
-    /// What is needed, with the seed, to repeat a result.
-    pub fn stamp(&self, mixes: &[Mix], goal: &Goal) -> Value {
-        let stamp_mix = |mix: &Mix| match mix {
-            Mix::Trace(trace) => json!({"name": trace.name, "requests": trace.requests(), "speed": self.speed}),
-            Mix::Shape(shape) => json!({
+    /// The settings that are stored in a result, so that it can be repeated with the same seed.
+    pub fn settings(&self, datasets: &[Dataset], goal: &Goal) -> Value {
+        let describe_dataset = |dataset: &Dataset| match dataset {
+            Dataset::Trace(trace) => json!({"name": trace.name, "requests": trace.requests(), "speed": self.speed}),
+            Dataset::Shape(shape) => json!({
                 "name": shape.name,
-                "input_len": [shape.input.least, shape.input.most],
-                "output_len": [shape.output.least, shape.output.most],
+                "input_len": [shape.input.min, shape.input.max],
+                "output_len": [shape.output.min, shape.output.max],
                 "shared_prefix": shape.shared_prefix,
                 "turns": shape.turns,
                 "pause_s": shape.pause.as_secs_f64(),
@@ -166,7 +170,7 @@ impl LoadFlags {
             "scenario": self.scenario,
             "requests": self.requests,
             "duration_s": self.duration.map(|time| time.as_secs_f64()),
-            "shapes": mixes.iter().map(stamp_mix).collect::<Vec<_>>(),
+            "shapes": datasets.iter().map(describe_dataset).collect::<Vec<_>>(),
             "targets": goal.targets,
             "attainment": goal.attainment,
             "token_prices": goal.token_prices.map(|at| json!({"input": at.input, "cached": at.cached, "output": at.output})),

@@ -1,29 +1,28 @@
-//! The values of flags.
+//! Parsers for the values of flags.
 
 use std::time::Duration;
 
 use paceline_core::{parse_dollars, parse_time_or_seconds};
 
-use crate::workload::Lengths;
+use crate::workload::{Lengths, MAX_TOKENS};
 
-pub const MOST_TOKENS: usize = 1 << 24;
-pub const MOST_REQUESTS: usize = 10_000_000;
-const MOST_USERS: usize = 100_000;
+pub const MAX_REQUESTS: usize = 10_000_000;
+const MAX_USERS: usize = 100_000;
 
 fn within<T: std::str::FromStr + PartialOrd>(text: &str, range: std::ops::RangeInclusive<T>) -> Option<T> {
     text.trim().parse().ok().filter(|value| range.contains(value))
 }
 
 pub fn users(text: &str) -> Result<usize, String> {
-    within(text, 1..=MOST_USERS).ok_or_else(|| format!("expected a number from 1 to {MOST_USERS}"))
+    within(text, 1..=MAX_USERS).ok_or_else(|| format!("expected a number from 1 to {MAX_USERS}"))
 }
 
 pub fn requests(text: &str) -> Result<usize, String> {
-    within(text, 1..=MOST_REQUESTS).ok_or_else(|| format!("expected a number from 1 to {MOST_REQUESTS}"))
+    within(text, 1..=MAX_REQUESTS).ok_or_else(|| format!("expected a number from 1 to {MAX_REQUESTS}"))
 }
 
 pub fn tokens(text: &str) -> Result<usize, String> {
-    within(text, 0..=MOST_TOKENS).ok_or_else(|| format!("expected up to {MOST_TOKENS} tokens"))
+    within(text, 0..=MAX_TOKENS).ok_or_else(|| format!("expected up to {MAX_TOKENS} tokens"))
 }
 
 pub fn turns(text: &str) -> Result<usize, &'static str> {
@@ -31,11 +30,11 @@ pub fn turns(text: &str) -> Result<usize, &'static str> {
 }
 
 pub fn lengths(text: &str) -> Result<Lengths, String> {
-    let (least, most) = text.split_once('-').unwrap_or((text, text));
-    let range = within(least, 1..=MOST_TOKENS).and_then(|least| Some((least, within(most, least..=MOST_TOKENS)?)));
+    let (min, max) = text.split_once('-').unwrap_or((text, text));
+    let range = within(min, 1..=MAX_TOKENS).and_then(|min| Some((min, within(max, min..=MAX_TOKENS)?)));
     range
-        .map(|(least, most)| Lengths { least, most })
-        .ok_or_else(|| format!("expected tokens from 1 to {MOST_TOKENS}, such as 1024 or 800-1024"))
+        .map(|(min, max)| Lengths { min, max })
+        .ok_or_else(|| format!("expected tokens from 1 to {MAX_TOKENS}, such as 1024 or 800-1024"))
 }
 
 pub fn positive(text: &str) -> Result<f64, &'static str> {
@@ -65,7 +64,7 @@ pub fn some_time(text: &str) -> Result<Duration, &'static str> {
     time(text).and_then(|time| if time.is_zero() { Err("expected a time above 0") } else { Ok(time) })
 }
 
-/// `500` could be meant as milliseconds, so it is not taken for seconds.
+/// Refuses a bare number, since `500` could mean milliseconds as well as seconds.
 pub fn time_with_unit(text: &str) -> Result<Duration, &'static str> {
     if text.trim().parse::<f64>().is_ok() {
         Err("expected a time with its unit, such as 500ms or 2s")

@@ -1,3 +1,5 @@
+//! The flags that say which server to measure, and how to reach it.
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -7,10 +9,10 @@ use serde_json::{Map, Value};
 
 use super::parse;
 use crate::goal::Goal;
-use crate::http::{Client, Counter, Endpoint, Options, masked};
-use crate::report::Subject;
+use crate::http::{Client, Endpoint, Options, TokenCounter, masked};
+use crate::subject::Subject;
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 #[command(next_help_heading = "Server")]
@@ -36,15 +38,15 @@ pub struct ServerFlags {
     /// A request fails when no token has come for this long [default: 10min]
     #[arg(long, value_parser = parse::some_time, value_name = "TIME")]
     timeout: Option<Duration>,
-    /// For the stamp, where the server does not say
+    /// For the result's heading, if the server does not report it
     #[arg(long, value_name = "TEXT")]
     precision: Option<String>,
-    /// For the stamp, where the server does not say
+    /// For the result's heading, if the server does not report it
     #[arg(long, value_name = "TEXT")]
     hardware: Option<String>,
 }
 
-/// Gives the folder of a Hugging Face id's tokenizer.
+/// Finds the folder that holds the tokenizer of a Hugging Face model id.
 pub type FindTokenizer = fn(&str) -> Result<PathBuf>;
 
 impl ServerFlags {
@@ -55,24 +57,24 @@ impl ServerFlags {
     pub fn client_with_key(&self, url: &str, api_key: Option<&str>) -> Result<Client> {
         let mut secrets = Vec::new();
         masked(&self.extra_body()?.into(), &mut secrets);
-        Client::new(url, api_key, secrets, self.timeout.unwrap_or(USUAL_TIMEOUT))
+        Client::new(url, api_key, secrets, self.timeout.unwrap_or(DEFAULT_TIMEOUT))
     }
 
     pub fn options(&self, find_tokenizer: FindTokenizer) -> Result<Options> {
         let read = |name: &str| match Path::new(name) {
-            file if file.is_file() => Counter::read(file),
-            _ => Counter::read(&find_tokenizer(name).context("cannot find the --tokenizer")?),
+            file if file.is_file() => TokenCounter::read(file),
+            _ => TokenCounter::read(&find_tokenizer(name).context("cannot find the --tokenizer")?),
         };
         Ok(Options {
             model: self.model.clone(),
             endpoint: self.endpoint,
             extra_body: self.extra_body()?,
             tokenizer: self.tokenizer.as_deref().map(read).transpose()?,
-            is_patient: self.timeout.is_some(),
+            has_explicit_timeout: self.timeout.is_some(),
         })
     }
 
-    /// What the server says of itself, and over that what the flags say.
+    /// What the server reports about itself, overridden by the flags.
     pub fn describe(&self, subject: Subject, goal: &Goal) -> Subject {
         Subject {
             precision: self.precision.clone().or(subject.precision),
@@ -83,7 +85,7 @@ impl ServerFlags {
         }
     }
 
-    /// Read here, since clap would repeat a bad value with its secrets.
+    /// Parses `--extra-body`. clap does not do it, because its error message would print any secrets in the value.
     pub fn extra_body(&self) -> Result<Map<String, Value>> {
         let body: Value =
             serde_json::from_str(self.extra_body.as_deref().unwrap_or("{}")).context("--extra-body is not JSON")?;

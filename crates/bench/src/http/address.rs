@@ -7,12 +7,12 @@ use reqwest::Url;
 
 use super::Endpoint;
 
-/// It keeps the URL's credentials and query for requests, and never shows them.
+/// Credentials and the query string are sent with requests, but never displayed.
 pub struct Address {
     url: Url,
     /// The path of OpenAI's routes, such as `/v1`.
     api: String,
-    /// Where the URL names one.
+    /// The endpoint, if the URL ends in one.
     pub endpoint: Option<Endpoint>,
 }
 
@@ -37,12 +37,12 @@ impl Address {
         Ok(Self { api, endpoint: named.map(|(_, endpoint)| endpoint), url })
     }
 
-    /// One of OpenAI's routes, such as `/models`.
+    /// The URL of one of OpenAI's routes, such as `/models`.
     pub fn api(&self, route: &str) -> Url {
         self.at(&self.api, route)
     }
 
-    /// A route beside those, such as `/metrics`.
+    /// The URL of a route outside `/v1`, such as `/metrics`.
     pub fn root(&self, route: &str) -> Url {
         self.at(self.api.strip_suffix("/v1").unwrap_or(&self.api), route)
     }

@@ -1,4 +1,4 @@
-//! Requests to one server. Nothing that leaves here holds a secret.
+//! Sends requests to one server. Secrets are removed from every error that it returns.
 
 use std::time::{Duration, Instant};
 
@@ -14,12 +14,12 @@ use super::secrets::Secrets;
 use super::sse::Events;
 use crate::text::excerpt;
 
-/// For a connection, and for routes that generate nothing.
-const SHORT_WAIT: Duration = Duration::from_secs(10);
-/// For the usage that follows a finish reason.
+/// The timeout for connecting, and for routes that generate no tokens.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to wait for the usage chunk after the finish reason.
 const WAIT_AFTER_FINISH: Duration = Duration::from_secs(2);
-const LARGEST_BODY: usize = 64 << 20;
-/// A stream that has this many more chunks than four for each token would never end.
+const MAX_BODY_BYTES: usize = 64 << 20;
+/// A stream is treated as endless once it has four chunks for each requested token, plus this many.
 const SPARE_CHUNKS: usize = 1 << 16;
 
 pub struct Client {
@@ -27,7 +27,7 @@ pub struct Client {
     pub address: Address,
     pub secrets: Secrets,
     /// The longest wait for the next chunk.
-    pub patience: Duration,
+    pub idle_timeout: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -45,9 +45,10 @@ pub enum FailureKind {
 }
 
 impl Client {
-    /// `secrets` are those besides the URL's and the key.
-    pub fn new(url: &str, api_key: Option<&str>, secrets: Vec<String>, patience: Duration) -> Result<Self> {
-        let (address, api_key) = (Address::parse(url)?, api_key.map(str::trim).filter(|key| !key.is_empty()));
+    /// `secrets` are further strings to hide, besides the API key and the credentials in the URL.
+    pub fn new(url: &str, api_key: Option<&str>, secrets: Vec<String>, idle_timeout: Duration) -> Result<Self> {
+        let address = Address::parse(url)?;
+        let api_key = api_key.map(str::trim).filter(|key| !key.is_empty());
         let mut headers = HeaderMap::new();
         if let Some(key) = api_key {
             let mut value =
@@ -55,7 +56,7 @@ impl Client {
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);
         }
-        let mut builder = reqwest::Client::builder().default_headers(headers).connect_timeout(SHORT_WAIT);
+        let mut builder = reqwest::Client::builder().default_headers(headers).connect_timeout(SHORT_TIMEOUT);
         builder = builder
             .redirect(reqwest::redirect::Policy::none())
             .user_agent(concat!("paceline/", env!("CARGO_PKG_VERSION")));
@@ -63,18 +64,18 @@ impl Client {
             builder = builder.no_proxy();
         }
         if address.api("").scheme() == "http" {
-            // A machine without certificates can still measure a plain server.
+            // Plain HTTP needs no root certificates, and some machines have none to load.
             builder = builder.tls_certs_only([]);
         }
         let secrets = Secrets::new(address.secrets().chain(api_key.map(str::to_owned)).chain(secrets));
-        Ok(Self { http: builder.build()?, address, secrets, patience })
+        Ok(Self { http: builder.build()?, address, secrets, idle_timeout })
     }
 
     pub async fn text(&self, url: Url) -> Result<String, Failure> {
         self.whole(self.http.get(url)).await
     }
 
-    /// A POST if there is a `body`.
+    /// Fetches JSON, with a POST if there is a `body` and a GET otherwise.
     pub async fn json(&self, url: Url, body: Option<&Value>) -> Result<Value, Failure> {
         let text = match body {
             Some(body) => self.whole(self.http.post(url).json(body)).await?,
@@ -84,13 +85,13 @@ impl Client {
     }
 
     async fn whole(&self, request: RequestBuilder) -> Result<String, Failure> {
-        let wait = SHORT_WAIT.min(self.patience);
+        let wait = SHORT_TIMEOUT.min(self.idle_timeout);
         timeout(wait, async { self.body(self.send(request).await?).await }).await.unwrap_or(Err(silent(wait)))
     }
 
-    /// What has come stays in `reply`, also if this fails or is dropped.
+    /// Streams a completion into `reply`, which keeps what has arrived even if this fails or is cancelled.
     pub async fn stream(&self, url: Url, body: &Value, max_tokens: usize, reply: &mut Reply) -> Result<(), Failure> {
-        let mut deadline = Instant::now() + self.patience;
+        let mut deadline = Instant::now() + self.idle_timeout;
         let start = async {
             let response = self.send(self.http.post(url).json(body)).await?;
             let kind = response.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
@@ -103,7 +104,7 @@ impl Client {
             }
             Ok(response)
         };
-        let mut response = timeout_at(deadline.into(), start).await.unwrap_or(Err(silent(self.patience)))?;
+        let mut response = timeout_at(deadline.into(), start).await.unwrap_or(Err(silent(self.idle_timeout)))?;
         let mut events = Events::default();
         let ended_early = || broken("the stream ended without a finish reason".into());
         loop {
@@ -112,12 +113,13 @@ impl Client {
                 // The last event may lack its blank line.
                 Ok(Ok(None)) => ("\n\n".into(), Some(ended_early())),
                 Ok(Err(error)) => (Default::default(), Some(self.lost(error))),
-                Err(_) => (Default::default(), Some(silent(self.patience))),
+                Err(_) => (Default::default(), Some(silent(self.idle_timeout))),
             };
-            let (now, text_before) = (Instant::now(), (reply.text.len(), reply.usage.map(|usage| usage.output)));
+            let now = Instant::now();
+            let text_before = (reply.text.len(), reply.usage.map(|usage| usage.output));
             for event in events.push(&bytes).map_err(broken)? {
                 if event.data.trim() == "[DONE]" {
-                    // A body that is read to its end leaves the connection fit for another request.
+                    // Reading the body to its end lets the connection be reused.
                     tokio::spawn(timeout(WAIT_AFTER_FINISH, async move { response.chunk().await }));
                     return (reply.finished.is_some() || reply.has(max_tokens)).then_some(()).ok_or_else(ended_early);
                 }
@@ -134,11 +136,11 @@ impl Client {
             if reply.chunk_count() > 4 * max_tokens + SPARE_CHUNKS {
                 return Err(broken("the stream went on far beyond max_tokens".into()));
             }
-            // Comments and empty chunks keep a connection open, but are no progress.
+            // Only new text or tokens reset the timeout. Keep-alive comments and empty chunks do not.
             if let Some(finished) = reply.finished {
                 deadline = finished + WAIT_AFTER_FINISH;
             } else if text_before != (reply.text.len(), reply.usage.map(|usage| usage.output)) {
-                deadline = now + self.patience;
+                deadline = now + self.idle_timeout;
             }
         }
     }
@@ -158,8 +160,8 @@ impl Client {
         let mut body = Vec::new();
         while let Some(bytes) = response.chunk().await.map_err(|error| self.lost(error))? {
             body.extend(bytes);
-            if body.len() > LARGEST_BODY {
-                return Err(broken(format!("the answer is larger than {} MiB", LARGEST_BODY >> 20)));
+            if body.len() > MAX_BODY_BYTES {
+                return Err(broken(format!("the answer is larger than {} MiB", MAX_BODY_BYTES >> 20)));
             }
         }
         Ok(String::from_utf8_lossy(&body).into_owned())

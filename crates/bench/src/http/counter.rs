@@ -9,12 +9,12 @@ use tokenizers::Tokenizer;
 
 use super::Client;
 
-pub enum Counter {
+pub enum TokenCounter {
     Local(Box<Tokenizer>),
     Server,
 }
 
-impl Counter {
+impl TokenCounter {
     /// `path` is a `tokenizer.json`, or its folder.
     pub fn read(path: &Path) -> Result<Self> {
         let file = if path.is_dir() { path.join("tokenizer.json") } else { path.into() };

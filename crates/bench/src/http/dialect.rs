@@ -1,4 +1,4 @@
-//! The body of a request, with only the fields that this server takes.
+//! Builds request bodies with only the fields that the server accepts.
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,7 @@ pub enum Endpoint {
     Chat,
 }
 
-/// A field that makes a measurement better, and that some servers refuse.
+/// An optional field that improves the measurement, but that some servers refuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Extension {
@@ -53,7 +53,7 @@ impl Dialect {
         Self { endpoint, length_field: "max_tokens", extensions: Extension::ALL.into() }
     }
 
-    /// A field of `extra` replaces ours, and removes it if it is null.
+    /// A field in `extra` replaces the one of the same name, or removes it if its value is null.
     pub fn body(
         &self,
         model: &str,

@@ -1,10 +1,10 @@
-//! What a server says of itself. Every route here is optional.
+//! Asks a server about its model and version. The server need not have any of these routes.
 
 use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::client::{Client, FailureKind};
-use crate::report::Subject;
+use crate::subject::Subject;
 
 pub struct Discovered {
     pub subject: Subject,
@@ -17,7 +17,7 @@ pub async fn discover(client: &Client, model: Option<&str>) -> Result<Discovered
     let (models, stats, props, version) = tokio::join!(
         client.json(client.address.api("/models"), None),
         optional("/stats"),
-        // llama.cpp's, and vLLM's.
+        // `/props` is llama.cpp's route, and `/version` is vLLM's.
         optional("/props"),
         optional("/version"),
     );

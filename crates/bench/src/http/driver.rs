@@ -1,33 +1,34 @@
-//! Plays a workload against a server, by the wall clock.
+//! Sends a workload to a real server.
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use paceline_core::ms;
 use tokio::sync::watch;
 
-use super::clock::{Clock, unless};
 use super::dialect::Content;
 use super::reply::Reply;
+use super::runtime::{InterruptibleRuntime, unless};
 use super::{Target, queue};
 use crate::experiment::Driver;
-use crate::record::{Observed, Outcome, Record, ms};
-use crate::workload::{Ask, Conversation, Prompt, Workload};
+use crate::record::{Observed, Outcome, Record};
+use crate::workload::{Conversation, Prompt, SampleRequest, Workload};
 
 const SCRAPE_EVERY: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_millis(50);
-/// An open loop runs for this long, and has at least this many requests.
+/// By default an open loop runs for this long, and sends at least `OPEN_LOOP_REQUESTS` requests.
 const OPEN_LOOP_SECONDS: f64 = 10.0;
 const OPEN_LOOP_REQUESTS: usize = 20;
 
 pub struct HttpDriver<'a> {
-    pub clock: &'a Clock,
+    pub runtime: &'a InterruptibleRuntime,
     pub target: Arc<Target>,
 }
 
-/// A request that has ended. Its tokens are counted after the run, when that disturbs nothing.
+/// A request that has ended. Its tokens are counted after the run, so that counting cannot slow the run.
 struct Exchange {
-    ask: Ask,
+    request: SampleRequest,
     due: Instant,
     sent: Instant,
     ended: Instant,
@@ -37,28 +38,32 @@ struct Exchange {
 }
 
 impl Driver for HttpDriver<'_> {
-    /// This thread keeps the time, since the runtime's timers are only good to a millisecond.
+    /// Requests are timed on the calling thread, since tokio's timers are only accurate to a millisecond.
     fn run(&mut self, mut workload: Workload, label: &str) -> Observed {
-        let (runtime, bar) = (&self.clock.runtime, progress_bar(&workload, label));
+        let runtime = self.runtime.tokio;
+        let bar = progress_bar(&workload, label);
         let (end_watching, ended) = watch::channel(false);
         let depths = runtime.spawn(watch_queue(Arc::clone(&self.target), ended.clone()));
         let lags = runtime.spawn(watch_lag(ended));
         let (report, reports) = mpsc::channel::<(Exchange, Conversation)>();
-        let (start, mut exchanges) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut exchanges = Vec::new();
         while !workload.is_done() && (workload.in_flight() > 0 || !self.is_interrupted()) {
             while !self.is_interrupted()
                 && let Some(due) = workload.take_due(start.elapsed())
             {
-                let (target, stop, report) = (Arc::clone(&self.target), self.clock.interrupted.clone(), report.clone());
-                let sending = exchange(target, due.ask, workload.key, start + due.at, stop);
+                let target = Arc::clone(&self.target);
+                let stop = self.runtime.interrupted.clone();
+                let report = report.clone();
+                let sending = exchange(target, due.request, workload.key, start + due.at, stop);
                 runtime.spawn(async move { _ = report.send((sending.await, due.rest)) });
             }
             let next = workload.next_due().filter(|_| !self.is_interrupted());
             if let Ok((exchange, mut rest)) =
                 reports.recv_timeout(next.map_or(TICK, |at| at.saturating_sub(start.elapsed()).min(TICK)))
             {
-                if let Prompt::Chat(earlier) = &exchange.ask.prompt
-                    && let Some(Ask { prompt: Prompt::Chat(next), .. }) = rest.front_mut()
+                if let Prompt::Chat(earlier) = &exchange.request.prompt
+                    && let Some(SampleRequest { prompt: Prompt::Chat(next), .. }) = rest.front_mut()
                 {
                     next.follow(earlier, &exchange.reply.text);
                 }
@@ -82,24 +87,25 @@ impl Driver for HttpDriver<'_> {
     }
 
     fn is_interrupted(&self) -> bool {
-        self.clock.is_interrupted()
+        self.runtime.is_interrupted()
     }
 
-    fn usual_requests(&self, rate: f64) -> usize {
+    fn default_requests(&self, rate: f64) -> usize {
         OPEN_LOOP_REQUESTS.max((rate * OPEN_LOOP_SECONDS) as usize)
     }
 }
 
 impl HttpDriver<'_> {
     fn record(&self, exchange: Exchange, run_start: Instant, is_open_loop: bool) -> Record {
-        let Exchange { ask, due, sent, ended, reply, outcome, error } = exchange;
-        let (start, usage) = (if is_open_loop { due } else { sent }, reply.usage.unwrap_or_default());
+        let Exchange { request, due, sent, ended, reply, outcome, error } = exchange;
+        let start = if is_open_loop { due } else { sent };
+        let usage = reply.usage.unwrap_or_default();
         let count =
-            |text: &str| (outcome == Outcome::Completed).then(|| self.clock.wait(self.target.count(text))?)?;
+            |text: &str| (outcome == Outcome::Completed).then(|| self.runtime.wait(self.target.count(text))?)?;
         let tokenized = (usage.output == 0).then(|| count(&reply.text)).flatten();
         let tokens = reply.tokens(tokenized, !self.target.stats.is_null());
-        let own_count = || if let Prompt::Text(text) = &ask.prompt { count(text) } else { None };
-        let input_tokens = usage.input.or_else(own_count).unwrap_or_else(|| ask.prompt.tokens());
+        let own_count = || if let Prompt::Text(text) = &request.prompt { count(text) } else { None };
+        let input_tokens = usage.input.or_else(own_count).unwrap_or_else(|| request.prompt.tokens());
         Record {
             start_ms: ms(start - run_start),
             late_ms: ms(sent - due),
@@ -108,37 +114,44 @@ impl HttpDriver<'_> {
             ),
             outcome,
             error,
-            // An interrupted request may not have been read yet.
+            // The server may not have read the prompt of an interrupted request yet.
             input_tokens: if outcome == Outcome::Interrupted && tokens.total == 0 { 0 } else { input_tokens },
             cached_tokens: usage.cached,
             output_tokens: tokens.total,
-            asked_output_tokens: ask.output_len,
+            asked_output_tokens: request.output_len,
             counted_by: tokens.counted_by,
             token_ms: tokens.times.iter().map(|&at| ms(at - start)).collect(),
         }
     }
 }
 
-async fn exchange(target: Arc<Target>, ask: Ask, run_key: u64, due: Instant, stop: watch::Receiver<bool>) -> Exchange {
-    let content = match &ask.prompt {
-        Prompt::Made(segments) => Content::Text(&target.lexicon.text(segments, run_key)),
+async fn exchange(
+    target: Arc<Target>,
+    request: SampleRequest,
+    run_key: u64,
+    due: Instant,
+    stop: watch::Receiver<bool>,
+) -> Exchange {
+    let content = match &request.prompt {
+        Prompt::Synthetic(segments) => Content::Text(&target.word_list.text(segments, run_key)),
         Prompt::Text(text) => Content::Text(text),
         Prompt::Messages(messages) => Content::Messages(messages),
         Prompt::Chat(chat) => Content::Messages(&chat.messages()),
     };
-    let (sent, mut reply) = (Instant::now(), Reply::default());
-    let (outcome, error) = match unless(stop, target.send(content, ask.output_len, run_key, &mut reply)).await {
+    let sent = Instant::now();
+    let mut reply = Reply::default();
+    let (outcome, error) = match unless(stop, target.send(content, request.output_len, run_key, &mut reply)).await {
         Some(Ok(())) => (Outcome::Completed, None),
         Some(Err(failure)) => (Outcome::Error, Some(failure.to_string())),
         None => (Outcome::Interrupted, None),
     };
-    Exchange { ask, due, sent, ended: Instant::now(), reply, outcome, error }
+    Exchange { request, due, sent, ended: Instant::now(), reply, outcome, error }
 }
 
 async fn watch_queue(target: Arc<Target>, stop: watch::Receiver<bool>) -> Vec<f64> {
     let mut depths = Vec::new();
     let watching = async {
-        // A server that fails the first scrape has no such gauge.
+        // If the first scrape fails, assume that the server has no such gauge and stop.
         depths.push(queue::depth(&target.client).await?);
         loop {
             tokio::time::sleep(SCRAPE_EVERY).await;
@@ -149,6 +162,7 @@ async fn watch_queue(target: Arc<Target>, stop: watch::Receiver<bool>) -> Vec<f6
     depths
 }
 
+/// Measures how late this client's timers fire, which shows whether the client itself is overloaded.
 async fn watch_lag(stop: watch::Receiver<bool>) -> Vec<f64> {
     let mut lags = Vec::new();
     loop {
@@ -156,7 +170,7 @@ async fn watch_lag(stop: watch::Receiver<bool>) -> Vec<f64> {
         if unless(stop.clone(), tokio::time::sleep_until(due.into())).await.is_none() {
             return lags;
         }
-        // A long pause counts for every tick that it swallowed.
+        // A long pause adds one sample for every tick that it missed, so that percentiles do not hide it.
         let late = due.elapsed();
         lags.extend((0..).map_while(|ticks| late.checked_sub(TICK * ticks)).map(ms));
     }

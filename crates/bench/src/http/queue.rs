@@ -2,7 +2,7 @@
 
 use super::Client;
 
-/// A server may export the same gauge under several of these, so the first that it has is taken.
+/// The gauge's names in several servers. Only the first one found is read, since a server may export aliases.
 const GAUGES: [&str; 5] = [
     "paceline_requests_waiting",
     "vllm:num_requests_waiting",

@@ -5,11 +5,12 @@ use std::time::Instant;
 use serde_json::Value;
 
 use crate::record::CountedBy;
+use crate::workload::MAX_TOKENS;
 
 #[derive(Default)]
 pub struct Reply {
     chunks: Vec<Chunk>,
-    /// Thinking, the answer and tool calls, as they came.
+    /// The reasoning, the answer and any tool calls, in the order of arrival.
     pub text: String,
     shows_thinking: bool,
     pub usage: Option<Usage>,
@@ -31,23 +32,20 @@ pub struct Usage {
     thinking: usize,
 }
 
-/// Each token's arrival. `total` also counts those that were not streamed.
+/// The arrival time of each streamed token. `total` also counts tokens that were not streamed.
 pub struct Tokens {
     pub times: Vec<Instant>,
     pub total: usize,
     pub counted_by: CountedBy,
 }
 
-/// No reply is this long, so a server that says so is not believed.
-const MOST_TOKENS: u64 = 1 << 24;
-
 impl Reply {
-    /// An error is what the server said, which may hold anything.
+    /// Adds one chunk. An error holds the server's own message, which may contain secrets or control characters.
     pub fn push(&mut self, chunk: &Value, at: Instant) -> Result<(), String> {
         if !chunk["error"].is_null() || chunk["object"] == "error" {
             return Err(error_message(chunk));
         }
-        let count = |value: &Value| value.as_u64().filter(|&count| count <= MOST_TOKENS).map(|count| count as usize);
+        let count = |value: &Value| value.as_u64().map(|count| count as usize).filter(|&count| count <= MAX_TOKENS);
         let usage = &chunk["usage"];
         let tokens_so_far = count(&usage["completion_tokens"]);
         if let Some(output) = tokens_so_far {
@@ -59,7 +57,8 @@ impl Reply {
             });
         }
         let Some(choice) = chunk["choices"].get(0) else { return Ok(()) };
-        let (delta, start) = (&choice["delta"], self.text.len());
+        let delta = &choice["delta"];
+        let start = self.text.len();
         // Some servers send the same thinking under both names.
         let thinking = ["reasoning", "reasoning_content"]
             .iter()
@@ -78,7 +77,7 @@ impl Reply {
         Ok(())
     }
 
-    /// Such a reply is whole, also from a server that sends no finish reason.
+    /// Whether the reply has this many tokens. It is then complete, even if the server sends no finish reason.
     pub fn has(&self, tokens: usize) -> bool {
         self.tokens(None, false).total >= tokens
     }
@@ -87,8 +86,8 @@ impl Reply {
         self.chunks.len()
     }
 
-    /// `tokenized` is the count of `text`, for a reply without usage. Paceline's `empty_chunks_hold_tokens`; other
-    /// servers send them before the first token and after the last.
+    /// Assigns each token to a chunk. `tokenized` is the token count of `text`, for servers that send no usage.
+    /// `empty_chunks_hold_tokens` is true for Paceline. Other servers send empty chunks that hold no token.
     pub fn tokens(&self, tokenized: Option<usize>, empty_chunks_hold_tokens: bool) -> Tokens {
         let full: Vec<&Chunk> =
             self.chunks.iter().filter(|chunk| empty_chunks_hold_tokens || !chunk.text.is_empty()).collect();
@@ -110,16 +109,16 @@ impl Reply {
             let hidden = self.usage.filter(|_| !self.shows_thinking).map_or(0, |usage| usage.thinking);
             let texts: Vec<&str> = full.iter().map(|chunk| &self.text[chunk.text.clone()]).collect();
             full.iter()
-                .zip(share_out(total.saturating_sub(hidden), &texts))
+                .zip(distribute_tokens(total.saturating_sub(hidden), &texts))
                 .for_each(|(chunk, so_far)| reach(chunk, so_far));
         }
         Tokens { times, total, counted_by }
     }
 }
 
-/// The tokens up to each chunk's end. They are the words if those add up. Otherwise each chunk has one, and the rest
-/// go by length.
-fn share_out(total: usize, texts: &[&str]) -> Vec<usize> {
+/// Estimates the running total of tokens at the end of each chunk. If the chunks have `total` words, each word is a
+/// token. Otherwise each chunk gets one token, and the rest are divided by the chunks' lengths.
+fn distribute_tokens(total: usize, texts: &[&str]) -> Vec<usize> {
     let sums = |size: fn(&str) -> usize| -> Vec<usize> {
         let add = |sum: &mut usize, text: &&str| {
             *sum += size(text).max(1);
@@ -127,11 +126,13 @@ fn share_out(total: usize, texts: &[&str]) -> Vec<usize> {
         };
         texts.iter().scan(0, add).collect()
     };
-    let (words, bytes) = (sums(|text| text.split_whitespace().count()), sums(str::len));
+    let words = sums(|text| text.split_whitespace().count());
+    let bytes = sums(str::len);
     if words.last() == Some(&total) {
         return words;
     }
-    let (rest, all_bytes) = (total.saturating_sub(texts.len()), bytes.last().copied().unwrap_or(1));
+    let rest = total.saturating_sub(texts.len());
+    let all_bytes = bytes.last().copied().unwrap_or(1);
     let own = |chunks: usize| (chunks * (total - rest)).div_ceil(texts.len());
     (1..).zip(&bytes).map(|(chunks, bytes)| own(chunks) + (rest * bytes + all_bytes / 2) / all_bytes).collect()
 }
@@ -163,7 +164,8 @@ mod tests {
 
     /// For each token, the number of its chunk.
     fn check(chunks: &[Value], tokenized: Option<usize>, empty_hold_tokens: bool) -> (Vec<u64>, CountedBy) {
-        let (start, mut reply) = (Instant::now(), Reply::default());
+        let start = Instant::now();
+        let mut reply = Reply::default();
         (0..).zip(chunks).for_each(|(number, chunk)| reply.push(chunk, start + Duration::from_secs(number)).unwrap());
         let tokens = reply.tokens(tokenized, empty_hold_tokens);
         (tokens.times.iter().map(|&at| (at - start).as_secs()).collect(), tokens.counted_by)

@@ -1,4 +1,4 @@
-//! Keeps keys out of results and messages, also where a server repeats them.
+//! Keeps API keys out of results and messages, even if a server repeats them.
 
 use std::cmp::Reverse;
 
@@ -23,7 +23,7 @@ impl Secrets {
     }
 }
 
-/// `value` without the texts under names such as `api_key`, which are added to `found`.
+/// A copy of `value` in which strings under names such as `api_key` are hidden. They are appended to `found`.
 pub fn masked(value: &Value, found: &mut Vec<String>) -> Value {
     mask(value, false, found)
 }

@@ -1,6 +1,6 @@
-//! Server-sent events from bytes that may be split anywhere.
+//! Parses server-sent events from a byte stream that may be split anywhere.
 
-const LARGEST_EVENT: usize = 16 << 20;
+const MAX_EVENT_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Events {
@@ -30,8 +30,8 @@ impl Events {
                 _ => self.line.extend(piece),
             }
         }
-        if self.line.len() + self.data.len() > LARGEST_EVENT {
-            return Err(format!("an event of the stream is larger than {} MiB", LARGEST_EVENT >> 20));
+        if self.line.len() + self.data.len() > MAX_EVENT_BYTES {
+            return Err(format!("an event of the stream is larger than {} MiB", MAX_EVENT_BYTES >> 20));
         }
         Ok(events)
     }

@@ -1,4 +1,4 @@
-//! A server that is ready to be measured: a few short requests find what it takes, and how it counts.
+//! The server to measure. A few short probe requests find which fields it accepts and how it counts tokens.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -11,24 +11,24 @@ use super::client::{Client, Failure, FailureKind};
 use super::dialect::{Content, Dialect, Extension};
 use super::discover::discover;
 use super::reply::Reply;
-use super::words::{Lexicon, words};
-use super::{Counter, Endpoint};
-use crate::report::Subject;
+use super::words::{WordList, words};
+use super::{Endpoint, TokenCounter};
+use crate::subject::Subject;
 use crate::workload::{Segment, key_of};
 
 const PROBE_INPUT: usize = 16;
 const LONG_PROBE_INPUT: usize = 64;
 const PROBE_OUTPUT: usize = 2;
-/// Without `--timeout`, a server that cannot answer a probe in this time is not waited for.
-const PROBE_PATIENCE: Duration = Duration::from_secs(30);
+/// The timeout for probe requests, unless `--timeout` is given.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Options {
     pub model: Option<String>,
     pub endpoint: Option<Endpoint>,
     pub extra_body: Map<String, Value>,
-    pub tokenizer: Option<Counter>,
-    pub is_patient: bool,
+    pub tokenizer: Option<TokenCounter>,
+    pub has_explicit_timeout: bool,
 }
 
 pub struct Target {
@@ -37,17 +37,17 @@ pub struct Target {
     /// Null unless the server is Paceline.
     pub stats: Value,
     pub dialect: Dialect,
-    pub lexicon: Lexicon,
+    pub word_list: WordList,
     pub notes: Vec<String>,
-    /// The requests that were sent so far.
+    /// The number of requests sent so far.
     pub sent: AtomicUsize,
     options: Options,
-    /// Differs between invocations, so that even with one seed they share no cache.
+    /// A random cache salt, so that two invocations share no cache entries even with the same seed.
     salt: u64,
 }
 
 impl Target {
-    /// Only reads what the server says of itself.
+    /// Reads the server's description of itself. No completion is requested yet.
     pub async fn find(client: Client, options: Options) -> Result<Self> {
         let found = discover(&client, options.model.as_deref()).await?;
         Ok(Self {
@@ -55,7 +55,7 @@ impl Target {
             subject: found.subject,
             stats: found.stats,
             dialect: Dialect::full(Endpoint::Completions),
-            lexicon: Lexicon::guessed(None),
+            word_list: WordList::guessed(None),
             notes: Vec::new(),
             sent: AtomicUsize::new(0),
             options,
@@ -63,29 +63,30 @@ impl Target {
         })
     }
 
-    /// A server that fails for any reason but the request's form is measured all the same, so its errors are counted.
+    /// Sends the probe requests. If they fail for a reason other than their format, the server is still measured, so
+    /// that its errors appear in the result.
     pub async fn prepare(&mut self, seed: u64) -> Result<()> {
-        let has_tokenizer = self.weigh_words().await;
-        let text = self.lexicon.text(&[Segment { key: key_of("probe"), tokens: PROBE_INPUT }], seed);
-        let patience = self.client.patience;
-        self.client.patience = if self.options.is_patient { patience } else { PROBE_PATIENCE };
+        let has_tokenizer = self.count_word_tokens().await;
+        let text = self.word_list.text(&[Segment { key: key_of("probe"), tokens: PROBE_INPUT }], seed);
+        let idle_timeout = self.client.idle_timeout;
+        self.client.idle_timeout = if self.options.has_explicit_timeout { idle_timeout } else { PROBE_TIMEOUT };
         let first = self.choose_dialect(&text).await?;
         let mut counted = first.and_then(|reply| Some((reply.usage?.input?, PROBE_INPUT)));
         if let Some((first, _)) = counted.filter(|_| !has_tokenizer) {
-            counted = self.guess_weights(&text, first, seed).await.map(|own| (first, own));
+            counted = self.estimate_word_tokens(&text, first, seed).await.map(|own| (first, own));
         }
         match counted {
-            Some((by_server, own)) => self.lexicon.overhead = by_server.saturating_sub(own),
+            Some((by_server, own)) => self.word_list.overhead = by_server.saturating_sub(own),
             None if has_tokenizer => {}
             None => {
                 self.notes.push("prompt lengths assume one token for each word; --tokenizer makes them exact".into())
             }
         }
-        self.client.patience = patience;
+        self.client.idle_timeout = idle_timeout;
         Ok(())
     }
 
-    /// `scope` is shared by the requests that may share a cache.
+    /// Streams one completion. Requests with the same `scope` get the same cache salt.
     pub async fn send(
         &self,
         content: Content<'_>,
@@ -99,8 +100,8 @@ impl Target {
         self.client.stream(self.client.address.api(self.dialect.endpoint.path()), &body, max_tokens, reply).await
     }
 
-    /// Tries twice, so that a passing failure is not taken for a refusal.
-    pub async fn ask(&self, text: &str, max_tokens: usize) -> Result<Reply, Failure> {
+    /// Gets one completion. It retries once, so that a transient failure is not mistaken for a refusal.
+    pub async fn complete(&self, text: &str, max_tokens: usize) -> Result<Reply, Failure> {
         let once = async || {
             let mut reply = Reply::default();
             self.send(Content::Text(text), max_tokens, 0, &mut reply).await.map(|()| reply)
@@ -117,10 +118,10 @@ impl Target {
         self.options.tokenizer.as_ref()?.count(&self.client, &self.subject.model, text).await
     }
 
-    /// Whether there is a tokenizer to do it with.
-    async fn weigh_words(&mut self) -> bool {
-        self.options.tokenizer.get_or_insert(Counter::Server);
-        // After another word, since some tokenizers treat a text's start differently.
+    /// Finds the token count of each word in the word list. Returns false if no tokenizer is available.
+    async fn count_word_tokens(&mut self) -> bool {
+        self.options.tokenizer.get_or_insert(TokenCounter::Server);
+        // Each word is counted after "the", since some tokenizers treat the start of a text differently.
         if let Some(alone) = self.count("the").await {
             let weigh = async |word| Some((word, self.count(&format!("the {word}")).await?.checked_sub(alone)? as f64));
             let weights: Vec<_> = stream::iter(words())
@@ -131,39 +132,42 @@ impl Target {
                 .await;
             let weights: Vec<_> = weights.into_iter().flatten().filter(|&(_, tokens)| tokens > 0.0).collect();
             if 2 * weights.len() > words().count() {
-                self.lexicon = Lexicon::new(weights);
+                self.word_list = WordList::new(weights);
                 return true;
             }
         }
-        self.options.tokenizer.take_if(|counter| matches!(counter, Counter::Server));
+        self.options.tokenizer.take_if(|counter| matches!(counter, TokenCounter::Server));
         false
     }
 
-    /// From the usage of a second, longer prompt. Returns the tokens of `text` itself.
-    async fn guess_weights(&mut self, text: &str, counted: usize, seed: u64) -> Option<usize> {
-        let more = self.lexicon.text(&[Segment { key: key_of("longer probe"), tokens: LONG_PROBE_INPUT }], seed);
-        let longer = self.ask(&format!("{more}{text}"), PROBE_OUTPUT).await.ok()?.usage?.input?;
+    /// Without a tokenizer, estimates the words' token counts from the usage of a second, longer prompt. Returns the
+    /// estimated tokens of `text`.
+    async fn estimate_word_tokens(&mut self, text: &str, counted: usize, seed: u64) -> Option<usize> {
+        let more = self.word_list.text(&[Segment { key: key_of("longer probe"), tokens: LONG_PROBE_INPUT }], seed);
+        let longer = self.complete(&format!("{more}{text}"), PROBE_OUTPUT).await.ok()?.usage?.input?;
         let added = longer.checked_sub(counted).filter(|&added| added > 0)?;
         if added == LONG_PROBE_INPUT {
             return Some(PROBE_INPUT);
         }
         let tokens_per_byte = added as f64 / more.len() as f64;
-        self.lexicon = Lexicon::guessed(Some(tokens_per_byte));
+        self.word_list = WordList::guessed(Some(tokens_per_byte));
         self.notes.push("prompt lengths are estimated from the server's usage; --tokenizer makes them exact".into());
         Some((tokens_per_byte * text.len() as f64).round() as usize)
     }
 
-    /// Completions come first, since they have no template that all prompts share.
+    /// Finds an endpoint that works. Completions are preferred, since a chat template gives all prompts a shared
+    /// prefix.
     async fn choose_dialect(&mut self, text: &str) -> Result<Option<Reply>> {
         let named = self.options.endpoint.or(self.client.address.endpoint);
-        let (mut refusals, mut failing) = (Vec::new(), None);
+        let mut refusals = Vec::new();
+        let mut failing = None;
         for endpoint in named.map_or(vec![Endpoint::Completions, Endpoint::Chat], |endpoint| vec![endpoint]) {
             let failure = match self.fit_dialect(endpoint, text).await {
                 Ok(reply) => return Ok(Some(reply)),
                 Err(failure) => failure,
             };
             match failure.kind {
-                FailureKind::Silent if self.options.is_patient => return Ok(None),
+                FailureKind::Silent if self.options.has_explicit_timeout => return Ok(None),
                 FailureKind::Silent | FailureKind::Unreachable | FailureKind::Status(401) => bail!(failure),
                 FailureKind::Status(300..429 | 501) => {}
                 FailureKind::Status(_) | FailureKind::Broken => _ = failing.get_or_insert(endpoint),
@@ -175,25 +179,25 @@ impl Target {
         Ok(None)
     }
 
-    /// Everything; or else nothing, and then each extension that is taken.
+    /// Finds the extensions that the server accepts. It tries all at once, and if that fails, adds them one by one.
     async fn fit_dialect(&mut self, endpoint: Endpoint, text: &str) -> Result<Reply, Failure> {
         self.dialect = Dialect::full(endpoint);
-        match self.ask(text, PROBE_OUTPUT).await {
+        match self.complete(text, PROBE_OUTPUT).await {
             Err(failure) if matches!(failure.kind, FailureKind::Status(400 | 422 | 500)) => {}
             answer => return answer,
         }
         self.dialect.extensions.clear();
-        let mut reply = match self.ask(text, PROBE_OUTPUT).await {
+        let mut reply = match self.complete(text, PROBE_OUTPUT).await {
             Err(failure) if endpoint == Endpoint::Chat => {
                 self.dialect.length_field = "max_completion_tokens";
-                self.ask(text, PROBE_OUTPUT).await.map_err(|_| failure)?
+                self.complete(text, PROBE_OUTPUT).await.map_err(|_| failure)?
             }
             answer => answer?,
         };
         let mut refused = Vec::new();
         for extension in Extension::ALL {
             self.dialect.extensions.push(extension);
-            match self.ask(text, PROBE_OUTPUT).await {
+            match self.complete(text, PROBE_OUTPUT).await {
                 Ok(better) => reply = better,
                 Err(_) => refused.extend(self.dialect.extensions.pop()),
             }

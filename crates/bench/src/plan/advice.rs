@@ -2,39 +2,22 @@
 
 use std::time::Duration;
 
+use paceline_core::ms;
 use paceline_scheduler::{Pace, Snapshot};
-use serde::{Deserialize, Serialize};
 
 use super::capacity::{HIGHEST_UTILIZATION, Planner, in_parallel};
+use crate::capacity::Advice;
 use crate::search::Search;
 use crate::simulation::Simulation;
 use crate::text::short;
 
-/// A change must raise the rate by this factor to be advised, which is more than the search's own error.
+/// A change must raise the rate by this factor to be advised, which exceeds the error of the search.
 const WORTHWHILE: f64 = 1.1;
 const ROUNDS: usize = 2;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Advice {
-    pub serve_flags: String,
-    /// The highest rate on target with them; `None` if no flags that were tried reach the targets.
-    pub requests_per_second: Option<f64>,
-}
-
-impl Advice {
-    pub fn describe(&self) -> String {
-        match self.requests_per_second {
-            Some(rate) => format!("{} (on target up to {} requests/s)", self.serve_flags, short(rate)),
-            None => {
-                "none reach these targets, nor would more replicas; they need a faster device or a smaller model".into()
-            }
-        }
-    }
-}
-
 impl Planner<'_> {
-    /// Tries one change at a time, and goes on from the best. `rate` and `most` are those of the flags as they are.
+    /// A greedy search that applies the best single change in each round. `rate` is the highest rate on target with the
+    /// current flags, and `most` is their saturated rate.
     pub fn advise(&self, mut rate: Option<f64>, most: f64) -> Advice {
         let mut best = self.simulation.clone();
         for _ in 0..ROUNDS {
@@ -44,13 +27,15 @@ impl Planner<'_> {
             });
             let better = rates.into_iter().zip(changes).filter_map(|(rate, changed)| Some((rate?, changed)));
             let Some((higher, changed)) = better.max_by(|a, b| a.0.total_cmp(&b.0)) else { break };
-            (rate, best) = (Some(higher), changed);
+            rate = Some(higher);
+            best = changed;
         }
         Advice { serve_flags: self.serve_flags(&best.snapshot), requests_per_second: rate }
     }
 
     fn changes(&self, from: &Simulation) -> Vec<Simulation> {
-        let (targets, (input, output)) = (self.goal.targets, self.mix.mean_lengths());
+        let targets = self.goal.targets;
+        let (input, output) = self.dataset.mean_lengths();
         let ttft = targets.ttft_ms.map(|ms| Duration::from_secs_f64(ms / 1000.0));
         let pace = Pace { ttft, tokens_per_second: targets.tokens_per_second, reject: false };
         let changes: [&dyn Fn(&mut Snapshot); 6] = [
@@ -59,7 +44,7 @@ impl Planner<'_> {
             &|to| to.config.max_running *= 2,
             &|to| to.config.step_tokens = to.config.step_tokens.div_ceil(2),
             &|to| to.config.step_tokens *= 2,
-            // A GPU's pool has all of its memory already.
+            // A GPU's pool already takes all the free memory, so only a CPU's can grow.
             &|to| {
                 to.cache.blocks *=
                     if self.on_cpu && to.cache.tokens() < to.config.max_running * (input + output) { 2 } else { 1 }
@@ -76,7 +61,7 @@ impl Planner<'_> {
 
     /// The highest rate on target, if it is at least `least`.
     fn rate_above(&self, simulation: &Simulation, least: f64) -> Option<f64> {
-        let mut search = Search::new(self.mix, &self.goal);
+        let mut search = Search::new(self.dataset, &self.goal);
         search.learn(&self.run(simulation, least)?).then_some(())?;
         let most = self.saturated(simulation)?.requests_per_second;
         (least <= HIGHEST_UTILIZATION * most).then_some(())?;
@@ -86,7 +71,7 @@ impl Planner<'_> {
 
     fn serve_flags(&self, Snapshot { config, cache, .. }: &Snapshot) -> String {
         let flags = [
-            config.pace.ttft.map(|time| format!("--ttft-target {}ms", short(time.as_secs_f64() * 1000.0))),
+            config.pace.ttft.map(|time| format!("--ttft-target {}ms", short(ms(time)))),
             config.pace.tokens_per_second.map(|rate| format!("--tps-target {rate}")),
             config.pace.reject.then(|| "--on-overload reject".into()),
             Some(format!("--max-num-seqs {} --max-num-batched-tokens {}", config.max_running, config.step_tokens)),

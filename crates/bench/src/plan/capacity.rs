@@ -4,74 +4,49 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use paceline_scheduler::Pace;
-use serde::{Deserialize, Serialize};
 
-use super::advice::Advice;
+use crate::capacity::{Capacity, Fleet};
+use crate::dataset::Dataset;
 use crate::experiment::{Experiment, Load};
 use crate::flags::LoadFlags;
 use crate::goal::Goal;
 use crate::search::Search;
 use crate::simulation::Simulation;
 use crate::summary::Run;
-use crate::text::{count_of, figure, short};
-use crate::workload::Mix;
 
 pub const HIGHEST_UTILIZATION: f64 = 0.95;
 const UTILIZATIONS: [f64; 4] = [0.5, 0.7, 0.9, HIGHEST_UTILIZATION];
-const USUAL_TRAFFIC: [f64; 3] = [1.0, 10.0, 100.0];
-/// How often the slots are filled to find the highest throughput.
+const DEFAULT_TRAFFIC: [f64; 3] = [1.0, 10.0, 100.0];
+/// The run that finds the highest throughput sends this many requests for each slot.
 const WAVES: usize = 4;
-/// The search for a rate ends when it is known to within this factor, or is below this share of the highest.
+/// The search for a rate ends when the rate is known to within this factor.
 const PRECISION: f64 = 1.06;
-const LEAST_SHARE: f64 = 0.005;
+/// The search gives up below this share of the saturated rate.
+const MIN_SHARE: f64 = 0.005;
 const HOURS_IN_A_MONTH: f64 = 730.0;
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Capacity {
-    pub shape: String,
-    /// With a queue that is never empty: 100% utilisation.
-    pub max_requests_per_second: f64,
-    pub max_tokens_per_second: f64,
-    /// With the server's flags as they are.
-    pub on_target: Search,
-    pub advice: Advice,
-    /// With the advised flags.
-    pub fleets: Vec<Fleet>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Fleet {
-    pub requests_per_second: f64,
-    pub replicas: usize,
-    pub gpus: usize,
-    pub dollars_per_hour: Option<f64>,
-    pub dollars_per_month: Option<f64>,
-    pub dollars_per_million_output_tokens: Option<f64>,
-}
 
 pub struct Planner<'a> {
     pub simulation: &'a Simulation,
     pub flags: &'a LoadFlags,
-    pub mix: &'a Mix,
+    pub dataset: &'a Dataset,
     pub goal: Goal,
     pub seed: u64,
     pub on_cpu: bool,
 }
 
 impl Planner<'_> {
-    /// Also gives the runs at each utilisation.
+    /// Returns the capacity, and a run at each level of utilisation.
     pub fn plan(&self, traffic: &[f64]) -> Result<(Capacity, Vec<Run>)> {
         let full = self.saturated(self.simulation).context("no request of this shape fits the model's context")?;
         let most = full.requests_per_second;
         let at = |share: &f64| {
             let mut run = self.run(self.simulation, share * most)?;
-            (run.utilization, run.label) = (Some(*share), format!("{:.0}% ({})", 100.0 * share, run.label));
+            run.utilization = Some(*share);
+            run.label = format!("{:.0}% ({})", 100.0 * share, run.label);
             Some(run)
         };
         let runs: Vec<Run> = in_parallel(&UTILIZATIONS, at).into_iter().flatten().collect();
-        let mut on_target = Search::new(self.mix, &self.goal);
+        let mut on_target = Search::new(self.dataset, &self.goal);
         runs.iter().for_each(|run| _ = on_target.learn(run));
         self.narrow(self.simulation, most, &mut on_target);
 
@@ -91,45 +66,48 @@ impl Planner<'_> {
             })
         };
         let capacity = Capacity {
-            shape: self.mix.name().into(),
+            shape: self.dataset.name().into(),
             max_requests_per_second: most,
             max_tokens_per_second: full.tokens_per_second,
             on_target,
-            fleets: if traffic.is_empty() { &USUAL_TRAFFIC } else { traffic }.iter().filter_map(fleet).collect(),
+            fleets: if traffic.is_empty() { &DEFAULT_TRAFFIC } else { traffic }.iter().filter_map(fleet).collect(),
             advice,
         };
         Ok((capacity, runs))
     }
 
-    /// Every slot is kept full, and nothing is refused.
+    /// A run in which every slot is kept full and nothing is refused.
     pub fn saturated(&self, simulation: &Simulation) -> Option<Run> {
-        let (mut simulation, mut mix) = (simulation.clone(), self.mix.clone());
+        let mut simulation = simulation.clone();
+        let mut dataset = self.dataset.clone();
         let config = &mut simulation.snapshot.config;
-        (config.max_queue, config.pace) = (usize::MAX, Pace { reject: false, ..config.pace });
-        if let Mix::Shape(shape) = &mut mix {
+        config.max_queue = usize::MAX;
+        config.pace = Pace { reject: false, ..config.pace };
+        if let Dataset::Shape(shape) = &mut dataset {
             shape.pause = Duration::ZERO;
         }
         let users = config.max_running.min(1024);
-        let requests = (users * mix.turns().max(WAVES)).max(64);
+        let requests = (users * dataset.turns().max(WAVES)).max(64);
         let mut experiment = Experiment::new(&mut simulation, self.flags, self.goal, self.seed);
-        experiment.run_limited(&mix, Load::Users(users), Some(requests), None);
+        experiment.run_limited(&dataset, Load::Users(users), Some(requests), None);
         experiment.runs.pop().filter(|run| run.completed > 0)
     }
 
     pub fn run(&self, simulation: &Simulation, rate: f64) -> Option<Run> {
         let mut simulation = simulation.clone();
         let mut experiment = Experiment::new(&mut simulation, self.flags, self.goal, self.seed);
-        experiment.run(self.mix, Load::Rate(rate));
+        experiment.run(self.dataset, Load::Rate(rate));
         experiment.runs.pop()
     }
 
-    /// No rate above the highest utilisation counts, since a longer run would find its queue ever longer.
+    /// Bisects for the highest rate on target. It stops at `HIGHEST_UTILIZATION`, since above that a short run can pass
+    /// while the queue of a longer one keeps growing.
     pub fn narrow(&self, simulation: &Simulation, most: f64, search: &mut Search) {
         let highest = HIGHEST_UTILIZATION * most;
         loop {
             let above = search.missed_rate.unwrap_or(highest).min(highest);
             let rate = search.rate.map_or(above / 3.0, |met| (met * above).sqrt());
-            if search.rate.is_some_and(|met| above <= PRECISION * met) || rate < LEAST_SHARE * most {
+            if search.rate.is_some_and(|met| above <= PRECISION * met) || rate < MIN_SHARE * most {
                 return;
             }
             let Some(run) = self.run(simulation, rate) else { return };
@@ -146,32 +124,4 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
-}
-
-impl Capacity {
-    pub fn describe(&self) -> Vec<(&'static str, String)> {
-        let (requests, tokens) = (short(self.max_requests_per_second), short(self.max_tokens_per_second));
-        let mut lines = vec![
-            (
-                "Capacity",
-                format!("one replica is full at {requests} requests/s of {}, or {tokens} tokens/s", self.shape),
-            ),
-            ("On target", self.on_target.describe()),
-            ("Serve flags", self.advice.describe()),
-        ];
-        lines.extend(self.fleets.iter().map(|fleet| ("Replicas", fleet.describe())));
-        lines
-    }
-}
-
-impl Fleet {
-    fn describe(&self) -> String {
-        let cost = match (self.dollars_per_hour, self.dollars_per_month, self.dollars_per_million_output_tokens) {
-            (Some(hour), Some(month), Some(tokens)) => {
-                format!(": ${hour:.2} an hour, ${month:.0} a month, ${} for a million output tokens", figure(tokens))
-            }
-            _ => " (--hourly-cost gives the price)".into(),
-        };
-        format!("{} for {} requests/s{cost}", count_of(self.replicas, "replica"), short(self.requests_per_second))
-    }
 }

@@ -3,6 +3,7 @@
 mod advice;
 mod capacity;
 mod probe;
+mod snapshot;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -12,7 +13,6 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{ArgAction, Args};
 
-pub use self::capacity::Capacity;
 use self::capacity::Planner;
 use self::source::Source;
 use crate::Ending;
@@ -57,8 +57,8 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
             "give the --url of a Paceline server, or a file: a result of `paceline bench --json`, or a saved /stats"
         ),
     };
-    let mixes = flags.load.mixes(trace.clone(), Some(source.simulation.longest_request()))?;
-    let warmup = if flags.no_probe { None } else { source.probe(&mixes[0], &flags.load.concurrency)? };
+    let datasets = flags.load.datasets(trace.clone(), Some(source.simulation.longest_request()))?;
+    let warmup = if flags.no_probe { None } else { source.probe(&datasets[0], &flags.load.concurrency)? };
     let (mut simulation, subject) = source.close();
 
     let mut notes: Vec<String> = trace.iter().flat_map(|trace| trace.notes.clone()).collect();
@@ -69,11 +69,11 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
     let plays_loads = flags.load.names_a_load() || trace.is_some();
     let plans_capacity = !plays_loads || !flags.traffic.is_empty();
     if !goal.targets.is_set() && plans_capacity {
-        goal.targets = Targets::USUAL;
+        goal.targets = Targets::DEFAULT;
         notes.push("no target was given, so usual ones are assumed; --ttft-target and --tps-target set yours".into());
     }
     let seed = flags.load.seed.unwrap_or(0);
-    let settings = flags.load.stamp(&mixes, &goal);
+    let settings = flags.load.settings(&datasets, &goal);
     let mut report = Report {
         prediction: true,
         warmup: warmup.unwrap_or_default(),
@@ -83,12 +83,13 @@ pub fn run(flags: &Flags, find_tokenizer: FindTokenizer) -> Result<Ending> {
     };
     if plays_loads {
         let mut experiment = Experiment::new(&mut simulation, &flags.load, goal, seed);
-        mixes.iter().for_each(|mix| experiment.run_all(mix));
-        (report.runs, report.searches) = (experiment.runs, experiment.searches);
+        datasets.iter().for_each(|dataset| experiment.run_all(dataset));
+        report.runs = experiment.runs;
+        report.searches = experiment.searches;
     }
-    for mix in mixes.iter().filter(|_| plans_capacity) {
+    for dataset in datasets.iter().filter(|_| plans_capacity) {
         let on_cpu = report.subject.hardware.as_ref().is_none_or(|device| device.to_lowercase().starts_with("cpu"));
-        let planner = Planner { simulation: &simulation, flags: &flags.load, mix, goal, seed, on_cpu };
+        let planner = Planner { simulation: &simulation, flags: &flags.load, dataset, goal, seed, on_cpu };
         let (capacity, runs) = planner.plan(&flags.traffic)?;
         report.runs.extend(runs);
         report.capacity.push(capacity);

@@ -2,21 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use paceline_scheduler::Snapshot;
-use serde::Deserialize;
+use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::probe::probe;
-use crate::http::{Client, Clock, Options, Target};
-use crate::report::{Report, Subject, Warmup, read_json};
+use super::snapshot::simulation_of;
+use crate::dataset::Dataset;
+use crate::http::{Client, InterruptibleRuntime, Options, Target};
+use crate::report::{Report, Warmup, read_json};
 use crate::simulation::Simulation;
-use crate::workload::Mix;
+use crate::subject::Subject;
 
 pub struct Source {
     pub simulation: Simulation,
     subject: Subject,
-    server: Option<(Clock, Target)>,
+    server: Option<(InterruptibleRuntime, Target)>,
 }
 
 impl Source {
@@ -31,24 +31,23 @@ impl Source {
     }
 
     pub fn fetch(client: Client, options: Options) -> Result<Self> {
-        let (clock, address) = (Clock::start()?, client.address.to_string());
-        let target = clock.wait(Target::find(client, options)).context("interrupted")??;
+        let runtime = InterruptibleRuntime::start()?;
+        let address = client.address.to_string();
+        let target = runtime.wait(Target::find(client, options)).context("interrupted")??;
         let simulation = simulation_of(&target.stats["scheduler"], &target.subject);
         let simulation = simulation.with_context(|| format!("cannot plan from the /stats of {address}"))?;
-        Ok(Self { simulation, subject: target.subject.clone(), server: Some((clock, target)) })
+        Ok(Self { simulation, subject: target.subject.clone(), server: Some((runtime, target)) })
     }
 
     /// `None` for a file.
-    pub fn probe(&mut self, mix: &Mix, users: &[usize]) -> Result<Option<Warmup>> {
-        self.server.take().map(|(clock, target)| probe(&clock, target, &mut self.simulation, mix, users)).transpose()
+    pub fn probe(&mut self, dataset: &Dataset, users: &[usize]) -> Result<Option<Warmup>> {
+        self.server
+            .take()
+            .map(|(runtime, target)| probe(&runtime, target, &mut self.simulation, dataset, users))
+            .transpose()
     }
 
     pub fn close(self) -> (Simulation, Subject) {
         (self.simulation, self.subject)
     }
-}
-
-pub fn simulation_of(snapshot: &Value, subject: &Subject) -> Result<Simulation> {
-    ensure!(!snapshot.is_null(), "it has no `scheduler` with step costs; only a Paceline server has those");
-    Simulation::new(Snapshot::deserialize(snapshot).context("its `scheduler` cannot be read")?, subject.context_len)
 }

@@ -36,9 +36,10 @@ fn simulation(max_running: usize) -> Simulation {
 }
 
 fn play(max_running: usize, text: &str) -> (Vec<Run>, Vec<Search>) {
-    let (Flags { load, goal }, mut simulation) = (flags(text), simulation(max_running));
+    let Flags { load, goal } = flags(text);
+    let mut simulation = simulation(max_running);
     let mut experiment = Experiment::new(&mut simulation, &load, goal.goal(Targets::default(), None), 0);
-    load.mixes(None, None).unwrap().iter().for_each(|mix| experiment.run_all(mix));
+    load.datasets(None, None).unwrap().iter().for_each(|dataset| experiment.run_all(dataset));
     (experiment.runs, experiment.searches)
 }
 
@@ -70,7 +71,9 @@ fn open_loops_keep_their_rate_and_bursts_make_queues() {
     let run = |shape| {
         play(1, &format!("--rate 20 --requests 101 --input-len 1 --output-len 3 --burstiness {shape}")).0.remove(0)
     };
-    let (steady, poisson, bursty) = (run(1000.0), run(1.0), run(0.2));
+    let steady = run(1000.0);
+    let poisson = run(1.0);
+    let bursty = run(0.2);
     [&steady, &poisson, &bursty].iter().for_each(|run| assert_near(run.requests[100].start_ms, 5000.0));
     assert_near(steady.ttft_ms.p99.unwrap(), 10.0);
     assert!(steady.ttft_ms.mean < poisson.ttft_ms.mean && poisson.ttft_ms.mean < bursty.ttft_ms.mean);
@@ -106,8 +109,9 @@ fn a_search_finds_the_rate_at_which_a_queue_starts() {
 #[test]
 fn a_plan_gives_latency_by_utilisation_better_flags_and_replicas() {
     let Flags { load, goal } = flags("--requests 120 --input-len 1 --output-len 4 --ttft-target 100ms --hourly-cost 2");
-    let (mix, goal) = (&load.mixes(None, None).unwrap()[0], goal.goal(Targets::default(), None));
-    let planner = Planner { simulation: &simulation(1), flags: &load, mix, goal, seed: 0, on_cpu: true };
+    let dataset = &load.datasets(None, None).unwrap()[0];
+    let goal = goal.goal(Targets::default(), None);
+    let planner = Planner { simulation: &simulation(1), flags: &load, dataset, goal, seed: 0, on_cpu: true };
     let (capacity, runs) = planner.plan(&[1000.0]).unwrap();
     assert_near(capacity.max_requests_per_second, 25.0);
     assert!(runs.len() == 4 && runs.is_sorted_by_key(|run| run.ttft_ms.mean));
@@ -136,7 +140,7 @@ fn a_sliding_window_model_is_priced_by_its_window() {
         let mut simulation = Simulation::new(snapshot, None).unwrap();
         let Flags { load, goal } = flags("--concurrency 1 --requests 1 --input-len 4000 --output-len 5");
         let mut experiment = Experiment::new(&mut simulation, &load, goal.goal(Targets::default(), None), 0);
-        load.mixes(None, None).unwrap().iter().for_each(|mix| experiment.run_all(mix));
+        load.datasets(None, None).unwrap().iter().for_each(|dataset| experiment.run_all(dataset));
         experiment.runs[0].itl_ms.p50.unwrap()
     };
     assert_near(gap_ms(LayerGroups::ONE), 10.0 + 40.0);

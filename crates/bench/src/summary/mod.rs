@@ -5,13 +5,14 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use paceline_core::{percentile, round_ms};
 use serde::{Deserialize, Serialize};
 
 use crate::goal::{Goal, Targets};
 use crate::record::{CountedBy, Observed, Outcome, Record};
-use crate::warnings::Warning;
 
-/// A wait is a stall from this many median waits on, and from this time.
+/// A wait between chunks is a stall if it is at least this many times the median wait, and at least `SHORTEST_STALL_MS`
+/// long.
 const STALL_WAITS: f64 = 3.0;
 const SHORTEST_STALL_MS: f64 = 50.0;
 
@@ -26,7 +27,7 @@ pub struct Run {
     pub concurrency: usize,
     /// The requests per second that an open loop offered.
     pub rate: Option<f64>,
-    /// In a plan, that rate over the highest that the server can sustain.
+    /// In a prediction, `rate` as a share of the highest rate that the server can sustain.
     pub utilization: Option<f64>,
     pub completed: usize,
     pub errors: usize,
@@ -50,13 +51,13 @@ pub struct Run {
     pub cost: Option<Cost>,
     pub queue_depth: Option<Distribution>,
     pub client_lag_ms: Distribution,
-    /// The one figure of an MLPerf-style scenario.
+    /// The headline figure of an MLPerf-style scenario.
     pub score: Option<Score>,
     pub warnings: Vec<Warning>,
     pub requests: Vec<Record>,
 }
 
-/// Percentiles are interpolated between the nearest samples.
+/// Percentiles are by nearest rank, like the server's own.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Distribution {
@@ -88,13 +89,13 @@ pub struct Goodput {
     pub tokens_per_second: f64,
 }
 
-/// In dollars.
+/// What a run cost, in dollars.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cost {
     pub total: f64,
     pub per_million_output_tokens: f64,
-    /// Input and output together.
+    /// Counts input and output tokens together.
     pub per_million_tokens: f64,
 }
 
@@ -104,23 +105,39 @@ pub struct Score {
     pub value: f64,
 }
 
+/// A reason to doubt a run's figures.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Warning {
+    pub kind: String,
+    pub message: String,
+}
+
 impl Distribution {
     pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
         let mut samples: Vec<f64> = samples.into_iter().collect();
         samples.sort_unstable_by(f64::total_cmp);
-        let Some(last) = samples.len().checked_sub(1) else { return Self::default() };
-        let [p5, p50, p90, p95, p99, max] = [0.05, 0.5, 0.9, 0.95, 0.99, 1.0].map(|share| {
-            let rank = share * last as f64;
-            let (below, above) = (samples[rank.floor() as usize], samples[rank.ceil() as usize]);
-            Some(rounded(below + (above - below) * rank.fract()))
-        });
-        let mean = Some(rounded(samples.iter().sum::<f64>() / samples.len() as f64));
-        Self { count: samples.len(), mean, p5, p50, p90, p95, p99, max }
+        let count = samples.len();
+        Self {
+            count,
+            mean: (count > 0).then(|| samples.iter().sum::<f64>() / count as f64),
+            p5: percentile(&samples, 5),
+            p50: percentile(&samples, 50),
+            p90: percentile(&samples, 90),
+            p95: percentile(&samples, 95),
+            p99: percentile(&samples, 99),
+            max: percentile(&samples, 100),
+        }
+    }
+
+    /// For times in milliseconds, which are rounded as in every report.
+    pub fn of_ms(samples: impl IntoIterator<Item = f64>) -> Self {
+        let all = Self::of(samples.into_iter().map(round_ms));
+        Self { mean: all.mean.map(round_ms), ..all }
     }
 }
 
 impl Run {
-    /// Failed requests count as errors and as misses, and in no other figure.
+    /// Summarises a run. A failed request counts as an error and as a missed target, and in no other figure.
     pub fn of(observed: Observed, goal: &Goal) -> Self {
         let Observed { mut records, queue_depths, client_lags_ms } = observed;
         records.sort_by(|a, b| a.start_ms.total_cmp(&b.start_ms));
@@ -131,8 +148,10 @@ impl Run {
         let end_ms = records.iter().map(Record::end_ms).fold(0.0, f64::max);
         let duration_s = (end_ms - records.first().map_or(0.0, |first| first.start_ms)) / 1000.0;
         let per_second = |count: usize| if duration_s > 0.0 { count as f64 / duration_s } else { 0.0 };
-        let (completed, errors) = (with(Outcome::Completed).count(), with(Outcome::Error).count());
-        let (input_tokens, output_tokens) = (sum(|r| r.input_tokens), sum(|r| r.output_tokens));
+        let completed = with(Outcome::Completed).count();
+        let errors = with(Outcome::Error).count();
+        let input_tokens = sum(|r| r.input_tokens);
+        let output_tokens = sum(|r| r.output_tokens);
         let good: Vec<&Record> = served().filter(|record| goal.targets.are_met_by(record)).collect();
         let mut error_messages = BTreeMap::new();
         for message in records.iter().filter_map(|record| record.error.clone()) {
@@ -146,9 +165,9 @@ impl Run {
             interrupted: with(Outcome::Interrupted).count(),
             error_messages,
             duration_s,
-            ttft_ms: Distribution::of(served().filter_map(Record::ttft_ms)),
-            itl_ms: Distribution::of(served().flat_map(Record::gaps_ms)),
-            total_ms: Distribution::of(with(Outcome::Completed).map(|record| record.total_ms)),
+            ttft_ms: Distribution::of_ms(served().filter_map(Record::ttft_ms)),
+            itl_ms: Distribution::of_ms(served().flat_map(Record::gaps_ms)),
+            total_ms: Distribution::of_ms(with(Outcome::Completed).map(|record| record.total_ms)),
             stalls: Stalls::of(&served().flat_map(Record::waits).map(|(wait, _)| wait).collect::<Vec<_>>()),
             user_tokens_per_second: Distribution::of(served().filter_map(Record::tokens_per_second)),
             tokens_per_second: per_second(output_tokens),
@@ -166,7 +185,7 @@ impl Run {
                 tokens_per_second: per_second(good.iter().map(|record| record.output_tokens).sum()),
             },
             queue_depth: (!queue_depths.is_empty()).then(|| Distribution::of(queue_depths)),
-            client_lag_ms: Distribution::of(records.iter().map(|record| record.late_ms).chain(client_lags_ms)),
+            client_lag_ms: Distribution::of_ms(records.iter().map(|record| record.late_ms).chain(client_lags_ms)),
             ..Self::default()
         };
         run.cost = Cost::of(&run, goal);
@@ -177,8 +196,8 @@ impl Run {
 
 impl Stalls {
     fn of(waits: &[f64]) -> Self {
-        let all = Distribution::of(waits.iter().copied());
-        let threshold_ms = rounded(SHORTEST_STALL_MS.max(STALL_WAITS * all.p50.unwrap_or(0.0)));
+        let all = Distribution::of_ms(waits.iter().copied());
+        let threshold_ms = round_ms(SHORTEST_STALL_MS.max(STALL_WAITS * all.p50.unwrap_or(0.0)));
         Self {
             count: waits.iter().filter(|&&wait| wait >= threshold_ms).count(),
             threshold_ms,
@@ -189,7 +208,8 @@ impl Stalls {
 
 impl Cost {
     fn of(run: &Run, goal: &Goal) -> Option<Self> {
-        let (cached, output) = (run.cached_tokens as f64, run.output_tokens as f64);
+        let cached = run.cached_tokens as f64;
+        let output = run.output_tokens as f64;
         let computed = run.input_tokens.saturating_sub(run.cached_tokens) as f64;
         let by_tokens =
             goal.token_prices.map(|at| (computed * at.input + cached * at.cached + output * at.output) / 1e6);
@@ -202,7 +222,7 @@ impl Cost {
     }
 }
 
-/// `records` are in the order of their starts.
+/// The most requests that were open at the same time. `records` must be sorted by their start.
 fn most_at_once(records: &[Record]) -> usize {
     let mut ends: Vec<f64> = records.iter().map(Record::end_ms).collect();
     ends.sort_unstable_by(f64::total_cmp);
@@ -210,8 +230,4 @@ fn most_at_once(records: &[Record]) -> usize {
         (index + 1).saturating_sub(ends.partition_point(|&end| end <= record.start_ms)).max(1)
     };
     records.iter().enumerate().map(open_at).max().unwrap_or(0)
-}
-
-fn rounded(value: f64) -> f64 {
-    (value * 1e4).round() / 1e4
 }

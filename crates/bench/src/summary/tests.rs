@@ -4,7 +4,8 @@ use crate::summary::{Distribution, Run};
 use crate::warnings;
 
 fn record(start_ms: f64, token_ms: &[f64]) -> Record {
-    let (total_ms, output_tokens) = (token_ms[token_ms.len() - 1], token_ms.len());
+    let total_ms = token_ms[token_ms.len() - 1];
+    let output_tokens = token_ms.len();
     Record { start_ms, total_ms, input_tokens: 100, output_tokens, token_ms: token_ms.into(), ..Record::default() }
 }
 
@@ -17,9 +18,11 @@ fn kinds(run: &Run) -> Vec<String> {
 }
 
 #[test]
-fn percentiles_are_interpolated() {
-    let all = Distribution::of((0..=10).rev().map(|value| f64::from(value * 10)));
-    assert_eq!([all.p50, all.p95, all.p99, all.max, all.mean], [50.0, 95.0, 99.0, 100.0, 50.0].map(Some));
+fn percentiles_are_by_nearest_rank_and_times_are_rounded_as_the_servers() {
+    let all = Distribution::of((1..=10).rev().map(|value| f64::from(value * 10)));
+    assert_eq!([all.p5, all.p50, all.p90, all.p95, all.mean], [10.0, 50.0, 90.0, 100.0, 55.0].map(Some));
+    let times = Distribution::of_ms([0.0, 1.0 / 3.0, 2.0 / 3.0]);
+    assert_eq!([times.p50, times.max, times.mean], [0.333, 0.667, 0.333].map(Some));
     assert_eq!(Distribution::of([]).p50, None);
 }
 
@@ -40,7 +43,7 @@ fn errors_miss_the_target_and_add_to_no_other_figure() {
     ];
     let targets = Targets { ttft_ms: Some(200.0), ..Targets::default() };
     let by_hour = run(records.clone(), Goal { targets, hourly_cost: Some(3600.0), gpus: 4, ..Goal::default() });
-    assert_eq!((by_hour.completed, by_hour.errors, by_hour.concurrency, by_hour.ttft_ms.p50), (2, 1, 2, Some(200.0)));
+    assert_eq!((by_hour.completed, by_hour.errors, by_hour.concurrency, by_hour.ttft_ms.p50), (2, 1, 2, Some(100.0)));
     assert_eq!((by_hour.duration_s, by_hour.tokens_per_second, by_hour.tokens_per_second_per_gpu), (2.0, 2.0, 0.5));
     assert_eq!((by_hour.goodput.ratio, by_hour.goodput.requests_per_second), (1.0 / 3.0, 0.5));
     assert_eq!(by_hour.cost.unwrap().per_million_output_tokens, 500_000.0);

@@ -1,11 +1,11 @@
-//! What a column or a key means, by its name.
+//! Recognises table columns and JSON keys by their names.
 
 use super::TimeUnit;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Column {
     Time(Option<TimeUnit>),
-    /// The day, where the time of day has a column of its own.
+    /// The date, in a table that has a separate column for the time of day.
     Date,
     Input,
     Output,
@@ -42,7 +42,7 @@ const UNITS: [(&[&str], TimeUnit); 4] = [
 ];
 
 impl Column {
-    /// Case, spaces and punctuation do not matter.
+    /// The meaning of a name, ignoring case, spaces and punctuation.
     pub fn named(name: &str) -> Option<Self> {
         let name: String = name.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect();
         let counted = name.strip_prefix("num").unwrap_or(&name);
@@ -65,8 +65,8 @@ impl Column {
         }
     }
 
-    /// Of two columns with one meaning, the lower is taken: `prompt_tokens` before `prompt`, and `output_tokens`
-    /// before `max_tokens`.
+    /// Ranks columns that have the same meaning, and the lowest rank is used: `prompt_tokens` before `prompt`, and
+    /// `output_tokens` before `max_tokens`. From 2 on, the column may hold text instead of a count.
     pub fn vagueness(name: &str) -> u8 {
         let name = name.to_lowercase();
         let is_explicit = ["tok", "len", "stamp", "arriv"].iter().any(|word| name.contains(word));

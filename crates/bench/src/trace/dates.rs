@@ -1,4 +1,7 @@
-//! Dates and times of day, in the spellings of logs and spreadsheets.
+//! Parses dates and times of day as logs and spreadsheets write them.
+//!
+//! A general date parser picks an order of day and month for each cell. Here the order stays open until the whole
+//! column has been read, so that an ambiguous file is refused instead of misread.
 
 use std::sync::LazyLock;
 
@@ -6,7 +9,7 @@ use clap::ValueEnum;
 use jiff::civil::{Date, date};
 use regex::Regex;
 
-/// The starts of the months' names in English, German, French and Spanish.
+/// Prefixes of the months' names in English, German, French and Spanish.
 const MONTHS: [&[&str]; 12] = [
     &["jan", "jän", "ene"],
     &["feb", "fév", "fev"],
@@ -40,21 +43,21 @@ pub enum DateOrder {
     Mdy,
 }
 
-pub struct Stamp {
+pub struct Timestamp {
     day: Day,
-    /// Since the day's start in UTC.
+    /// Seconds since the start of the day in UTC.
     seconds: f64,
 }
 
 enum Day {
-    /// A clock alone, which starts again after this many seconds.
+    /// There is no date, only a clock that wraps around after this many seconds.
     Unstated(f64),
     Known {
         year: i16,
         month: i8,
         day: i8,
     },
-    /// The day and the month, in either order.
+    /// A date such as 03/04/2024, whose `parts` are the day and the month in an unknown order.
     Open {
         year: i16,
         parts: [i8; 2],
@@ -62,14 +65,16 @@ enum Day {
     },
 }
 
-impl Stamp {
+impl Timestamp {
     pub fn parse(cell: &str) -> Option<Self> {
         let cell = cell.trim().to_lowercase();
         let Some(clock) = CLOCK.captures(&cell) else { return Some(Self { day: Day::parse(&cell)?, seconds: 0.0 }) };
         let part = |name| clock.name(name).and_then(|digits| digits.as_str().parse::<f64>().ok());
         let fraction = clock.name("fraction").and_then(|digits| format!("0.{}", digits.as_str()).parse::<f64>().ok());
         let rest = [&cell[..clock.name("first")?.start()], &cell[clock.get(0)?.end()..]].join(" ");
-        let (first, second, third) = (part("first")?, part("second")?, part("third"));
+        let first = part("first")?;
+        let second = part("second")?;
+        let third = part("third");
         if let (None, Some(fraction), "") = (third, fraction, rest.trim()) {
             // Spreadsheets show a time with a fraction as minutes and seconds alone.
             return Some(Self { day: Day::Unstated(3600.0), seconds: 60.0 * first + second + fraction });
@@ -93,7 +98,7 @@ impl Stamp {
         matches!(self.day, Day::Open { dotted: true, .. })
     }
 
-    /// `None` if the calendar has no such day.
+    /// Seconds since a fixed origin, or `None` if the date does not exist.
     pub fn seconds(&self, order: DateOrder) -> Option<f64> {
         let (year, month, day) = match (&self.day, order) {
             (Day::Unstated(_), _) => return Some(self.seconds),
@@ -110,7 +115,7 @@ impl Day {
         let words: Vec<&str> = WORD.find_iter(text).map(|word| word.as_str()).collect();
         let numbers: Vec<&str> = words.iter().copied().filter(|word| word.as_bytes()[0].is_ascii_digit()).collect();
         let month_of = |word: &&str| MONTHS.iter().position(|names| names.iter().any(|name| word.starts_with(name)));
-        // From the end, since a weekday such as `mardi` comes first.
+        // Search from the end, since a leading weekday such as `mardi` would match March.
         let month = words.iter().rev().find_map(month_of).map(|index| index as i8 + 1);
         let year = |text: &str| text.parse::<i16>().ok().map(|year| if text.len() <= 2 { 2000 + year } else { year });
         let known = |y: &str, month: i8, day: &str| Some(Self::Known { year: year(y)?, month, day: day.parse().ok()? });

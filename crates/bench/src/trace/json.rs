@@ -1,4 +1,4 @@
-//! JSON Lines or a JSON list: our request log, prompts, conversations, batch files and Mooncake's traces.
+//! Reads JSON Lines or a JSON list: Paceline's request log, prompts, conversations, batch files and Mooncake's traces.
 
 use std::sync::Arc;
 
@@ -11,14 +11,13 @@ use super::left_out::LeftOut;
 use super::numbers::token_count;
 use super::times::Times;
 use super::{Input, Parsed, Row, TimeUnit, conversations};
-use crate::flags::parse::MOST_TOKENS;
 use crate::text::{count_of, excerpt};
-use crate::workload::{Prompt, Segment, key_of};
+use crate::workload::{MAX_TOKENS, Prompt, Segment, key_of};
 
 const TEXT_KEYS: [&str; 5] = ["prompt", "text", "input", "text_input", "question"];
 /// The tokens that each of Mooncake's `hash_ids` stands for.
 const HASH_BLOCK: usize = 512;
-/// Mooncake's times are small whole milliseconds, and Unix times in seconds are above this.
+/// Times below this are Mooncake's milliseconds since the start. Unix times in seconds are above it.
 const UNIX_SECONDS: u64 = 1_000_000_000;
 
 pub fn parse(text: &str) -> Result<Parsed> {
@@ -41,7 +40,7 @@ pub fn parse(text: &str) -> Result<Parsed> {
         let entry = match serde_json::from_str(entry) {
             Ok(Value::Object(entry)) => entry,
             Ok(_) => bail!("{unit} {line} is not a JSON object"),
-            // A crash or a full disk cuts a log's line short.
+            // A crash or a full disk can cut a line of the log short.
             Err(_) if is_request_log => {
                 left_out.add(line, "it is a broken line of the request log");
                 continue;
@@ -56,7 +55,7 @@ pub fn parse(text: &str) -> Result<Parsed> {
                 late_starts += usize::from(recorded.began_with_assistant);
                 Input::Turns(recorded.turns.into())
             }
-            // Public data sets have a few such rows, which should not cost the rest.
+            // Public datasets have a few unusable rows, which should not make the whole file fail.
             (None, Some(Err(error))) => {
                 left_out.add(line, &error.to_string());
                 continue;
@@ -85,7 +84,8 @@ pub fn parse(text: &str) -> Result<Parsed> {
     Ok(Parsed { rows, times: untimed.is_none().then_some(times), left_out, notes: notes.into_iter().collect() })
 }
 
-/// What the entries are called, and the number and text of each. Parsing them one by one keeps memory low.
+/// Splits the file into entries, which are parsed one at a time to save memory. Returns the word for an entry in
+/// messages ("line" or "item"), and each entry's number and text.
 fn entries(text: &str) -> Result<(&'static str, Vec<(usize, &str)>)> {
     let is_filler = |line: &&str| line.trim().is_empty() || is_comment(line);
     let start: usize = text.split_inclusive('\n').take_while(is_filler).map(str::len).sum();
@@ -98,7 +98,7 @@ fn entries(text: &str) -> Result<(&'static str, Vec<(usize, &str)>)> {
     Ok(("line", lines.filter(|(_, line)| !is_filler(line)).collect()))
 }
 
-/// Or the fence of a Markdown code block. No line of JSON starts like these.
+/// Whether a line is a comment or a Markdown code fence. No line of valid JSON starts this way.
 pub fn is_comment(line: &str) -> bool {
     ["#", "//", "```"].iter().any(|mark| line.trim_start().starts_with(mark))
 }
@@ -111,18 +111,19 @@ fn field(entry: &Map<String, Value>, wanted: impl Fn(Column) -> bool) -> Option<
 
 fn count(entry: &Map<String, Value>, meaning: Column) -> Result<Option<usize>> {
     let found = field(entry, |column| column == meaning);
-    // A `response` or an `output` may hold text.
+    // A key such as `response` or `output` may hold text instead of a count.
     let Some((_, key, value)) = found.filter(|(_, key, value)| value.is_number() || Column::vagueness(key) < 2) else {
         return Ok(None);
     };
     let tokens = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).and_then(token_count);
     tokens.map(Some).with_context(|| {
-        let (key, value) = (excerpt(key), excerpt(&value.to_string()));
-        format!("{key} is {value}, which is not a whole number of tokens from 0 to {MOST_TOKENS}")
+        let key = excerpt(key);
+        let value = excerpt(&value.to_string());
+        format!("{key} is {value}, which is not a whole number of tokens from 0 to {MAX_TOKENS}")
     })
 }
 
-/// That of a row which is one request.
+/// The prompt of a row that is a single request, or `None` for any other row.
 fn input(entry: &Map<String, Value>) -> Result<Option<Input>> {
     let list = |key| entry.get(key).and_then(Value::as_array);
     if let Some(messages) = list("messages") {

@@ -1,8 +1,8 @@
-//! The rows of a file that are not replayed, so that none goes missing in silence.
+//! Collects the rows that are skipped, so that the user is told about each.
 
-/// A note names this many rows, and counts the others.
-const MOST_NAMED: usize = 20;
-const MOST_REASONS: usize = 10;
+/// A note lists this many rows by number, and only counts the rest.
+const MAX_NAMED: usize = 20;
+const MAX_REASONS: usize = 10;
 
 pub struct LeftOut {
     /// What the numbers count: lines, or the items of a JSON list.
@@ -17,7 +17,7 @@ impl LeftOut {
 
     pub fn add(&mut self, number: usize, reason: &str) {
         let is_listed = self.by_reason.iter().any(|(listed, _)| listed == reason);
-        let reason = if is_listed || self.by_reason.len() < MOST_REASONS { reason } else { "it cannot be read" };
+        let reason = if is_listed || self.by_reason.len() < MAX_REASONS { reason } else { "it cannot be read" };
         match self.by_reason.iter_mut().find(|(listed, _)| listed == reason) {
             Some((_, numbers)) => numbers.push(number),
             None => self.by_reason.push((reason.into(), vec![number])),
@@ -27,7 +27,7 @@ impl LeftOut {
     pub fn notes(&self) -> impl Iterator<Item = String> {
         self.by_reason.iter().map(|(reason, numbers)| {
             let named: Vec<String> =
-                numbers.iter().take(MOST_NAMED).map(|number| format!("{} {number}", self.unit)).collect();
+                numbers.iter().take(MAX_NAMED).map(|number| format!("{} {number}", self.unit)).collect();
             let more = match numbers.len() - named.len() {
                 0 => String::new(),
                 more => format!(" and {more} more"),

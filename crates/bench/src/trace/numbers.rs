@@ -1,13 +1,15 @@
 //! Numbers as spreadsheets write them: `1,024.5`, `1.024,5`, `1 024` or `1'024`.
 
-use crate::flags::parse::MOST_TOKENS;
+use crate::workload::MAX_TOKENS;
 
-/// The decimal mark that a cell proves. `1,024` proves none.
+/// The decimal mark that this cell must be using, or `None` if it is ambiguous, as in `1,024`.
 pub fn decimal_mark(cell: &str) -> Option<char> {
     let cell = without_spacing(cell);
     cell.replace([',', '.'], "").parse::<f64>().ok()?;
     let at = cell.rfind([',', '.'])?;
-    let (before, mark, after) = (&cell[..at], char::from(cell.as_bytes()[at]), &cell[at + 1..]);
+    let before = &cell[..at];
+    let mark = char::from(cell.as_bytes()[at]);
+    let after = &cell[at + 1..];
     if before.contains(mark) {
         return Some(other_mark(mark));
     }
@@ -19,7 +21,7 @@ pub fn other_mark(mark: char) -> char {
     if mark == ',' { '.' } else { ',' }
 }
 
-/// Without a `decimal` mark, both marks separate thousands.
+/// Parses a number. If `decimal` is `None`, both `,` and `.` separate thousands.
 pub fn number(cell: &str, decimal: Option<char>) -> Option<f64> {
     let cell = without_spacing(cell);
     let (whole, fraction) = decimal.and_then(|mark| cell.split_once(mark)).unwrap_or((&cell, ""));
@@ -32,7 +34,7 @@ pub fn number(cell: &str, decimal: Option<char>) -> Option<f64> {
 }
 
 pub fn token_count(value: f64) -> Option<usize> {
-    (value.fract() == 0.0 && (0.0..=MOST_TOKENS as f64).contains(&value)).then_some(value as usize)
+    (value.fract() == 0.0 && (0.0..=MAX_TOKENS as f64).contains(&value)).then_some(value as usize)
 }
 
 fn without_spacing(cell: &str) -> String {

@@ -1,4 +1,4 @@
-//! Tells a table's rows from its comments, which both may start with `#`.
+//! Tells a table's data rows from its comments. Both may start with `#`.
 
 use std::sync::LazyLock;
 
@@ -17,7 +17,7 @@ static ERROR_VALUE: LazyLock<Regex> = LazyLock::new(|| {
 pub enum RowKind {
     Data,
     Comment,
-    /// A comment that could also be a row.
+    /// Skipped as a comment, but reported because it could be data.
     Doubtful,
 }
 

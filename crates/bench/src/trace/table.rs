@@ -9,14 +9,13 @@ use super::numbers::{decimal_mark, number, other_mark, token_count};
 use super::rows::{RowKind, is_figure, kind_of};
 use super::times::Times;
 use super::{Input, Parsed, Row};
-use crate::flags::parse::MOST_TOKENS;
 use crate::text::excerpt;
-use crate::workload::Prompt;
+use crate::workload::{MAX_TOKENS, Prompt};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
-const MOST_TITLE_LINES: usize = 100;
+const MAX_TITLE_LINES: usize = 100;
 
-/// The cells of one column, without the rest of their rows.
+/// The cells of one recognised column.
 struct Cells {
     name: String,
     meaning: Column,
@@ -51,12 +50,13 @@ pub fn parse(text: &str) -> Result<Parsed> {
     let mut all_records = records(body, delimiter);
     while let Some(record) = all_records.next() {
         let record = record?;
-        // The reader's position is before the blank lines that it skipped.
+        // The reader's position points before any blank lines that it skipped, so they are counted here.
         let (byte, line) = record.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
         let line = lines_before + line + body[byte..].bytes().take_while(|&byte| byte == b'\n').count();
         let written = body[byte..all_records.reader().position().byte() as usize].trim();
         let is_unclosed = written.contains('\n') && written.matches('"').count() % 2 == 1;
-        // A prompt's own lines may look like anything.
+        // A quoted prompt may contain lines that look like rows, so only tables of lengths are checked for swallowed
+        // rows.
         let has_length = counts_tokens || record.get(input_index).is_none_or(is_figure);
         let hides_rows = has_length && written.lines().skip(1).any(reads_as_row);
         ensure!(
@@ -88,7 +88,8 @@ pub fn parse(text: &str) -> Result<Parsed> {
     let file_mark = columns.iter().find_map(Cells::decimal_mark);
     let counts = |meaning| find(meaning).map(|column| column.counts(file_mark, &lines)).transpose();
     let input = find(Column::Input).context("it has no column of input lengths")?;
-    let (outputs, cached) = (counts(Column::Output)?, counts(Column::Cached)?);
+    let outputs = counts(Column::Output)?;
+    let cached = counts(Column::Cached)?;
     let inputs: Vec<Input> = if input.holds_prompts() {
         input.cells.iter().map(|text| Input::Given(Prompt::Text(text.as_str().into()))).collect()
     } else {
@@ -99,7 +100,7 @@ pub fn parse(text: &str) -> Result<Parsed> {
     let row = |(row, input): (usize, Input)| Row { input, output_len: outputs.as_ref().map(|outputs| outputs[row]) };
     let rows = inputs.into_iter().enumerate().map(row).collect();
 
-    // A mark in a whole number separates thousands, so the other one is the decimal mark.
+    // A `,` or `.` in a token count separates thousands, so the other character must be the decimal mark.
     let grouping =
         input.cells.iter().filter(|_| !input.holds_prompts()).flat_map(|cell| cell.chars()).find(|c| ",.".contains(*c));
     let time = columns.iter().find(|column| matches!(column.meaning, Column::Time(_)));
@@ -136,14 +137,14 @@ fn records(text: &str, delimiter: u8) -> StringRecordsIntoIter<&[u8]> {
     builder.from_reader(text.as_bytes()).into_records()
 }
 
-/// The first line with the most known names, among them one for the input: how many lines come before it, its
-/// delimiter and its cells.
+/// Finds the header: the first line with the most recognised names, one of which must be the input column. Returns the
+/// number of lines before it, its delimiter and its cells.
 fn find_header(text: &str) -> Result<(usize, u8, StringRecord)> {
     let first = text.lines().find(|line| !line.trim().is_empty()).context("it is empty")?;
     let stated =
         first.trim_start_matches('"').to_ascii_lowercase().strip_prefix("sep=").and_then(|rest| rest.bytes().next());
     let mut best = None;
-    for (number, line) in text.lines().enumerate().take(MOST_TITLE_LINES) {
+    for (number, line) in text.lines().enumerate().take(MAX_TITLE_LINES) {
         for delimiter in stated.into_iter().chain(DELIMITERS) {
             let Some(Ok(cells)) = records(line, delimiter).next() else { continue };
             let known: Vec<Column> = cells.iter().filter_map(Column::named).collect();
@@ -172,17 +173,16 @@ impl Cells {
     }
 
     fn counts(&self, file_mark: Option<char>, lines: &[usize]) -> Result<Vec<usize>> {
-        // With three decimal places, every cell has the mark and three zeros.
+        // `1,000` means 1 only if the column is formatted with three decimals, in which case every cell ends this way.
         let is_padded = |mark: &char| self.cells.iter().all(|cell| cell.ends_with(&format!("{mark}000")));
         let decimal = self.decimal_mark().or(file_mark.filter(is_padded));
         let count = |(cell, line): (&String, &usize)| {
             let value =
                 if cell.is_empty() && self.meaning == Column::Cached { Some(0.0) } else { number(cell, decimal) };
             value.and_then(token_count).with_context(|| {
-                let (name, cell) = (excerpt(&self.name), excerpt(cell));
-                format!(
-                    "line {line}: {name} is `{cell}`, which is not a whole number of tokens from 0 to {MOST_TOKENS}"
-                )
+                let name = excerpt(&self.name);
+                let cell = excerpt(cell);
+                format!("line {line}: {name} is `{cell}`, which is not a whole number of tokens from 0 to {MAX_TOKENS}")
             })
         };
         self.cells.iter().zip(lines).map(count).collect()

@@ -1,14 +1,14 @@
-use super::{DateOrder, Reading, Trace};
+use super::{DateOrder, Trace, TraceOptions, encoding};
 
-pub const READING: Reading = Reading { unit: None, date_order: None, output_len: Some(7) };
+pub const OPTIONS: TraceOptions = TraceOptions { unit: None, date_order: None, output_len: Some(7) };
 /// Each request's start in milliseconds, its input and its output.
 const CLEAN: [(u128, usize, usize); 3] = [(0, 1024, 8), (1500, 30, 2000), (61_250, 5, 1)];
 
-fn requests(text: &str, reading: Reading) -> Vec<(u128, usize, usize)> {
-    let trace = Trace::parse("trace", text, reading).unwrap_or_else(|error| panic!("{text}: {error:#}"));
+fn requests(text: &str, options: TraceOptions) -> Vec<(u128, usize, usize)> {
+    let trace = Trace::parse("trace", text, options).unwrap_or_else(|error| panic!("{text}: {error:#}"));
     let request = |(number, start): (usize, std::time::Duration)| {
-        let ask = &trace.conversation(number)[0];
-        ((start.as_micros() + 500) / 1000, ask.prompt.tokens(), ask.output_len)
+        let request = &trace.conversation(number)[0];
+        ((start.as_micros() + 500) / 1000, request.prompt.tokens(), request.output_len)
     };
     trace.starts(1.0).enumerate().map(request).collect()
 }
@@ -18,7 +18,7 @@ fn with_times([a, b, c]: [&str; 3]) -> String {
 }
 
 fn refusal(text: &str) -> String {
-    format!("{:#}", Trace::parse("trace", text, READING).err().expect(text))
+    format!("{:#}", Trace::parse("trace", text, OPTIONS).err().expect(text))
 }
 
 #[test]
@@ -32,7 +32,43 @@ fn tables_as_people_save_them_are_the_clean_one() {
         "time;in;out\n0,000;1.024,000;8,000\n1,500;30,000;2.000,000\n61,250;5,000;1,000",
         "Date;Time;Input;Output\n31.03.24;23:59:59;1024;8\n01.04.24;00:00:00,5;30;2000\n01.04.24;00:01:00,25;5;1",
     ];
-    tables.iter().for_each(|table| assert_eq!(requests(table, READING), CLEAN, "{table}"));
+    tables.iter().for_each(|table| assert_eq!(requests(table, OPTIONS), CLEAN, "{table}"));
+}
+
+#[test]
+fn a_table_reads_the_same_in_every_encoding() {
+    let tables = [
+        "time;input;output\n0;1\u{a0}024;8\n1,5;30;2\u{a0}000\n61,25;5;1",
+        "time (µs),input,output\n0,1024,8\n1500000,30,2000\n61250000,5,1",
+        "Übersicht für März\ntime;input;output\n1. März 2024 10:00;1024;8\n1. März 2024 10:00:01,5;30;2000\n\
+         1. März 2024 10:01:01,25;5;1",
+        "time;input;output\n1 déc. 2024 10:00;1\u{a0}024;8\n1 déc. 2024 10:00:01,5;30;2000\n1 déc. 2024 10:01:01,25;5;1",
+        "time;input;output\n1 août 2024 10:00;1024;8\n1 août 2024 10:00:01,5;30;2000\n1 août 2024 10:01:01,25;5;1",
+        "time;input;output\n11:59:59 a.\u{a0}m.;1024;8\n12:00:00,5 p.\u{a0}m.;30;2000\n12:01:00,25 p.\u{a0}m.;5;1",
+        "time;input;output\n12:59:59 p.\u{a0}m.;1024;8\n1:00:00,5 p.\u{a0}m.;30;2000\n1:01:00,25 p.\u{a0}m.;5;1",
+        "time;input;output\n0;1’024;8\n1.5;30;2’000\n61.25;5;1",
+    ];
+    for table in tables {
+        let utf16 = format!("\u{feff}{table}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [table.as_bytes().to_vec(), utf16, encoding_rs::WINDOWS_1252.encode(table).0.into_owned()] {
+            assert_eq!(requests(&encoding::decode(&bytes), OPTIONS), CLEAN, "{table}");
+        }
+    }
+}
+
+#[test]
+fn prompts_in_a_legacy_encoding_keep_their_text() {
+    let russian = (encoding_rs::WINDOWS_1251, "prompt\nПривет как твои дела сегодня\nРасскажи мне о реках России");
+    let chinese = (encoding_rs::GBK, "prompt,max_tokens\n今天天气很好我们去公园,5\n请告诉我中国的河流,7");
+    for (legacy, table) in [russian, chinese] {
+        assert_eq!(encoding::decode(&legacy.encode(table).0), table);
+    }
+}
+
+#[test]
+fn a_large_file_is_decoded_past_the_detectors_sample() {
+    let text = format!("{}{}", "a".repeat(300_000), "日本語".repeat(50_000));
+    assert!(encoding::decode(text.as_bytes()) == text);
 }
 
 #[test]
@@ -53,14 +89,14 @@ fn every_spelling_of_the_times_gives_the_same_starts() {
         ["1700000000000000000", "1700000001500000000", "1700000061250000000"],
         ["45246,5", "45246,5000173611", "45246,5007089120"],
     ];
-    spellings.into_iter().for_each(|times| assert_eq!(requests(&with_times(times), READING), CLEAN, "{times:?}"));
+    spellings.into_iter().for_each(|times| assert_eq!(requests(&with_times(times), OPTIONS), CLEAN, "{times:?}"));
 }
 
 #[test]
 fn an_order_of_day_and_month_that_matters_must_be_given() {
     let table = with_times(["03/04/2024 23:59:59", "04/04/2024 00:00:00.5", "04/04/2024 00:01:00.25"]);
     assert!(refusal(&table).contains("order of day and month in `03/04/2024 23:59:59` is ambiguous"));
-    assert_eq!(requests(&table, Reading { date_order: Some(DateOrder::Dmy), ..READING }), CLEAN);
+    assert_eq!(requests(&table, TraceOptions { date_order: Some(DateOrder::Dmy), ..OPTIONS }), CLEAN);
 }
 
 #[test]
@@ -69,14 +105,14 @@ fn json_lines_are_read_by_their_keys() {
         {"arrived_unix_ms":17000
         {"arrived_unix_ms":1700000000000.5,"prompt_tokens":1024,"cached_tokens":512,"output_tokens":8,"new":{}}
         {"arrived_unix_ms":1700000001500.5,"prompt_tokens":30,"output_tokens":2000}"#;
-    assert_eq!(requests(log, READING), CLEAN);
+    assert_eq!(requests(log, OPTIONS), CLEAN);
     let mooncake = r#"{"timestamp":0,"input_length":1024,"output_length":8,"hash_ids":[0,1]}
         {"timestamp":1500,"input_length":30,"output_length":2000,"hash_ids":[0]}
         {"timestamp":61250,"input_length":5,"output_length":1}"#;
-    assert_eq!(requests(mooncake, READING), CLEAN);
+    assert_eq!(requests(mooncake, OPTIONS), CLEAN);
 
     let prompts = "{\"prompt\":\"Hi\",\"response\":\"Yes\"}\n\n{\"body\":{\"messages\":[],\"max_tokens\":3}}";
-    let trace = Trace::parse("trace", prompts, READING).unwrap();
+    let trace = Trace::parse("trace", prompts, OPTIONS).unwrap();
     assert!(!trace.has_times() && trace.has_messages());
     assert_eq!([0, 1].map(|number| trace.conversation(number)[0].output_len), [7, 3]);
 }
@@ -117,7 +153,7 @@ fn a_spreadsheets_error_value_is_no_comment() {
             format!("input_tokens\n12\n{value}"),
         ];
         for table in tables {
-            let said = Trace::parse("trace", &table, READING)
+            let said = Trace::parse("trace", &table, OPTIONS)
                 .map_or_else(|error| error.to_string(), |trace| trace.left_out.concat());
             assert!(said.contains("line 3"), "{table}: {said}");
         }
@@ -127,7 +163,7 @@ fn a_spreadsheets_error_value_is_no_comment() {
 
 #[test]
 fn comments_are_skipped_and_named_where_they_could_be_rows() {
-    let read = |table| Trace::parse("trace", table, READING).map(|trace| (trace.requests(), trace.left_out)).unwrap();
+    let read = |table| Trace::parse("trace", table, OPTIONS).map(|trace| (trace.requests(), trace.left_out)).unwrap();
     let commented = "# export\ntime,input,output\n0,1,2\n# warm, at last\n#TODO\n#####\n\"# a, b\",,\n1,1,2";
     assert_eq!(read(commented), (2, vec![]));
     let note = "left out line 3, line 4: it starts with #, so it is taken for a comment";

@@ -1,10 +1,10 @@
-//! A trace's column of times, as seconds since its earliest.
+//! Converts a trace's column of times to seconds since the earliest.
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
-use super::Reading;
-use super::dates::{DateOrder, Stamp};
+use super::TraceOptions;
+use super::dates::{DateOrder, Timestamp};
 use super::numbers::number;
 use crate::text::{excerpt, short};
 
@@ -28,17 +28,17 @@ pub struct Times {
     pub lines: Vec<usize>,
     /// What `lines` count: lines, or the items of a JSON list.
     pub line_unit: &'static str,
-    /// By the column's name.
+    /// The unit that the column's name states, if any.
     pub unit: Option<TimeUnit>,
     pub decimal: Option<char>,
     pub from_spreadsheet: bool,
 }
 
 impl Times {
-    pub fn seconds(&self, reading: Reading, notes: &mut Vec<String>) -> Result<Vec<f64>> {
+    pub fn seconds(&self, options: TraceOptions, notes: &mut Vec<String>) -> Result<Vec<f64>> {
         let is_number = [',', '.'].iter().any(|&mark| number(&self.cells[0], Some(mark)).is_some());
         let seconds =
-            if is_number { self.of_numbers(reading.unit, notes)? } else { self.of_dates(reading.date_order)? };
+            if is_number { self.of_numbers(options.unit, notes)? } else { self.of_dates(options.date_order)? };
         let years = span(&seconds) / (365.0 * DAY);
         ensure!(
             span(&seconds) <= LONGEST_SPAN,
@@ -95,7 +95,8 @@ impl Times {
         Ok(since_earliest(values).into_iter().map(|value| value * seconds).collect())
     }
 
-    /// Of cells that are all like `1,250`. That is thousands in a fine unit or beside a `750`, and else a fraction.
+    /// Chooses the decimal mark when every cell is ambiguous, like `1,250`. The mark separates thousands if the unit is
+    /// below a second or another cell has three plain digits, like `750`. Otherwise it starts a fraction.
     fn likely_decimal_mark(&self, unit: Option<TimeUnit>) -> Option<char> {
         let is_fine = matches!(unit, Some(TimeUnit::Ms | TimeUnit::Us | TimeUnit::Ns));
         let has_hundreds = self.cells.iter().any(|cell| cell.len() == 3 && cell.parse::<u32>().is_ok());
@@ -107,7 +108,7 @@ impl Times {
     }
 
     fn of_dates(&self, order: Option<DateOrder>) -> Result<Vec<f64>> {
-        let stamps = self.each("a date or time, such as 2024-03-31 18:15:46.5", Stamp::parse)?;
+        let stamps = self.each("a date or time, such as 2024-03-31 18:15:46.5", Timestamp::parse)?;
         if let Some(at) = stamps.iter().position(|stamp| stamp.period() != stamps[0].period()) {
             bail!("{}: the time `{}` is not written like the first", self.place(at), excerpt(&self.cells[at]));
         }
@@ -123,7 +124,7 @@ impl Times {
             return in_order(order);
         }
         match (in_order(DateOrder::Dmy), in_order(DateOrder::Mdy)) {
-            // Nobody writes the month first between dots.
+            // Dates with dots always have the day first, so they are not ambiguous.
             (Ok(day_first), Ok(month_first)) if !stamps[0].is_dotted() && !are_alike(&day_first, &month_first) => {
                 bail!(
                     "the order of day and month in `{}` is ambiguous: the trace lasts {} s with the day first, and {} s with \
@@ -155,7 +156,8 @@ fn since_earliest(values: Vec<f64>) -> Vec<f64> {
     values.into_iter().map(|value| value - earliest).collect()
 }
 
-/// A clock without a date starts again after its `period`, so each time is put nearest to the row before.
+/// A clock without a date wraps around after `period`. This adds whole periods to put each time nearest to the previous
+/// one.
 fn unwrapped(mut seconds: Vec<f64>, period: Option<f64>) -> Vec<f64> {
     if let Some(period) = period {
         for at in 1..seconds.len() {

@@ -8,16 +8,16 @@ use rand::{Rng, SeedableRng};
 use rand_distr::Gamma;
 
 pub enum Arrivals {
-    /// Each user starts a conversation when their last has ended.
+    /// A closed loop: each user starts a new conversation when the previous one has ended.
     Closed { users: usize },
-    /// A group starts together, once the whole of the last has ended.
+    /// Conversations start in groups, each when the whole previous group has ended.
     Groups { size: usize },
-    /// At these times, whatever the server does.
+    /// An open loop: conversations start at these times, whatever the server does.
     Open(VecDeque<Duration>),
 }
 
-/// Gaps from a gamma distribution of the shape `burstiness`: 1 is a Poisson process, and less is burstier.
-/// They are scaled so that even a short run has exactly the mean `rate`.
+/// Random start times whose gaps follow a gamma distribution of shape `burstiness`: 1 is a Poisson process, and less is
+/// burstier. The gaps are scaled so that even a short run has exactly the mean `rate`.
 pub fn random_starts(count: usize, rate: f64, burstiness: f64, seed: u64) -> VecDeque<Duration> {
     let gamma = Gamma::new(burstiness, 1.0).expect("the flag's range is above 0");
     let mut random = StdRng::seed_from_u64(seed);

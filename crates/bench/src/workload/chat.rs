@@ -18,7 +18,7 @@ pub enum Role {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Turn {
     pub role: Role,
-    /// `None` stands for what the server replies, in a data set that has only questions.
+    /// `None` is a placeholder for the server's reply, in a dataset that has only questions.
     pub text: Option<String>,
 }
 
@@ -27,8 +27,9 @@ pub struct Turn {
 pub struct Chat {
     turns: Arc<[Turn]>,
     sent_turns: usize,
-    /// What the server has replied so far, and the tokens that it is asked for each time.
+    /// The server's replies so far, which fill the placeholders.
     replies: Vec<Arc<str>>,
+    /// The number of tokens requested for each reply.
     reply_len: usize,
 }
 
@@ -37,7 +38,7 @@ impl Chat {
         Self { turns: Arc::clone(turns), sent_turns, replies: Vec::new(), reply_len }
     }
 
-    /// Takes in the server's reply to the request before this one.
+    /// Adds the server's reply to the previous request, if the dataset has a placeholder for it.
     pub fn follow(&mut self, earlier: &Self, reply: &str) {
         if self.turns[earlier.sent_turns].text.is_none() {
             self.replies = earlier.replies.iter().cloned().chain([reply.into()]).collect();
@@ -53,7 +54,7 @@ impl Chat {
         self.turns[..self.sent_turns].iter().map(message).collect()
     }
 
-    /// One for each turn, so that in a simulation a later request starts like an earlier one.
+    /// One segment for each turn, so that the simulation sees the prefix that a conversation's requests share.
     pub fn segments(&self) -> impl Iterator<Item = Segment> {
         self.turns[..self.sent_turns].iter().map(|turn| Segment {
             key: key_of(turn),

@@ -1,8 +1,8 @@
-//! What is sent, and when. A workload reads no clock, so both drivers play the same one.
+//! Which requests are sent, and when. A workload never reads a clock, so the HTTP driver and the simulation can share
+//! it.
 
 mod arrivals;
 mod chat;
-mod mix;
 mod shape;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -14,14 +14,15 @@ use serde_json::Value;
 
 pub use self::arrivals::{Arrivals, random_starts};
 pub use self::chat::{Chat, Role, Turn};
-pub use self::mix::Mix;
 pub use self::shape::{Lengths, Shape};
 
-/// The tokens of a reply whose length nothing gives.
-pub const USUAL_OUTPUT: usize = 64;
+/// The longest prompt or reply that a flag, a trace or a server's usage may state.
+pub const MAX_TOKENS: usize = 1 << 24;
+/// The length of a reply if neither a flag nor the trace gives one.
+pub const DEFAULT_OUTPUT: usize = 64;
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
-/// Made-up text. Two segments with the same key start with the same tokens.
+/// A run of synthetic text. Two segments with the same key start with the same tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub key: u64,
@@ -30,17 +31,17 @@ pub struct Segment {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Prompt {
-    Made(Vec<Segment>),
+    Synthetic(Vec<Segment>),
     Text(Arc<str>),
     Messages(Arc<Value>),
     Chat(Chat),
 }
 
 impl Prompt {
-    /// Exact for made-up text, and a guess for the rest.
+    /// The prompt's length, which is exact for synthetic text and an estimate otherwise.
     pub fn tokens(&self) -> usize {
         match self {
-            Self::Made(segments) => segments.iter().map(|segment| segment.tokens).sum(),
+            Self::Synthetic(segments) => segments.iter().map(|segment| segment.tokens).sum(),
             Self::Text(text) => estimated_tokens(text),
             Self::Messages(messages) => estimated_tokens(&messages.to_string()),
             Self::Chat(chat) => chat.segments().map(|segment| segment.tokens).sum(),
@@ -53,42 +54,44 @@ pub fn estimated_tokens(text: &str) -> usize {
     text.len().div_ceil(BYTES_PER_TOKEN)
 }
 
+/// One request to send.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Ask {
+pub struct SampleRequest {
     pub prompt: Prompt,
     pub output_len: usize,
-    /// After the conversation's last reply.
+    /// How long to wait after the previous reply of the conversation.
     pub pause: Duration,
 }
 
-impl Ask {
-    /// One that shares nothing with those of another `number`.
-    pub fn made_up(number: usize, input_len: usize, output_len: usize) -> Self {
-        let prompt = Prompt::Made(vec![Segment { key: key_of(number), tokens: input_len }]);
+impl SampleRequest {
+    /// A synthetic request that shares no prefix with requests of another `number`.
+    pub fn synthetic(number: usize, input_len: usize, output_len: usize) -> Self {
+        let prompt = Prompt::Synthetic(vec![Segment { key: key_of(number), tokens: input_len }]);
         Self { prompt, output_len, pause: Duration::ZERO }
     }
 }
 
 /// The turns that are still to come.
-pub type Conversation = VecDeque<Ask>;
+pub type Conversation = VecDeque<SampleRequest>;
 
-/// A request whose time has come. Its driver hands `rest` back when it ends.
-pub struct Due {
+/// A request that is ready to be sent. When it ends, the driver passes `rest` to [`Workload::ended`].
+pub struct DueRequest {
     pub at: Duration,
-    pub ask: Ask,
+    pub request: SampleRequest,
     pub rest: Conversation,
 }
 
 pub struct Workload {
-    /// Differs between runs, and goes into all made-up text, so that no run finds another's prompts in a cache.
+    /// Seeds all synthetic text. It differs between runs, so that no run finds another's prompts in a cache.
     pub key: u64,
-    /// The most requests that it sends.
+    /// The most requests to send.
     pub requests: usize,
     conversations: Box<dyn Iterator<Item = Conversation>>,
     arrivals: Arrivals,
     /// Nothing is sent that would be due after this.
     pub deadline: Option<Duration>,
-    /// By their time and then their order; each with whether it is a first turn.
+    /// The conversations that wait for their next turn, keyed by due time and then by order of scheduling. The flag is
+    /// true for a first turn.
     coming: BTreeMap<(Duration, usize), (Conversation, bool)>,
     scheduled: usize,
     sent: usize,
@@ -103,9 +106,17 @@ impl Workload {
         deadline: Option<Duration>,
         key: u64,
     ) -> Self {
-        let (coming, scheduled, sent, in_flight) = Default::default();
-        let mut workload =
-            Self { key, requests, conversations, arrivals, deadline, coming, scheduled, sent, in_flight };
+        let mut workload = Self {
+            key,
+            requests,
+            conversations,
+            arrivals,
+            deadline,
+            coming: BTreeMap::new(),
+            scheduled: 0,
+            sent: 0,
+            in_flight: 0,
+        };
         match workload.arrivals {
             Arrivals::Closed { users: count } | Arrivals::Groups { size: count } => {
                 (0..count.min(requests)).for_each(|_| workload.begin(Duration::ZERO));
@@ -124,19 +135,20 @@ impl Workload {
         self.coming.keys().next().map(|&(at, _)| at).filter(|_| self.sent < self.requests)
     }
 
-    pub fn take_due(&mut self, now: Duration) -> Option<Due> {
+    pub fn take_due(&mut self, now: Duration) -> Option<DueRequest> {
         self.next_due().filter(|&at| at <= now)?;
         let ((at, _), (mut rest, first_turn)) = self.coming.pop_first()?;
         if first_turn {
             self.begin_next_arrival();
         }
-        let ask = rest.pop_front()?;
-        (self.sent, self.in_flight) = (self.sent + 1, self.in_flight + 1);
-        Some(Due { at, ask, rest })
+        let request = rest.pop_front()?;
+        self.sent += 1;
+        self.in_flight += 1;
+        Some(DueRequest { at, request, rest })
     }
 
     pub fn ended(&mut self, rest: Conversation, now: Duration, failed: bool) {
-        // With only a time to stop them, users would flood a server that fails at once.
+        // In a run that only a deadline ends, users would otherwise flood a server that fails at once.
         let now = if failed && self.deadline.is_some() { now + PAUSE_AFTER_FAILURE } else { now };
         self.in_flight -= 1;
         match (rest.front(), &self.arrivals) {
@@ -179,7 +191,7 @@ impl Workload {
     }
 }
 
-/// One key from several values.
+/// Hashes several values into one key.
 pub fn key_of(parts: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     parts.hash(&mut hasher);

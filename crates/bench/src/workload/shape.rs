@@ -1,24 +1,24 @@
-//! The lengths of made-up conversations, and the presets.
+//! The lengths of synthetic conversations, and the presets.
 
 use std::time::Duration;
 
 use rand::Rng;
 
-use super::{Ask, Conversation, Prompt, Segment, key_of};
+use super::{Conversation, Prompt, SampleRequest, Segment, key_of};
 
-/// Tokens, drawn evenly from this range.
+/// A range of token counts, from which lengths are drawn uniformly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lengths {
-    pub least: usize,
-    pub most: usize,
+    pub min: usize,
+    pub max: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
     pub name: String,
-    /// A system prompt that all conversations start with, before `input`.
+    /// The length of a system prompt that all conversations start with.
     pub shared_prefix: usize,
-    /// What each turn adds. A turn's prompt also holds the earlier turns and their replies.
+    /// The new tokens in each turn. A turn's prompt also holds the earlier turns and their replies.
     pub input: Lengths,
     pub output: Lengths,
     pub turns: usize,
@@ -49,17 +49,17 @@ const PRESETS: [Preset; 15] = [
 
 impl Lengths {
     pub fn exactly(tokens: usize) -> Self {
-        Self { least: tokens, most: tokens }
+        Self { min: tokens, max: tokens }
     }
 
     fn draw(self, random: &mut impl Rng) -> usize {
-        random.random_range(self.least..=self.most)
+        random.random_range(self.min..=self.max)
     }
 }
 
 impl std::fmt::Display for Lengths {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        if self.least == self.most { write!(out, "{}", self.most) } else { write!(out, "{}-{}", self.least, self.most) }
+        if self.min == self.max { write!(out, "{}", self.max) } else { write!(out, "{}-{}", self.min, self.max) }
     }
 }
 
@@ -72,16 +72,17 @@ impl Shape {
         let found = PRESETS.into_iter().find(|preset| preset.0.eq_ignore_ascii_case(name.trim()));
         let (name, shared_prefix, input, output, turns, pause) =
             found.ok_or_else(|| format!("expected one of {}", PRESETS.map(|preset| preset.0).join(", ")))?;
-        let [input, output] = [input, output].map(|[least, most]| Lengths { least, most });
+        let input = Lengths { min: input[0], max: input[1] };
+        let output = Lengths { min: output[0], max: output[1] };
         Ok(Self { name: name.into(), shared_prefix, input, output, turns, pause: Duration::from_millis(pause) })
     }
 
-    /// The longest that a prompt and its reply can be.
+    /// The most context that a conversation of this shape can need.
     pub fn longest(&self) -> usize {
-        self.shared_prefix + self.turns * (self.input.most + self.output.most)
+        self.shared_prefix + self.turns * (self.input.max + self.output.max)
     }
 
-    /// Made-up text stands in for earlier replies, so that lengths do not depend on what the model says.
+    /// Synthetic text stands in for earlier replies, so that lengths do not depend on what the model says.
     pub fn conversation(&self, number: usize, random: &mut impl Rng) -> Conversation {
         let mut segments = vec![Segment { key: key_of("shared"), tokens: self.shared_prefix }];
         let mut last_reply = 0;
@@ -89,7 +90,7 @@ impl Shape {
             segments.push(Segment { key: key_of((number, turn)), tokens: last_reply + self.input.draw(random) });
             last_reply = self.output.draw(random);
             let pause = self.pause.mul_f64(random.random_range(0.5..1.5));
-            Ask { prompt: Prompt::Made(segments.clone()), output_len: last_reply, pause }
+            SampleRequest { prompt: Prompt::Synthetic(segments.clone()), output_len: last_reply, pause }
         };
         (0..self.turns).map(turn).collect()
     }

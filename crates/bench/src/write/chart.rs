@@ -12,7 +12,7 @@ const LEGEND_TOP: f64 = 402.0;
 const LEGEND_ROW: f64 = 19.0;
 const LEGEND_CHARS: usize = 84;
 const LABEL_CHAR_WIDTH: f64 = 6.0;
-/// Readable on light and on dark.
+/// Colours that are readable on both light and dark backgrounds.
 pub const COLORS: [&str; 8] = ["#3b6ff0", "#e0761b", "#12a090", "#a35fe0", "#d9457a", "#7d9a1f", "#2aa3d6", "#9a7b52"];
 pub const INK: &str = "#768194";
 
@@ -21,7 +21,7 @@ pub struct Chart {
     pub x: Axis,
     pub y: Axis,
     pub series: Vec<Series>,
-    /// Drawn as a band under the series.
+    /// The Pareto front, drawn as a band under the series.
     pub front: Vec<(f64, f64)>,
 }
 
@@ -41,11 +41,11 @@ pub struct Point {
     pub x: f64,
     pub y: f64,
     pub label: String,
-    /// Its figures are not to be trusted.
+    /// Drawn as a ring, to show that the figures are unreliable.
     pub hollow: bool,
 }
 
-/// Round values, from the first of which to the last an axis runs.
+/// An axis with ticks at round values. It runs from the first tick to the last.
 pub struct Scale {
     pub ticks: Vec<f64>,
     logarithmic: bool,
@@ -54,7 +54,8 @@ pub struct Scale {
 impl Scale {
     pub fn over(values: impl Iterator<Item = f64>, logarithmic: bool) -> Self {
         let (least, most) = values.fold((1e12, 1e-3), |(least, most): (f64, f64), v| (least.min(v), most.max(v)));
-        let (least, most) = (least.clamp(1e-4, most), most.min(1e12));
+        let least = least.clamp(1e-4, most);
+        let most = most.min(1e12);
         let round = || (-4..=13).flat_map(|power| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(power)));
         let ticks = if logarithmic {
             let is_wide = most / least > 300.0;
@@ -69,10 +70,11 @@ impl Scale {
         Self { ticks, logarithmic }
     }
 
-    /// Where `value` lies between `from` and `to`.
+    /// Maps `value` to a coordinate between `from` and `to`.
     pub fn place(&self, value: f64, from: f64, to: f64) -> f64 {
         let spread = |value: f64| if self.logarithmic { value.max(1e-9).ln() } else { value };
-        let (first, last) = (spread(self.ticks[0]), spread(self.ticks[self.ticks.len() - 1]));
+        let first = spread(self.ticks[0]);
+        let last = spread(self.ticks[self.ticks.len() - 1]);
         from + (to - from) * ((spread(value) - first) / (last - first)).clamp(0.0, 1.0)
     }
 }
@@ -124,7 +126,9 @@ impl Chart {
             );
             parts.push(draw(legend, path(&mut points.iter().map(|point| (point.x, point.y))), style));
             for point in points {
-                let ((x, y), (own_x, own_y)) = (place(point.x, point.y), (short(point.x), short(point.y)));
+                let (x, y) = place(point.x, point.y);
+                let own_x = short(point.x);
+                let own_y = short(point.y);
                 let tip =
                     escape(&format!("{name}, {}: {own_x} {}; {own_y} {}", point.label, self.x.label, self.y.label));
                 let ring = if point.hollow { format!(r#" fill-opacity="0" stroke="{color}""#) } else { String::new() };
@@ -147,13 +151,13 @@ impl Chart {
     }
 }
 
-/// After the chosen colours, hues that are a golden angle apart, so that none comes twice.
+/// The colour of a series. When `COLORS` runs out, hues are a golden angle apart so that none repeats.
 pub fn color(number: usize) -> String {
     let hue = (137.508 * number as f64) % 360.0;
     COLORS.get(number).map_or_else(|| format!("hsl({hue:.0}, 55%, 45%)"), |&color| color.into())
 }
 
-/// Five digits would run into the label of the axis.
+/// Shortens a tick's label, since five digits would overlap the axis title.
 fn compact(tick: f64) -> String {
     match tick {
         1e6.. => format!("{}M", short(tick / 1e6)),
@@ -162,7 +166,7 @@ fn compact(tick: f64) -> String {
     }
 }
 
-/// Names tend to differ at their ends, so the middle goes.
+/// Shortens a long name by cutting out its middle, since names tend to differ at their ends.
 fn shortened(name: &str) -> String {
     let chars: Vec<char> = name.chars().collect();
     if chars.len() <= LEGEND_CHARS {

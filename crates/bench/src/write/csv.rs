@@ -64,7 +64,8 @@ fn fields(report: &Report, run: &Run) -> Vec<(String, Value)> {
     first.into_iter().map(owned).chain(times.into_iter().flat_map(percentiles)).chain(last.map(owned)).collect()
 }
 
-/// A spreadsheet would run text that starts like a formula, also after a semicolon where that divides its cells.
+/// Formats a cell. Text that starts like a formula gets a leading `'`, so that a spreadsheet does not run it. So does
+/// text after a semicolon, which some spreadsheets treat as a delimiter.
 fn cell(value: &Value) -> String {
     let guard = |part: &str| {
         let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);

@@ -9,8 +9,8 @@ use super::names;
 use crate::report::Report;
 use crate::summary::Run;
 
-/// A run that loses more of its requests looks fast because the server did only a part of the work.
-const MOST_FAILED_SHARE: f64 = 0.1;
+/// A run with a larger share of errors is unreliable: it looks fast because the server did only part of the work.
+const MAX_FAILED_SHARE: f64 = 0.1;
 
 /// One result's runs of one shape and one kind of load, lightest first.
 struct Curve<'a> {
@@ -41,7 +41,7 @@ fn load(run: &Run) -> f64 {
 }
 
 fn has_failed(run: &Run) -> bool {
-    run.errors as f64 > MOST_FAILED_SHARE * (run.completed + run.errors) as f64
+    run.errors as f64 > MAX_FAILED_SHARE * (run.completed + run.errors) as f64
 }
 
 fn labelled(run: &Run, (x, y): (f64, f64)) -> Point {
@@ -63,9 +63,9 @@ fn series(curves: &[Curve], point: impl Fn(&Run) -> Option<(f64, f64)>) -> Vec<S
 }
 
 pub fn pareto(reports: &[&Report]) -> Chart {
-    let (curves, point) =
-        (curves(reports), |run: &Run| Some((run.user_tokens_per_second.p50?, run.tokens_per_second_per_gpu)));
-    // No broken model, prediction or failed run sets the bar.
+    let curves = curves(reports);
+    let point = |run: &Run| Some((run.user_tokens_per_second.p50?, run.tokens_per_second_per_gpu));
+    // Predictions, broken models and failed runs are left out of the Pareto front.
     let sound = curves.iter().filter(|curve| !curve.report.is_broken() && !curve.report.prediction);
     let runs = sound.flat_map(|curve| &curve.runs).filter(|run| !has_failed(run));
     Chart {
@@ -92,7 +92,8 @@ pub fn latencies(reports: &[&Report]) -> Vec<Chart> {
         ("Time to first token against load, p95", "ms to the first token", |run| run.ttft_ms.p95),
         ("Token gap against load, p95", "ms between tokens", |run| run.itl_ms.p95),
     ];
-    let (curves, mut charts) = (curves(reports), Vec::new());
+    let curves = curves(reports);
+    let mut charts = Vec::new();
     for (is_open, label) in [(false, "requests at once"), (true, "requests/s offered")] {
         charts.extend(figures.map(|(title, unit, figure)| Chart {
             title,

@@ -1,17 +1,17 @@
-//! What the table and the page say besides the figures.
+//! The sentences that accompany the figures in the terminal table and the HTML page.
 
 use crate::report::Report;
 use crate::summary::Run;
 use crate::text::{count_of, figure, short};
 use crate::warnings::FEW_SAMPLES;
 
-const MOST_ERRORS_SHOWN: usize = 3;
+const MAX_ERRORS_SHOWN: usize = 3;
 pub const PREDICTION: &str = "This is a prediction from the server's step costs, not a measurement.";
 
 /// Pairs of a topic and a sentence.
 pub type Facts = Vec<(&'static str, String)>;
 
-pub fn stamp(report: &Report) -> String {
+pub fn subtitle(report: &Report) -> String {
     let subject = &report.subject;
     let gpus = (subject.gpus > 1).then(|| count_of(subject.gpus, "GPU"));
     let known = [&subject.precision, &subject.hardware, &gpus, &subject.versions.server].into_iter().flatten().cloned();
@@ -33,7 +33,7 @@ pub fn findings(report: &Report) -> Facts {
         let mut errors: Vec<_> = run.error_messages.iter().collect();
         errors.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
         facts.extend(
-            errors.iter().take(MOST_ERRORS_SHOWN).map(|(text, count)| ("Error", about(format!("{count} × {text}")))),
+            errors.iter().take(MAX_ERRORS_SHOWN).map(|(text, count)| ("Error", about(format!("{count} × {text}")))),
         );
         let warnings = run.warnings.iter().filter(|warning| warning.kind != FEW_SAMPLES);
         facts.extend(warnings.map(|warning| ("Warning", about(warning.message.clone()))));
@@ -43,7 +43,8 @@ pub fn findings(report: &Report) -> Facts {
 }
 
 fn method(report: &Report) -> Vec<String> {
-    let (requests, seconds) = (count_of(report.warmup.requests, "request"), short(report.warmup.seconds));
+    let requests = count_of(report.warmup.requests, "request");
+    let seconds = short(report.warmup.seconds);
     let is_marked = report.runs.iter().flat_map(|run| &run.warnings).any(|warning| warning.kind == FEW_SAMPLES);
     let targets = report.runs.iter().map(|run| run.goodput.targets).find(|targets| targets.is_set());
     let counted_by = report.runs.iter().filter_map(|run| run.counted_by).max().filter(|_| !report.prediction);
@@ -61,7 +62,7 @@ fn method(report: &Report) -> Vec<String> {
     sentences.into_iter().flatten().chain(report.notes.iter().cloned()).collect()
 }
 
-/// With its shape, where the result has several.
+/// The run's label, with its shape if the result has several shapes.
 pub fn name(report: &Report, run: &Run) -> String {
     let is_mixed = report.runs.iter().any(|other| other.shape != run.shape);
     if is_mixed { format!("{}, {}", run.shape, run.label) } else { run.label.clone() }

@@ -1,4 +1,4 @@
-//! One page for several results. It has no script, and loads nothing.
+//! One self-contained HTML page for several results, with no scripts or external files.
 
 use std::io::Write;
 
@@ -35,7 +35,7 @@ pub fn write(reports: &[&Report], out: &mut dyn Write) -> Result<()> {
 
 fn section(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
     let class = if report.is_broken() { " class=\"broken\"" } else { "" };
-    writeln!(out, "<section{class}><h2>{}</h2><p>{}</p>", escape(title), escape(&facts::stamp(report)))?;
+    writeln!(out, "<section{class}><h2>{}</h2><p>{}</p>", escape(title), escape(&facts::subtitle(report)))?;
     if report.prediction {
         writeln!(out, "<p class=\"prediction\">{}</p>", escape(PREDICTION))?;
     }
@@ -46,7 +46,7 @@ fn section(report: &Report, title: &str, out: &mut dyn Write) -> Result<()> {
     for (topic, sentence) in facts::findings(report) {
         writeln!(out, "<dt class=\"{}\">{topic}</dt><dd>{}</dd>", topic.to_lowercase(), escape(&sentence))?;
     }
-    let rows = timeline::MOST_ROWS;
+    let rows = timeline::MAX_ROWS;
     writeln!(
         out,
         "</dl><h3>Token timelines</h3><p>A row for each of the first {rows} requests, and a tick for each token.</p>"

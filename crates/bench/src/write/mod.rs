@@ -1,4 +1,4 @@
-//! A result as a table, JSON, CSV, a page and a picture.
+//! Writes results as a terminal table, JSON, CSV, an HTML page or an SVG chart.
 
 mod chart;
 mod csv;
@@ -48,11 +48,12 @@ pub struct Output<'a> {
     stored: Vec<Report>,
 }
 
-/// It gets the stored results, and then the new one.
+/// Writes one format. The reports are the stored results, followed by the new one.
 type Writer = fn(&[&Report], &mut dyn Write) -> Result<()>;
 
 impl OutputFlags {
-    /// Fails now for anything that would fail after the run, and changes no file. `inputs` must not be overwritten.
+    /// Checks the output paths and reads the stored results, so that a mistake shows before the run and not after it.
+    /// No file is changed. `inputs` are files that must not be overwritten.
     pub fn open(&self, inputs: &[Option<&Path>]) -> Result<Output<'_>> {
         let inputs = inputs.iter().flatten().copied().chain(self.compare.iter().map(PathBuf::as_path));
         let mut taken: Vec<PathBuf> = inputs.filter_map(|path| path.canonicalize().ok()).collect();
@@ -80,7 +81,7 @@ impl Output<'_> {
         !self.stored.is_empty()
     }
 
-    /// One file that fails does not cost the others.
+    /// Writes every output. If one file fails, the others are still written.
     pub fn write(&self, new: Option<&Report>) -> Result<()> {
         if new.is_none() && self.flags.json.is_some() {
             bail!("--json stores a new result, so it needs --url");
@@ -103,7 +104,7 @@ impl Output<'_> {
     }
 }
 
-/// Gives the path without links.
+/// Checks that a file can be written, and returns its canonical path.
 fn writable(path: &Path) -> std::io::Result<PathBuf> {
     let is_new = !path.exists();
     OpenOptions::new().append(true).create(true).open(path)?;

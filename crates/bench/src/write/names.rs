@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use crate::report::Report;
 
-type Trait = fn(&Report) -> Option<String>;
+type Distinction = fn(&Report) -> Option<String>;
 
-/// The first of these that differs between all results of one title is added to it.
-const TRAITS: [Trait; 4] = [
+/// Results with the same title get the first of these details that tells them all apart.
+const DISTINCTIONS: [Distinction; 4] = [
     |report| report.subject.hardware.clone(),
     |report| {
         Some(report.file.as_ref().map_or(Some("this run".as_ref()), |file| file.file_name())?.display().to_string())
@@ -21,10 +21,10 @@ pub fn of(reports: &[&Report]) -> Vec<String> {
     let name = |(report, title): (&&Report, &String)| {
         let namesakes: Vec<&Report> =
             reports.iter().zip(&titles).filter(|(_, other)| *other == title).map(|(other, _)| *other).collect();
-        let differs = |of: &&Trait| {
+        let differs = |of: &&Distinction| {
             namesakes.iter().filter_map(|other| of(other)).collect::<HashSet<_>>().len() == namesakes.len()
         };
-        match TRAITS.iter().find(differs).and_then(|of| of(report)) {
+        match DISTINCTIONS.iter().find(differs).and_then(|of| of(report)) {
             Some(own) if namesakes.len() > 1 => format!("{title} ({own})"),
             _ => title.clone(),
         }

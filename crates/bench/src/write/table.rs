@@ -7,7 +7,7 @@ use crate::text::{figure, printable};
 use crate::warnings::{SAMPLES_FOR_P95, SAMPLES_FOR_P99};
 
 pub struct Column {
-    /// Stands over this column and those after it that have none.
+    /// A heading that spans this column and the following ones whose `group` is empty.
     pub group: &'static str,
     pub name: &'static str,
     pub cells: Vec<String>,
@@ -52,7 +52,7 @@ fn p99(all: &Distribution) -> Option<String> {
     all.p99.map(|value| figure(value) + if all.count < SAMPLES_FOR_P99 { "*" } else { "" })
 }
 
-/// Those that some run has a figure for, after one that names the runs.
+/// A column of run names, followed by each column for which at least one run has a figure.
 pub fn columns(runs: &[Run]) -> Vec<Column> {
     let names = Column { group: "", name: "load", cells: runs.iter().map(|run| printable(&run.label)).collect() };
     let mut columns = vec![names];
@@ -74,13 +74,14 @@ pub fn by_shape(report: &Report) -> impl Iterator<Item = &[Run]> {
 pub fn heading(report: &Report, runs: &[Run]) -> String {
     let sum = |count: fn(&Run) -> usize| runs.iter().map(count).sum::<usize>() as f64;
     let mean = |count| (sum(count) / sum(|run| run.completed + run.interrupted).max(1.0)).round();
-    let (input, output) = (mean(|run| run.input_tokens), mean(|run| run.output_tokens));
+    let input = mean(|run| run.input_tokens);
+    let output = mean(|run| run.output_tokens);
     let kind = if report.prediction { "Predicted" } else { "Measured" };
     format!("{kind} for {}: a mean of {input} tokens in and {output} out", runs[0].shape)
 }
 
 pub fn text(report: &Report, name: String) -> String {
-    let mut lines = vec![name, facts::stamp(report)];
+    let mut lines = vec![name, facts::subtitle(report)];
     lines.extend(report.prediction.then(|| PREDICTION.into()));
     for runs in by_shape(report) {
         lines.extend([String::new(), heading(report, runs)]);

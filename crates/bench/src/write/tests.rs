@@ -29,9 +29,13 @@ fn a_result_of_version_1_opens_and_a_later_one_is_refused() {
 
 #[test]
 fn text_stays_text_in_every_format() {
-    let (hostile, mut report) = ("=1+1;@x\u{1b}[2J</text><script>", sample());
-    (report.label, report.subject.model, report.settings) = (hostile.into(), hostile.into(), hostile.into());
-    (report.runs[0].label, report.runs[0].shape) = (hostile.into(), hostile.into());
+    let hostile = "=1+1;@x\u{1b}[2J</text><script>";
+    let mut report = sample();
+    report.label = hostile.into();
+    report.subject.model = hostile.into();
+    report.settings = hostile.into();
+    report.runs[0].label = hostile.into();
+    report.runs[0].shape = hostile.into();
     report.runs[0].error_messages.insert(hostile.into(), 1);
 
     let page = written(html::write, &[&sample(), &report]);
@@ -54,8 +58,10 @@ fn a_run_that_lost_many_requests_is_marked_and_sets_no_bar() {
     let chart_with = |completed, errors| {
         let mut report = sample();
         let fastest = &mut report.runs[1];
-        (fastest.user_tokens_per_second.p50, fastest.tokens_per_second_per_gpu) = (Some(1e6), 1e6);
-        (fastest.completed, fastest.errors) = (completed, errors);
+        fastest.user_tokens_per_second.p50 = Some(1e6);
+        fastest.tokens_per_second_per_gpu = 1e6;
+        fastest.completed = completed;
+        fastest.errors = errors;
         curves::pareto(&[&report])
     };
     assert_eq!(chart_with(19, 1).front, [(1e6, 1e6)]);

@@ -10,7 +10,7 @@ const LIST_KEYS: [&str; 6] = ["conversations", "conversation", "turns", "message
 const SYSTEM_KEYS: [&str; 2] = ["system", "system_prompt"];
 const ROLE_KEYS: [&str; 3] = ["from", "role", "speaker"];
 const TEXT_KEYS: [&str; 3] = ["value", "content", "text"];
-/// For entries that hold both a question and its answer.
+/// The keys of entries that hold both a question and its answer.
 const PAIR_KEYS: [(&str, &str); 3] = [("human", "assistant"), ("user", "assistant"), ("input", "output")];
 /// Tool calls and their results are sent as plain text, since data sets give them no ids.
 const ROLES: [(Role, &[&str]); 3] = [
@@ -22,11 +22,12 @@ const API_ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool"
 
 pub struct Recorded {
     pub turns: Vec<Turn>,
-    /// What the assistant said before the first user turn is not among `turns`.
+    /// Whether assistant turns before the first user turn were dropped.
     pub began_with_assistant: bool,
 }
 
-/// Whether `messages` are sent as they are. A role that no data set has may be one that the server knows.
+/// Whether `messages` are in the API's format, and so are sent unchanged. An unknown role counts as the API's, since
+/// the server may know it.
 pub fn are_api_messages(messages: &[Value]) -> bool {
     let is_of_data_set = |message: &Value| match message["role"].as_str() {
         Some(name) => !API_ROLES.contains(&name) && role(&message["role"]).is_ok(),
@@ -35,7 +36,7 @@ pub fn are_api_messages(messages: &[Value]) -> bool {
     !messages.iter().any(is_of_data_set)
 }
 
-/// `None` if the row has no list of turns.
+/// Reads a row's conversation, or returns `None` if the row has no list of turns.
 pub fn read(row: &Map<String, Value>) -> Option<Result<Recorded>> {
     let entries = LIST_KEYS.iter().find_map(|key| row.get(*key)?.as_array())?;
     let system = SYSTEM_KEYS.iter().find_map(|key| row.get(*key)?.as_str());
@@ -65,7 +66,7 @@ impl Recorded {
         self.turns.iter().any(|turn| turn.role == Role::User)
     }
 
-    /// Many servers refuse a turn that is empty or repeats a role, so the first is dropped and the second joined.
+    /// Drops an empty turn and joins consecutive turns of one role, since many servers refuse both.
     fn push(&mut self, role: Role, text: String) {
         if text.trim().is_empty() {
             return;
@@ -82,7 +83,7 @@ impl Recorded {
         }
     }
 
-    /// The server answers between two questions.
+    /// Adds a user turn. After another user turn, it first adds a placeholder for the server's reply.
     fn push_question(&mut self, text: String) {
         if !text.trim().is_empty() && self.turns.last().is_some_and(|turn| turn.role == Role::User) {
             self.turns.push(Turn { role: Role::Assistant, text: None });

@@ -1,17 +1,17 @@
 use serde_json::{Value, json};
 
-use crate::trace::tests::READING;
-use crate::trace::{Reading, Trace};
+use crate::trace::tests::OPTIONS;
+use crate::trace::{Trace, TraceOptions};
 use crate::workload::Prompt;
 
 /// The messages and output length of each request of a row, if the server always replies `Reply`.
 fn sent(trace: &Trace, row: usize) -> Vec<(Value, usize)> {
     let mut earlier = None;
     let mut requests = Vec::new();
-    for ask in trace.conversation(row) {
-        let Prompt::Chat(mut chat) = ask.prompt else { panic!("{:?}", ask.prompt) };
+    for request in trace.conversation(row) {
+        let Prompt::Chat(mut chat) = request.prompt else { panic!("{:?}", request.prompt) };
         earlier.iter().for_each(|earlier| chat.follow(earlier, "Reply"));
-        requests.push((chat.messages(), ask.output_len));
+        requests.push((chat.messages(), request.output_len));
         earlier = Some(chat);
     }
     requests
@@ -21,11 +21,11 @@ fn messages(turns: &[(&str, &str)]) -> Value {
     turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
 }
 
-/// As a JSON list and as JSON Lines.
+/// A trace of two such rows, once as a JSON list and once as JSON Lines.
 fn in_both_forms(row: &Value) -> [Trace; 2] {
-    let reading = Reading { output_len: None, ..READING };
+    let options = TraceOptions { output_len: None, ..OPTIONS };
     [format!("{:#}", json!([row, row])), format!("{row}\n{row}\n")]
-        .map(|text| Trace::parse("set", &text, reading).unwrap())
+        .map(|text| Trace::parse("set", &text, options).unwrap())
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn every_spelling_of_a_recorded_conversation_sends_the_same_requests() {
         assert_eq!(sent(&trace, 1), [(messages(&turns[..2]), 3), (messages(&turns), 64)]);
         assert!(trace.has_messages() && trace.notes[0] == "set has 4 requests in 2 conversations with no times");
     }
-    let trace = Trace::parse("set", &rows[0].to_string(), READING).unwrap();
+    let trace = Trace::parse("set", &rows[0].to_string(), OPTIONS).unwrap();
     assert_eq!(sent(&trace, 0)[0].1, 7);
 }
 
@@ -82,7 +82,7 @@ fn conversations_that_cannot_be_sent_are_named() {
     let row = |from, value: Value| json!({"conversations": [{"from": from, "value": value}]});
     let mut rows = vec![row("human", json!("Hi")), row("narrator", json!("Hi")), row("human", json!([{"image": "x"}]))];
     rows.extend(vec![row("gpt", json!("Hi")); 25]);
-    let trace = Trace::parse("set", &json!(rows).to_string(), READING).unwrap();
+    let trace = Trace::parse("set", &json!(rows).to_string(), OPTIONS).unwrap();
     assert_eq!((trace.requests(), trace.left_out.len()), (1, 3));
     assert!(trace.left_out[0].starts_with("left out item 2: the role \"narrator\""));
     assert_eq!(trace.left_out[1], "left out item 3: a turn has a part that is not text");

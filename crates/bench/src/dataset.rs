@@ -1,20 +1,20 @@
-//! Where a run's conversations come from.
+//! The source of a run's conversations: synthetic ones of a given shape, or a recorded trace.
 
 use std::sync::Arc;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-use super::{Conversation, Shape};
 use crate::trace::Trace;
+use crate::workload::{Conversation, Shape};
 
 #[derive(Clone)]
-pub enum Mix {
+pub enum Dataset {
     Shape(Shape),
     Trace(Arc<Trace>),
 }
 
-impl Mix {
+impl Dataset {
     pub fn name(&self) -> &str {
         match self {
             Self::Shape(shape) => &shape.name,
@@ -22,7 +22,7 @@ impl Mix {
         }
     }
 
-    /// The mean of a conversation, rounded up.
+    /// The mean number of turns in a conversation, rounded up.
     pub fn turns(&self) -> usize {
         match self {
             Self::Shape(shape) => shape.turns,
@@ -45,20 +45,22 @@ impl Mix {
         }
     }
 
-    /// Endless: a trace starts again at its end.
+    /// An endless stream of conversations. A trace starts again when it reaches its end.
     pub fn conversations(&self, seed: u64) -> Box<dyn Iterator<Item = Conversation>> {
-        let (mix, mut random) = (self.clone(), StdRng::seed_from_u64(seed));
-        Box::new((0..).map(move |number| match &mix {
+        let dataset = self.clone();
+        let mut random = StdRng::seed_from_u64(seed);
+        Box::new((0..).map(move |number| match &dataset {
             Self::Shape(shape) => shape.conversation(number, &mut random),
             Self::Trace(trace) => trace.conversation(number),
         }))
     }
 
-    /// The mean tokens of a prompt, and of a reply.
+    /// The mean lengths of a prompt and of a reply, in tokens.
     pub fn mean_lengths(&self) -> (usize, usize) {
         const SAMPLE: usize = 240;
-        let asks = self.conversations(0).flatten().take(SAMPLE);
-        let sums = asks.fold((0, 0), |(input, output), ask| (input + ask.prompt.tokens(), output + ask.output_len));
+        let requests = self.conversations(0).flatten().take(SAMPLE);
+        let sums = requests
+            .fold((0, 0), |(input, output), request| (input + request.prompt.tokens(), output + request.output_len));
         (sums.0 / SAMPLE, sums.1 / SAMPLE)
     }
 }

@@ -1,8 +1,11 @@
-//! Turns the load flags into runs, on either driver.
+//! Turns the load flags into runs, against a real server or the simulation.
+
+mod rate_search;
 
 use std::time::Duration;
 
-use crate::flags::parse::MOST_REQUESTS;
+use crate::dataset::Dataset;
+use crate::flags::parse::MAX_REQUESTS;
 use crate::flags::{LoadFlags, Scenario};
 use crate::goal::{Goal, Targets};
 use crate::record::{Observed, Record};
@@ -10,15 +13,18 @@ use crate::search::Search;
 use crate::summary::{Distribution, Run, Score};
 use crate::text::{count_of, short};
 use crate::warnings;
-use crate::workload::{Arrivals, Mix, Workload, key_of, random_starts};
+use crate::workload::{Arrivals, Workload, key_of, random_starts};
 
+/// The requests in one query of the multi-stream scenario.
 const QUERY_SIZE: usize = 8;
 const SERVER_ATTAINMENT: f64 = 0.99;
 const SWEEP_USERS: [usize; 7] = [1, 2, 4, 8, 16, 32, 64];
-/// The default sweep starts requests for this long in each run, and starts no run that would end after the whole.
+/// Each run of the default sweep starts new requests for this long.
 const SWEEP_RUN: Duration = Duration::from_secs(3);
+/// The default sweep starts no run that would probably end after this many seconds in total.
 const SWEEP_SECONDS: f64 = 40.0;
 
+/// Sends a workload to a real or simulated server.
 pub trait Driver {
     fn run(&mut self, workload: Workload, label: &str) -> Observed;
 
@@ -26,8 +32,8 @@ pub trait Driver {
         false
     }
 
-    /// How many requests an open loop needs, unless a flag says.
-    fn usual_requests(&self, rate: f64) -> usize;
+    /// The number of requests in an open-loop run at this rate, if no flag sets it.
+    fn default_requests(&self, rate: f64) -> usize;
 }
 
 #[derive(Clone, Copy)]
@@ -53,32 +59,34 @@ impl<'a> Experiment<'a> {
         Self { driver, flags, goal, seed, runs: Vec::new(), searches: Vec::new() }
     }
 
-    /// Every load that the flags name; with none, a trace's own times or a short sweep.
-    pub fn run_all(&mut self, mix: &Mix) {
+    /// Runs every load that the flags name. If they name none, it replays the trace or runs a short sweep.
+    pub fn run_all(&mut self, dataset: &Dataset) {
         let flags = self.flags;
-        self.sweep(mix, flags.concurrency.iter().map(|&users| Load::Users(users)));
+        self.sweep(dataset, flags.concurrency.iter().map(|&users| Load::Users(users)));
         if !flags.scenario.contains(&Scenario::Server) {
-            self.sweep(mix, flags.rate.iter().map(|&rate| Load::Rate(rate)));
+            self.sweep(dataset, flags.rate.iter().map(|&rate| Load::Rate(rate)));
         }
         if flags.search {
-            self.with_targets(None, |this| this.search(mix));
+            self.with_targets(None, |this| this.search(dataset));
         }
-        flags.scenario.iter().for_each(|&scenario| self.scenario(mix, scenario));
-        match mix {
+        flags.scenario.iter().for_each(|&scenario| self.scenario(dataset, scenario));
+        match dataset {
             _ if flags.names_a_load() => {}
-            Mix::Trace(trace) => _ = self.run(mix, if trace.has_times() { Load::Replay } else { Load::Users(1) }),
-            Mix::Shape(_) => self.short_sweep(mix),
+            Dataset::Trace(trace) => {
+                _ = self.run(dataset, if trace.has_times() { Load::Replay } else { Load::Users(1) })
+            }
+            Dataset::Shape(_) => self.short_sweep(dataset),
         }
     }
 
-    /// `None` after Ctrl-C, or if the server has never answered.
-    pub fn run(&mut self, mix: &Mix, load: Load) -> Option<&mut Run> {
-        self.run_limited(mix, load, self.flags.requests, self.flags.duration)
+    /// Makes one run. Returns `None` instead after Ctrl-C, or if no request of the earlier runs completed.
+    pub fn run(&mut self, dataset: &Dataset, load: Load) -> Option<&mut Run> {
+        self.run_limited(dataset, load, self.flags.requests, self.flags.duration)
     }
 
     pub fn run_limited(
         &mut self,
-        mix: &Mix,
+        dataset: &Dataset,
         load: Load,
         requests: Option<usize>,
         duration: Option<Duration>,
@@ -86,12 +94,14 @@ impl<'a> Experiment<'a> {
         if self.driver.is_interrupted() || (!self.runs.is_empty() && self.runs.iter().all(|run| run.completed == 0)) {
             return None;
         }
-        let requests = requests.unwrap_or_else(|| self.usual_requests(mix, load, duration));
-        let arrivals = self.arrivals(mix, load, requests);
-        // Otherwise a user who is done early would start the trace again, in place of another's last turns.
-        let conversations = if matches!(mix, Mix::Trace(_)) { mix.conversations_for(requests) } else { usize::MAX };
+        let requests = requests.unwrap_or_else(|| self.default_requests(dataset, load, duration));
+        let arrivals = self.arrivals(dataset, load, requests);
+        // Without this limit, a user who finishes early would restart the trace, and use up requests that belong to the
+        // last turns of other conversations.
+        let conversations =
+            if matches!(dataset, Dataset::Trace(_)) { dataset.conversations_for(requests) } else { usize::MAX };
         let workload = Workload::new(
-            Box::new(mix.conversations(self.seed).take(conversations)),
+            Box::new(dataset.conversations(self.seed).take(conversations)),
             arrivals,
             requests,
             duration,
@@ -105,65 +115,69 @@ impl<'a> Experiment<'a> {
             Load::Replay => ("trace", "replay".into()),
         };
         let mut run = Run::of(self.driver.run(workload, &label), &self.goal);
-        (run.load, run.label, run.shape) = (kind.into(), label, mix.name().into());
+        run.load = kind.into();
+        run.label = label;
+        run.shape = dataset.name().into();
         match load {
             Load::Users(users) => run.concurrency = users,
             Load::Rate(rate) => run.rate = Some(rate),
             _ => {}
         }
-        run.warnings = warnings::of_run(&run, mix.shares_prefixes());
+        run.warnings = warnings::of_run(&run, dataset.shares_prefixes());
         self.runs.push(run);
         self.runs.last_mut()
     }
 
-    fn usual_requests(&self, mix: &Mix, load: Load, duration: Option<Duration>) -> usize {
-        let usual = match (load, duration, mix) {
+    fn default_requests(&self, dataset: &Dataset, load: Load, duration: Option<Duration>) -> usize {
+        let usual = match (load, duration, dataset) {
             (Load::Rate(rate), Some(time), _) => (rate * time.as_secs_f64()).ceil() as usize,
-            (Load::Users(_) | Load::MultiStream, Some(_), _) => MOST_REQUESTS,
-            (Load::Rate(rate), None, _) => self.driver.usual_requests(rate),
-            (_, _, Mix::Trace(trace)) => trace.requests(),
-            (Load::Users(users), None, _) => (users * mix.turns().max(4)).max(8),
-            (Load::MultiStream | Load::Offline | Load::Replay, ..) => 8 * QUERY_SIZE * mix.turns(),
+            (Load::Users(_) | Load::MultiStream, Some(_), _) => MAX_REQUESTS,
+            (Load::Rate(rate), None, _) => self.driver.default_requests(rate),
+            (_, _, Dataset::Trace(trace)) => trace.requests(),
+            (Load::Users(users), None, _) => (users * dataset.turns().max(4)).max(8),
+            (Load::MultiStream | Load::Offline | Load::Replay, ..) => 8 * QUERY_SIZE * dataset.turns(),
         };
-        usual.clamp(1, MOST_REQUESTS)
+        usual.clamp(1, MAX_REQUESTS)
     }
 
-    fn arrivals(&self, mix: &Mix, load: Load, requests: usize) -> Arrivals {
-        let conversations = mix.conversations_for(requests);
-        match (load, mix) {
+    fn arrivals(&self, dataset: &Dataset, load: Load, requests: usize) -> Arrivals {
+        let conversations = dataset.conversations_for(requests);
+        match (load, dataset) {
             (Load::Users(users), _) => Arrivals::Closed { users },
             (Load::MultiStream, _) => Arrivals::Groups { size: QUERY_SIZE },
             (Load::Rate(rate), _) => {
-                let turns = match mix {
-                    Mix::Shape(shape) => shape.turns as f64,
-                    Mix::Trace(_) => requests as f64 / conversations as f64,
+                let turns = match dataset {
+                    Dataset::Shape(shape) => shape.turns as f64,
+                    Dataset::Trace(_) => requests as f64 / conversations as f64,
                 };
                 let rate = rate / turns;
                 Arrivals::Open(random_starts(conversations, rate, self.flags.burstiness, key_of(self.seed)))
             }
-            (Load::Replay, Mix::Trace(trace)) => {
+            (Load::Replay, Dataset::Trace(trace)) => {
                 Arrivals::Open(trace.starts(self.flags.speed).take(conversations).collect())
             }
             (Load::Offline | Load::Replay, _) => Arrivals::Open(vec![Duration::ZERO; conversations].into()),
         }
     }
 
-    fn sweep(&mut self, mix: &Mix, loads: impl Iterator<Item = Load>) {
+    fn sweep(&mut self, dataset: &Dataset, loads: impl Iterator<Item = Load>) {
         let first = self.runs.len();
-        loads.for_each(|load| _ = self.run(mix, load));
+        loads.for_each(|load| _ = self.run(dataset, load));
         self.mark_outliers(first);
     }
 
-    fn short_sweep(&mut self, mix: &Mix) {
-        let (first, mut seconds) = (self.runs.len(), 0.0);
+    fn short_sweep(&mut self, dataset: &Dataset) {
+        let first = self.runs.len();
+        let mut seconds = 0.0;
         let is_sized = self.flags.requests.is_some() || self.flags.duration.is_some();
         for users in SWEEP_USERS.into_iter().filter(|&users| self.flags.requests.is_none_or(|most| users <= most)) {
-            let (load, requests) = (Load::Users(users), Some(self.usual_requests(mix, Load::Users(users), None)));
+            let load = Load::Users(users);
+            let requests = Some(self.default_requests(dataset, Load::Users(users), None));
             // A deadline would cut every conversation after its first turns.
-            let run = if is_sized || mix.turns() > 1 {
-                self.run(mix, load)
+            let run = if is_sized || dataset.turns() > 1 {
+                self.run(dataset, load)
             } else {
-                self.run_limited(mix, load, requests, Some(SWEEP_RUN))
+                self.run_limited(dataset, load, requests, Some(SWEEP_RUN))
             };
             let Some(run) = run else { break };
             seconds += run.duration_s;
@@ -174,7 +188,7 @@ impl<'a> Experiment<'a> {
         self.mark_outliers(first);
     }
 
-    /// Outliers show only among runs of rising load.
+    /// Marks outliers among the runs from `first` on. They can only be told apart if the load rises from run to run.
     fn mark_outliers(&mut self, first: usize) {
         let whole = self.runs[first..].iter().take_while(|run| run.interrupted == 0).count();
         let runs = &mut self.runs[first..first + whole];
@@ -183,7 +197,7 @@ impl<'a> Experiment<'a> {
         }
     }
 
-    fn scenario(&mut self, mix: &Mix, scenario: Scenario) {
+    fn scenario(&mut self, dataset: &Dataset, scenario: Scenario) {
         let (load, name, score): (_, _, fn(&Run) -> Option<f64>) = match scenario {
             Scenario::SingleStream => {
                 (Load::Users(1), "single-stream: p90 of total time in ms", |run| run.total_ms.p90)
@@ -192,20 +206,22 @@ impl<'a> Experiment<'a> {
             Scenario::Offline => (Load::Offline, "offline: tokens/s", |run| Some(run.tokens_per_second)),
             Scenario::Server => {
                 let rates = &self.flags.rate;
-                let find = |this: &mut Self| if rates.is_empty() { this.search(mix) } else { this.best_of(mix, rates) };
+                let find = |this: &mut Self| {
+                    if rates.is_empty() { this.search(dataset) } else { this.best_of(dataset, rates) }
+                };
                 return self.with_targets(Some(SERVER_ATTAINMENT), find);
             }
         };
-        if let Some(run) = self.run(mix, load) {
+        if let Some(run) = self.run(dataset, load) {
             run.score = score(run).map(|value| Score { name: name.into(), value });
         }
     }
 
-    /// A search needs targets, so those that the flags leave open get usual values.
+    /// Runs `search` with the default targets if the flags set none, since a search needs targets.
     fn with_targets(&mut self, attainment: Option<f64>, search: impl FnOnce(&mut Self)) {
         let given = self.goal;
         self.goal =
-            Goal { targets: given.targets.or(Targets::USUAL), attainment: given.attainment.or(attainment), ..given };
+            Goal { targets: given.targets.or(Targets::DEFAULT), attainment: given.attainment.or(attainment), ..given };
         search(self);
         self.goal = given;
     }
@@ -214,5 +230,5 @@ impl<'a> Experiment<'a> {
 fn query_p99(run: &Run) -> Option<f64> {
     let time = |query: &[Record]| query.iter().map(Record::end_ms).fold(0.0, f64::max) - query[0].start_ms;
     let whole = run.requests.chunks(QUERY_SIZE).filter(|query| query.iter().all(|record| record.error.is_none()));
-    Distribution::of(whole.map(time)).p99
+    Distribution::of_ms(whole.map(time)).p99
 }
