@@ -7,7 +7,7 @@ use metrics::Gauge;
 use crate::Update;
 
 const PAUSE_ABOVE_BYTES: usize = 1 << 20;
-/// Well below, so that a slow reader's request does not change places with others at every step.
+/// Far below the limit, so that a slow reader is not paused and resumed at every step.
 const RESUME_AT_BYTES: usize = PAUSE_ABOVE_BYTES / 4;
 
 pub struct Backlog {

@@ -22,7 +22,7 @@ pub struct Choice {
 }
 
 enum OutputState {
-    /// An output can hold several masks, which is too much for each of the choices that wait.
+    /// An output can hold several masks, so it is not built while its choice waits in the queue.
     NotMade(MakeOutput, usize),
     Made(Box<dyn Output>),
     Panicked(String),
@@ -48,7 +48,7 @@ impl Choice {
             row.tokens.clear();
         }
         let mut taken = 0;
-        // The tokens after a row's first were drawn without the mask that the first may have brought on.
+        // A token can activate a grammar. The row's later tokens were sampled without its mask, so they are dropped.
         while taken < row.tokens.len() && update.end.is_none() && (taken == 0 || self.mask().is_none()) {
             let pushed = self.with_output(|output| output.push(row.tokens[taken].token, &mut update.delta));
             update.end = pushed.unwrap_or(Some(EndReason::Error));
@@ -58,7 +58,7 @@ impl Choice {
         update.tokens.truncate(taken);
     }
 
-    /// For the update that ends the choice. Returns what its client is to get instead.
+    /// Flushes the output into the choice's last update. Returns the failure to send instead, if there is one.
     pub fn finish(&mut self, update: &mut Update) -> Option<Failure> {
         let cause = self.with_output(|output| {
             output.flush(&mut update.delta);

@@ -1,45 +1,30 @@
 //! The handle that request handlers hold.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use paceline_core::{GpuSensors, Output, Runner, SequenceId};
-use paceline_scheduler::{Config, CostModel, Load, Refusal, Request, Scheduler};
+use paceline_core::{Output, Runner, SequenceId};
+use paceline_scheduler::{Load, Refusal, Request, Scheduler};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::backlog::Backlog;
 use crate::choice::{Choice, MakeOutput};
-use crate::courier::{Courier, Mail};
+use crate::dispatcher::{Command, Dispatcher};
 use crate::handles::{Preparing, Updates};
 use crate::metrics::{Metrics, Readings};
 use crate::observer::Observer;
+use crate::options::{Options, Setup};
 use crate::state::{Shared, State};
-use crate::stats::{Live, Setup, Snapshot};
-use crate::{ExplainedRequest, Failure, Identity, Stats, step_loop};
+use crate::stats::{LiveRequests, Snapshot};
+use crate::{ExplainedRequest, Failure, Stats, step_loop};
 
-const DROP_PATIENCE: Duration = Duration::from_secs(1);
+const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
-#[derive(Clone)]
-pub struct Options {
-    pub scheduler: Config,
-    /// What the warm-up has learnt.
-    pub costs: CostModel,
-    pub hourly_cost: Option<f64>,
-    pub request_log: Option<PathBuf>,
-    pub identity: Identity,
-    /// Also export the metrics under vLLM's names.
-    pub vllm_metrics: bool,
-    pub gpu_sensors: Option<GpuSensors>,
-    /// A step that takes longer than this stops the engine, at the next [`Engine::check`].
-    pub hung_after: Duration,
-}
-
-/// Dropping it stops the engine's thread after the step that is running. Nothing waits for that, since it may hang.
+/// Dropping it stops the engine's thread after the current step. The drop does not wait, since a step may hang.
 pub struct Engine {
     shared: Arc<Shared>,
     hung_after: Duration,
@@ -55,18 +40,11 @@ pub enum SubmitError {
 }
 
 impl Engine {
-    /// Updates are handed out on `runtime`, which should be the one that reads them.
+    /// Updates are dispatched by a task on `runtime`, which should be the runtime of the request handlers.
     pub fn start(mut runner: Box<dyn Runner>, options: &Options, runtime: &Handle) -> std::io::Result<Self> {
         let cache = runner.cache_shape();
         let scheduler = Scheduler::new(options.scheduler, cache, options.costs.clone());
-        let (identity, pace) = (options.identity.clone(), options.scheduler.pace);
-        let setup = Setup {
-            identity,
-            pace,
-            cache,
-            speculation: options.scheduler.speculation,
-            hourly_cost: options.hourly_cost,
-        };
+        let setup = Setup::new(options, cache);
         let metrics = Arc::new(Metrics::new(&setup, options.vllm_metrics, options.gpu_sensors.clone()));
         let observer = Observer::new(options, Arc::clone(&metrics))?;
         let shared = Arc::new(Shared {
@@ -75,7 +53,7 @@ impl Engine {
                 observer,
                 choices: Default::default(),
                 late_masks: Vec::new(),
-                courier: Courier::start(runtime),
+                dispatcher: Dispatcher::start(runtime),
                 draining: false,
                 stopped: None,
                 busy_since: None,
@@ -90,7 +68,7 @@ impl Engine {
         Ok(Self { shared, hung_after: options.hung_after, setup })
     }
 
-    /// For a request that reached the server at `arrived`.
+    /// Counts a request that reached the server at `arrived` as preparing, until the result is dropped.
     pub fn preparing(&self, arrived: Instant) -> Preparing {
         Preparing::new(&self.shared, arrived)
     }
@@ -109,17 +87,18 @@ impl Engine {
 
         let mut state = self.shared.state.lock();
         state.accepts()?;
-        let preparing = arrived.elapsed();
-        let added = state.scheduler.add(request, arrived.saturating_duration_since(self.shared.epoch));
+        let arrived = self.shared.clock_at(arrived);
+        let preparing = self.shared.now().saturating_sub(arrived);
+        let added = state.scheduler.add(request, arrived);
         let id = added.inspect_err(|refusal| state.observer.record_refusal(refusal, self.shared.now()))?;
         state.scheduler.note_preparing(id, preparing);
         for (number, choice) in choices.into_iter().enumerate() {
             state.choices.insert(SequenceId { request: id, choice: number }, choice);
         }
-        state.courier.send(Mail::Open(id, sender));
+        state.dispatcher.send(Command::Open(id, sender));
         state.note_load(self.shared.now());
         self.shared.work.notify_one();
-        // Or else a burst of arrivals could keep the lock from the engine's thread.
+        // A fair unlock keeps a burst of arrivals from starving the engine's thread of the lock.
         MutexGuard::unlock_fair(state);
         Ok(Updates { receiver, request: id, backlog, shared: Arc::clone(&self.shared) })
     }
@@ -141,7 +120,8 @@ impl Engine {
     /// In Prometheus' text format.
     pub fn metrics(&self) -> String {
         self.shared.metrics.render(|| {
-            let (state, uptime) = (self.shared.state.lock(), self.shared.now());
+            let state = self.shared.state.lock();
+            let uptime = self.shared.now();
             let clients = &self.shared.metrics.clients;
             clients.preparing.set(self.shared.preparing.load(Relaxed) as f64);
             clients.paused.set(state.scheduler.paused_requests() as f64);
@@ -149,7 +129,7 @@ impl Engine {
         })
     }
 
-    /// The last `window`, which is at most [`LONGEST_WINDOW`](crate::LONGEST_WINDOW).
+    /// The statistics of the last `window`, which is at most [`LONGEST_WINDOW`](crate::LONGEST_WINDOW).
     pub fn stats(&self, window: Duration) -> Stats {
         let mut state = self.shared.state.lock();
         let now = self.shared.now();
@@ -159,7 +139,7 @@ impl Engine {
             window: state.observer.history.window(window, now),
             load,
             offload_usage: state.scheduler.offload_usage(),
-            live: Live::new(state.live_requests(), &self.setup.pace, window, now),
+            live: LiveRequests::new(state.live_requests(), &self.setup.pace, window, now),
             step_so_far: state.busy_since.map_or(Duration::ZERO, |since| now.saturating_sub(since)),
             recent: state.observer.recent.newest_first().cloned().collect(),
             slowest: state.observer.recent.slowest.since(now.saturating_sub(window).as_secs()),
@@ -171,7 +151,7 @@ impl Engine {
         Stats::new(&snapshot, &self.setup)
     }
 
-    /// One of the requests that ended last or were slowest, by the id of its reply.
+    /// Finds a request by its reply's id, among the most recent and the slowest.
     pub fn recent_request(&self, id: &str) -> Option<ExplainedRequest> {
         let state = self.shared.state.lock();
         let record = Arc::clone(state.observer.recent.find(id)?);
@@ -185,10 +165,10 @@ impl Engine {
         self.shared.state.lock().accepts()
     }
 
-    /// Stops an engine that hangs. `Err` says why it has stopped; `Ok` is the number of requests that are not over.
+    /// Stops the engine if a step hangs. Returns the number of unfinished requests, or why the engine has stopped.
     pub fn check(&self) -> Result<usize, Failure> {
         let hung = || Failure::EngineStopped(format!("a step has taken over {:?} (--step-timeout)", self.hung_after));
-        // If the engine hangs with the lock, no one can be told.
+        // If the engine hangs while it holds the lock, its clients cannot be notified.
         let state = self.shared.state.try_lock_for(self.hung_after).ok_or_else(hung)?;
         let busy = state.busy_since.map(|since| self.shared.now().saturating_sub(since));
         match &state.stopped {
@@ -202,7 +182,7 @@ impl Engine {
         }
     }
 
-    /// Opens the request log's path anew, since its file may have been moved away.
+    /// Reopens the request log, after its file has been rotated.
     pub fn reopen_log(&self) {
         if let Some(log) = &self.shared.state.lock().observer.log {
             log.reopen();
@@ -214,20 +194,20 @@ impl Engine {
         self.shared.state.lock().draining = true;
     }
 
-    /// Fails the requests that are left, and waits up to `patience` for the request log to be written.
-    pub fn shut_down(&self, patience: Duration) {
-        let Some(mut state) = self.shared.state.try_lock_for(patience) else { return };
+    /// Fails the requests that are left, and waits up to `timeout` for the request log to be written.
+    pub fn shut_down(&self, timeout: Duration) {
+        let Some(mut state) = self.shared.state.try_lock_for(timeout) else { return };
         if state.stopped.is_none() {
             MutexGuard::unlocked(&mut state, || self.shared.stop(Failure::ShuttingDown));
         }
         let log = state.observer.log.take();
         drop(state);
-        log.into_iter().for_each(|log| log.close(patience));
+        log.into_iter().for_each(|log| log.close(timeout));
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.shut_down(DROP_PATIENCE);
+        self.shut_down(DROP_TIMEOUT);
     }
 }

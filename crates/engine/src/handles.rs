@@ -8,7 +8,7 @@ use paceline_core::RequestId;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::backlog::Backlog;
-use crate::courier::Message;
+use crate::dispatcher::Message;
 use crate::state::Shared;
 use crate::{Failure, Update};
 
@@ -30,7 +30,7 @@ impl Drop for Preparing {
         self.shared.metrics.clients.preparing_time.record(self.arrived.elapsed());
         self.shared.preparing.fetch_sub(1, Relaxed);
         // Some routes never lead to a step.
-        self.shared.metrics.fold_samples_now_and_then();
+        self.shared.metrics.run_periodic_upkeep();
     }
 }
 

@@ -1,13 +1,16 @@
-//! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the
-//! scheduler's events into metrics, statistics, the request log and each client's updates.
+//! Runs the scheduler and a [`paceline_core::Runner`] on a thread of their own, and turns the scheduler's events into
+//! metrics, statistics, the request log and each client's updates.
+//!
+//! This crate is internal to the `paceline` program, not an interface of its own: any release may change it.
 
 mod backlog;
 mod choice;
-mod courier;
+mod dispatcher;
 mod engine;
 mod handles;
 mod metrics;
 mod observer;
+mod options;
 mod record;
 mod request_log;
 mod state;
@@ -17,9 +20,9 @@ mod units;
 mod update;
 mod warm_up;
 
-pub use engine::{Engine, Options, SubmitError};
+pub use engine::{Engine, SubmitError};
 pub use handles::{Preparing, Updates};
-pub use metrics::Identity;
+pub use options::{Identity, Options};
 pub use paceline_scheduler::{
     Config, CostModel, Load, Pace, Prompt, Refusal, Request, Speculation, Tier, Timeline, TokenTime, Work,
 };

@@ -1,4 +1,4 @@
-//! Hands the scheduler's events to all that watch them: metrics, the history, recent requests and the request log.
+//! Passes the scheduler's events to the metrics, the history, the recent requests and the request log.
 
 use std::io;
 use std::sync::Arc;
@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use paceline_scheduler::{Config, Event, HeldBack, Refusal};
 
-use crate::Options;
 use crate::metrics::Metrics;
-use crate::record::Record;
+use crate::options::Options;
+use crate::record::RequestRecord;
 use crate::request_log::RequestLog;
-use crate::stats::{History, Recent};
+use crate::stats::{History, RecentRequests};
 
 pub struct Observer {
     pub history: History,
-    pub recent: Recent,
+    pub recent: RecentRequests,
     pub log: Option<RequestLog>,
     metrics: Arc<Metrics>,
     config: Config,
@@ -25,7 +25,7 @@ impl Observer {
     pub fn new(options: &Options, metrics: Arc<Metrics>) -> io::Result<Self> {
         Ok(Self {
             history: History::new(&options.scheduler.pace),
-            recent: Recent::default(),
+            recent: RecentRequests::default(),
             metrics,
             log: options.request_log.as_deref().map(RequestLog::open).transpose()?,
             config: options.scheduler,
@@ -38,7 +38,7 @@ impl Observer {
         for event in events {
             self.metrics.record(event);
             if let Event::Ended { timeline, .. } = event {
-                let record = Record::new(timeline, now, self.hourly_cost);
+                let record = RequestRecord::new(timeline, now, self.hourly_cost);
                 self.log.iter().for_each(|log| log.append(&record));
                 self.recent.push(record);
             }
@@ -54,7 +54,7 @@ impl Observer {
         let for_pace = match (refusal, load.held_back) {
             (Refusal::TooLong { .. } | Refusal::Empty, _) => return,
             (_, Some(reason)) => reason == HeldBack::Pace,
-            // With no first token to be late, a free slot is denied only to keep the streams' rate.
+            // With a free slot and no TTFT target, only the per-user rate can have caused the refusal.
             (Refusal::Overloaded, None) => self.config.pace.ttft.is_none() && load.running < self.config.max_running,
             (Refusal::QueueFull { .. }, None) => false,
         };

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use paceline_core::ms;
 use paceline_scheduler::{Timeline, TokenTime};
 use serde::Serialize;
 
-use crate::units::{dollars, ms};
+use crate::units::dollars;
 
-/// Made under the engine's lock, so it only copies the timeline and leaves all figures to its readers.
-pub struct Record {
+/// It is built under the engine's lock, so it only copies the timeline. Readers compute the figures later.
+pub struct RequestRecord {
     timeline: Timeline,
     arrived: SystemTime,
     hourly_cost: Option<f64>,
@@ -68,7 +69,7 @@ struct ChoiceTokens {
     batch: Vec<usize>,
 }
 
-impl Record {
+impl RequestRecord {
     /// `now` is on the timeline's clock.
     pub fn new(timeline: &Timeline, now: Duration, hourly_cost: Option<f64>) -> Arc<Self> {
         let arrived = SystemTime::now().checked_sub(now.saturating_sub(timeline.arrived)).unwrap_or(UNIX_EPOCH);

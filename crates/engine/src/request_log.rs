@@ -10,22 +10,22 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::record::{Record, RequestDetail};
+use crate::record::{RequestDetail, RequestRecord};
 
 const FORMAT_VERSION: u32 = 1;
 /// Lines are dropped while this much waits for the disk.
 const BACKLOG_BYTES: usize = 16 << 20;
 
 pub struct RequestLog {
-    sender: mpsc::Sender<Order>,
+    sender: mpsc::Sender<Command>,
     backlog_bytes: Arc<AtomicUsize>,
     overflow_warning: Once,
     /// Disconnects when the thread ends.
     ended: mpsc::Receiver<()>,
 }
 
-enum Order {
-    Append(Arc<Record>),
+enum Command {
+    Append(Arc<RequestRecord>),
     Reopen,
 }
 
@@ -47,16 +47,16 @@ impl RequestLog {
         mut lines: Lines<W>,
         reopen: impl Fn() -> io::Result<Lines<W>> + Send + 'static,
     ) -> io::Result<Self> {
-        let (sender, orders) = mpsc::channel();
+        let (sender, commands) = mpsc::channel();
         let backlog_bytes = Arc::new(AtomicUsize::new(0));
         let backlog = Arc::clone(&backlog_bytes);
         let (running, ended) = mpsc::channel();
         thread::Builder::new().name("request-log".into()).spawn(move || {
             let _running = running;
             let warning = Once::new();
-            for order in orders {
-                match order {
-                    Order::Append(record) => {
+            for command in commands {
+                match command {
+                    Command::Append(record) => {
                         let line = Line { format_version: FORMAT_VERSION, request: record.detail() };
                         if let Err(error) = lines.append(&line) {
                             let warn = || tracing::warn!("the request log is losing lines (--request-log): {error}");
@@ -64,7 +64,7 @@ impl RequestLog {
                         }
                         backlog.fetch_sub(record.bytes(), Relaxed);
                     }
-                    Order::Reopen => match reopen() {
+                    Command::Reopen => match reopen() {
                         Ok(reopened) => lines = reopened,
                         Err(error) => tracing::warn!("the request log stays in its old file: {error}"),
                     },
@@ -75,25 +75,25 @@ impl RequestLog {
     }
 
     /// Waits for the lines to be written, but not for ever, since the disk may be stuck.
-    pub fn close(self, patience: Duration) {
+    pub fn close(self, timeout: Duration) {
         drop(self.sender);
-        if self.ended.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
+        if self.ended.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::warn!("the request log has lost its last lines (--request-log): its disk is too slow");
         }
     }
 
-    /// Lines that wait still go to the old file.
+    /// Lines that are already queued still go to the old file.
     pub fn reopen(&self) {
         // The thread lives as long as the sender does.
-        let _ = self.sender.send(Order::Reopen);
+        let _ = self.sender.send(Command::Reopen);
     }
 
     /// Never waits.
-    pub fn append(&self, record: &Arc<Record>) {
+    pub fn append(&self, record: &Arc<RequestRecord>) {
         if self.backlog_bytes.load(Relaxed) < BACKLOG_BYTES {
             self.backlog_bytes.fetch_add(record.bytes(), Relaxed);
             // The thread lives as long as the sender does.
-            let _ = self.sender.send(Order::Append(Arc::clone(record)));
+            let _ = self.sender.send(Command::Append(Arc::clone(record)));
         } else {
             self.overflow_warning
                 .call_once(|| tracing::warn!("the request log is losing lines (--request-log): its disk is too slow"));
@@ -102,7 +102,8 @@ impl RequestLog {
 }
 
 fn last_byte(path: &Path) -> io::Result<u8> {
-    let (mut file, mut byte) = (File::open(path)?, [0]);
+    let mut file = File::open(path)?;
+    let mut byte = [0];
     file.seek(SeekFrom::End(-1))?;
     file.read_exact(&mut byte).map(|()| byte[0])
 }
@@ -152,15 +153,16 @@ mod tests {
 
     use super::*;
 
-    fn record(tokens: usize) -> Arc<Record> {
+    fn record(tokens: usize) -> Arc<RequestRecord> {
         let choices = vec![vec![TokenTime { at: Duration::ZERO, batch: 1 }; tokens]];
-        Record::new(&Timeline { choices: choices.into(), ..Timeline::default() }, Duration::ZERO, None)
+        RequestRecord::new(&Timeline { choices: choices.into(), ..Timeline::default() }, Duration::ZERO, None)
     }
 
     #[test]
     fn a_stuck_disk_costs_lines_and_neither_time_nor_unbounded_memory() {
         // One line is more than a pipe holds, so the first write waits for the reader.
-        let ((reader, file), record) = (io::pipe().unwrap(), record(200_000));
+        let (reader, file) = io::pipe().unwrap();
+        let record = record(200_000);
         let log = RequestLog::start(Lines { file, mid_line: false }, || unreachable!()).unwrap();
         (0..1000).for_each(|_| log.append(&record));
         drop(log);
@@ -170,7 +172,8 @@ mod tests {
     #[test]
     fn a_line_that_a_full_disk_cut_short_does_not_spoil_the_next() {
         let line = Line { format_version: FORMAT_VERSION, request: record(2).detail() };
-        let (mut nearly_full, mut freed) = ([0; 20], [0; 2000]);
+        let mut nearly_full = [0; 20];
+        let mut freed = [0; 2000];
         let mut lines = Lines { file: &mut nearly_full[..], mid_line: false };
         assert!(lines.append(&line).is_err() && lines.append(&line).is_err());
         lines.file = &mut freed;

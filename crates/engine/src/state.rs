@@ -10,12 +10,12 @@ use paceline_scheduler::{Event, HotMap, RowResult, Scheduler, Timeline, TokenTim
 use parking_lot::{Condvar, Mutex};
 
 use crate::choice::Choice;
-use crate::courier::{Courier, Delivery, Mail};
+use crate::dispatcher::{Command, Delivery, Dispatcher};
 use crate::metrics::Metrics;
 use crate::observer::Observer;
 use crate::{Failure, Update};
 
-/// Reading the load walks the queue, so with more requests than this it is noted only now and then.
+/// Reading the load walks the queue, so with more requests than this it is sampled once per `LOAD_INTERVAL`.
 const MANY_REQUESTS: usize = 256;
 const LOAD_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -35,10 +35,10 @@ pub struct State {
     pub observer: Observer,
     /// One for each live sequence.
     pub choices: HotMap<SequenceId, Choice>,
-    /// The sequences that sit steps out, and what each waits for.
+    /// Sequences that skip steps until their grammar's mask is ready.
     pub late_masks: Vec<(SequenceId, TokenMask)>,
-    pub courier: Courier,
-    /// Requests that have been accepted go on, and no others are.
+    pub dispatcher: Dispatcher,
+    /// While draining, accepted requests finish and new ones are refused.
     pub draining: bool,
     /// Why the engine takes no more steps.
     pub stopped: Option<Failure>,
@@ -48,7 +48,14 @@ pub struct State {
 
 impl Shared {
     pub fn now(&self) -> Duration {
-        self.epoch.elapsed()
+        self.clock_at(Instant::now())
+    }
+
+    /// The scheduler's clock ticks in whole microseconds, the unit that reports round to. A reported time is therefore
+    /// exactly the sum of its reported parts.
+    pub fn clock_at(&self, instant: Instant) -> Duration {
+        let elapsed = instant.saturating_duration_since(self.epoch);
+        Duration::new(elapsed.as_secs(), elapsed.subsec_micros() * 1000)
     }
 
     pub fn cancel(&self, request: RequestId) {
@@ -57,13 +64,13 @@ impl Shared {
             && let Some(choices) = state.scheduler.timeline(request).map(|timeline| timeline.choices.len())
         {
             (0..choices).for_each(|choice| _ = state.choices.remove(&SequenceId { request, choice }));
-            state.courier.send(Mail::Close(request));
+            state.dispatcher.send(Command::Close(request));
             state.scheduler.abort(request, EndReason::Cancelled, self.now());
             state.record_events(self.now());
         }
     }
 
-    /// For a request whose client has caught up. One that is not paused is left alone.
+    /// Resumes a paused request whose client has caught up. It does nothing to a request that is not paused.
     pub fn resume(&self, request: RequestId) {
         let mut state = self.state.lock();
         if state.stopped.is_none() {
@@ -72,12 +79,12 @@ impl Shared {
         }
     }
 
-    /// Fails every request, now and later. The first failure is the one that counts.
+    /// Fails every request, now and later. Only the first failure is kept.
     pub fn stop(&self, failure: Failure) {
         let mut state = self.state.lock();
         let failure = state.stopped.get_or_insert(failure).clone();
         // Clients first, since a panic may have left the scheduler broken.
-        state.courier.send(Mail::FailAll(failure));
+        state.dispatcher.send(Command::FailAll(failure));
         state.choices = HotMap::default();
         self.work.notify_one();
         state.scheduler.fail(self.now());
@@ -94,7 +101,7 @@ impl State {
         rows.iter().map(|&id| self.choices.warm(id)?.mask()).collect()
     }
 
-    /// For a row of the step in flight that is sampled without its `mask`.
+    /// Discards the token of a row whose `mask` was not ready in time, and holds its sequence back until it is.
     pub fn sit_out(&mut self, id: SequenceId, mask: TokenMask) {
         if let Some(choice) = self.choices.get_mut(&id) {
             choice.sits_out = true;
@@ -103,7 +110,7 @@ impl State {
         }
     }
 
-    /// Lets the sequences go on whose masks have come.
+    /// Resumes the sequences whose masks are now ready.
     pub fn check_late_masks(&mut self) {
         for (id, _) in self.late_masks.extract_if(.., |(_, mask)| mask.is_ready()) {
             self.scheduler.mask_is_ready(id);
@@ -121,7 +128,7 @@ impl State {
             let update = &mut deliveries.push_mut(Delivery { request: id.request, update, failure: None }).update;
             if let Some(choice) = self.choices.get_mut(&id) {
                 choice.read(output, update);
-                // Only what earlier steps have left counts, so one large update pauses nothing.
+                // The backlog holds only earlier steps' updates, so a single large update does not cause a pause.
                 if choice.backlog.is_full() {
                     self.scheduler.pause(id.request);
                 }
@@ -142,10 +149,10 @@ impl State {
             let last = deliveries.iter_mut().rfind(|row| row.request == request && row.update.end.is_some());
             last.expect("a row that ended the request").update.timeline = Some(timeline);
         }
-        deliveries.retain(Delivery::has_news);
+        deliveries.retain(Delivery::has_content);
         deliveries.iter_mut().for_each(|delivery| self.finish(delivery));
         if !deliveries.is_empty() {
-            self.courier.send(Mail::Step(deliveries));
+            self.dispatcher.send(Command::Deliver(deliveries));
         }
     }
 
@@ -168,7 +175,7 @@ impl State {
         }
     }
 
-    /// Each request that has not ended, with the tokens of a choice of it that goes on.
+    /// Each unfinished request, with the token times of one of its unfinished choices.
     pub fn live_requests(&self) -> impl Iterator<Item = (&Timeline, &[TokenTime])> {
         self.scheduler.timelines().filter_map(|(request, timeline)| {
             let choice =

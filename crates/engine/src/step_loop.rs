@@ -1,4 +1,4 @@
-//! The engine's thread: plan, run, commit.
+//! The engine's thread: schedule, run, commit.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
@@ -27,7 +27,7 @@ pub fn run(shared: &Shared, runner: &mut dyn Runner) {
 }
 
 fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError> {
-    // The rows of the step that was left running while the next is planned.
+    // The rows of the step that was left running while the next is scheduled.
     let mut in_flight: Option<Vec<SequenceId>> = None;
     loop {
         let step = match next(shared, in_flight.is_some()) {
@@ -44,8 +44,8 @@ fn run_steps(shared: &Shared, runner: &mut dyn Runner) -> Result<(), RunnerError
             complete(shared, runner, &earlier)?;
         }
         if let Some(rows) = rows {
-            let patience = (begun.elapsed() / 2).clamp(SHORTEST_MASK_WAIT, LONGEST_MASK_WAIT);
-            runner.sample(&masks(shared, &rows, patience))?;
+            let timeout = (begun.elapsed() / 2).clamp(SHORTEST_MASK_WAIT, LONGEST_MASK_WAIT);
+            runner.sample(&masks(shared, &rows, timeout))?;
             if runner.overlaps_steps() {
                 in_flight = Some(rows);
             } else {
@@ -84,14 +84,14 @@ fn next(shared: &Shared, step_in_flight: bool) -> Next {
     Next::Stop
 }
 
-/// Waits for masks that are being computed, but only for `patience`. A row whose mask takes longer sits the step out.
-fn masks(shared: &Shared, rows: &[SequenceId], patience: Duration) -> Vec<Option<TokenMask>> {
+/// Waits for masks that are being computed, but only for `timeout`. A row whose mask takes longer sits the step out.
+fn masks(shared: &Shared, rows: &[SequenceId], timeout: Duration) -> Vec<Option<TokenMask>> {
     let mut state = shared.state.lock();
     let mut masks = state.masks(rows);
     state.scheduler.note_masks(rows, &masks);
     drop(state);
 
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     while !masks.iter().flatten().all(TokenMask::is_ready) && Instant::now() < deadline {
         thread::sleep(MASK_POLL_IN_STEP);
     }
@@ -112,6 +112,6 @@ fn complete(shared: &Shared, runner: &mut dyn Runner, rows: &[SequenceId]) -> Re
         state.complete(rows, outputs, shared.now());
     }
     drop(state);
-    shared.metrics.fold_samples_now_and_then();
+    shared.metrics.run_periodic_upkeep();
     Ok(())
 }

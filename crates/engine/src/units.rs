@@ -1,11 +1,6 @@
-//! Times as the figures that are reported.
+//! Costs, rates and ratios, as metrics and `/stats` report them.
 
 use std::time::Duration;
-
-/// To the microsecond, which keeps JSON short.
-pub fn ms(time: Duration) -> f64 {
-    time.as_micros() as f64 / 1e3
-}
 
 pub fn dollars(time: Duration, hourly_cost: f64) -> f64 {
     time.as_secs_f64() / 3600.0 * hourly_cost

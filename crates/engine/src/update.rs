@@ -1,3 +1,5 @@
+//! What a request's handler receives from the engine.
+
 use paceline_core::{Delta, EndReason, Part, Sampled, Scores};
 use paceline_scheduler::Timeline;
 

@@ -1,4 +1,4 @@
-//! Times a few made-up steps, so that the scheduler knows this hardware before the first request.
+//! Times a few synthetic steps, so that the cost model is calibrated before the first request.
 
 use std::time::{Duration, Instant};
 
@@ -8,20 +8,21 @@ use paceline_core::{
 };
 use paceline_scheduler::{Config, CostModel, Work};
 
-/// Without a target, nothing depends on early predictions, so a quick start counts for more.
+/// Without a target, nothing depends on early predictions, so a quick start matters more.
 const TIME_WITHOUT_TARGET: Duration = Duration::from_millis(150);
 const TIME_WITH_TARGET: Duration = Duration::from_millis(800);
+/// The longest context that a probe attends to.
 const DEEPEST: usize = 2048;
 const COPIED_BLOCKS: usize = 16;
 
-/// Sequences that each have this many tokens from this position on.
+/// A step's number of rows, the tokens in each row, and the position of their first token.
 type Probe = (usize, usize, usize);
 
 pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> Result<CostModel, RunnerError> {
     let cache = runner.cache_shape();
     let end = Instant::now() + if config.pace.is_set() { TIME_WITH_TARGET } else { TIME_WITHOUT_TARGET };
-    let (most_rows, most_tokens) =
-        (config.max_running.min(config.step_tokens), config.step_tokens.min(context_len / 2).max(1));
+    let most_rows = config.max_running.min(config.step_tokens);
+    let most_tokens = config.step_tokens.min(context_len / 2).max(1);
     let mut costs = CostModel::default();
 
     // Every position maps to one block, so a deep context costs neither time to fill nor memory. That block must
@@ -30,16 +31,17 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
     for position in (0..filled).step_by(most_tokens) {
         time(runner, (1, most_tokens.min(filled - position), position), 0)?;
     }
-    // The most telling first, since time may run out.
+    // The most informative probes come first, since time may run out.
     let probes =
         [(1, 1, 0), (4, 1, 0), (1, 32, 0), (4, 1, DEEPEST), (1, 32, DEEPEST), (16, 1, 0), (1, 128, 0), (32, 1, 0)];
     let larger = [(1, 512, 0), (128, 1, 0), (32, 1, DEEPEST), (1, 512, DEEPEST), (1, 2048, 0)];
     for (rows, tokens, position) in [&[(1, 1, 0)][..], &probes, &larger].concat().repeat(2) {
-        let probe =
-            (rows.min(most_rows), tokens.min(most_tokens), position.min(filled.max(context_len / 2)).saturating_sub(1));
-        let work = vec![Work::in_groups(cache.groups, probe.2, probe.1, 1); probe.0].into_iter().sum();
+        let rows = rows.min(most_rows);
+        let tokens = tokens.min(most_tokens);
+        let position = position.min(filled.max(context_len / 2)).saturating_sub(1);
+        let work = vec![Work::in_groups(cache.groups, position, tokens, 1); rows].into_iter().sum();
         if costs.predict(work).is_none_or(|needed| needed < end.saturating_duration_since(Instant::now())) {
-            costs.learn(work, time(runner, probe, 0)?);
+            costs.learn(work, time(runner, (rows, tokens, position), 0)?);
         }
     }
     let copied = COPIED_BLOCKS.min(cache.host_slots).min(cache.blocks);
@@ -51,7 +53,8 @@ pub fn warm_up(runner: &mut dyn Runner, config: &Config, context_len: usize) -> 
 
 /// The quickest of a few tries, since the first also makes the memory resident.
 fn copy_time(runner: &mut dyn Runner, blocks: usize) -> Result<Duration, RunnerError> {
-    let (mut plain, mut copying) = (Duration::MAX, Duration::MAX);
+    let mut plain = Duration::MAX;
+    let mut copying = Duration::MAX;
     for _ in 0..3 {
         plain = plain.min(time(runner, (1, 1, 0), 0)?);
         copying = copying.min(time(runner, (1, 1, 0), blocks)?);

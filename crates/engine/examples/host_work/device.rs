@@ -1,4 +1,4 @@
-//! A device that at most sleeps, and notes the CPU time that the engine's thread takes between its calls.
+//! A fake device that computes nothing, and records the CPU time that the engine's thread takes between its calls.
 
 use std::collections::VecDeque;
 use std::sync::mpsc::Sender;
@@ -9,7 +9,7 @@ use paceline_core::{
     CacheShape, Input, Row, RowOutput, Runner, RunnerError, Sampled, Step, StepOutput, TokenId, TokenMask,
 };
 
-/// Those of an even seed repeat themselves, as one that quotes its context does. The others use 500 tokens at random.
+/// Sequences with an even seed repeat themselves, like a reply that quotes its prompt. The rest are random.
 pub fn token(seed: u64, position: usize) -> TokenId {
     let place = if seed.is_multiple_of(2) { position % 97 } else { position } as u64;
     let mixed = ((seed << 20) + place).wrapping_mul(0x9e37_79b9_7f4a_7c15);

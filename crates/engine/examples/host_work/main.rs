@@ -1,4 +1,4 @@
-//! The CPU time that the engine takes for each step (plan, commit, metrics, updates) and for each arrival, with 256
+//! The CPU time that the engine takes for each step (schedule, commit, metrics, updates) and for each arrival, with 256
 //! sequences running and 10,000 waiting. An argument picks the cases whose name contains it.
 //!
 //! Steps take 4 ms or more, in which other programs may empty the CPU's caches. With `--instant` they take no time.
@@ -9,12 +9,12 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use cpu_time::ThreadTime;
-use paceline_core::{CacheShape, Delta, EndReason, LayerGroups, Output, Sampling, TokenId, TokenMask};
+use paceline_core::{CacheShape, Delta, EndReason, LayerGroups, Output, Sampling, TokenId, TokenMask, percentile};
 use paceline_engine::{Config, CostModel, Engine, Options, Pace, Request, Speculation, Work};
 
 use crate::device::{Device, step_time, token};
 
-/// The server's.
+/// The same allocator as the server's.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -61,9 +61,16 @@ impl Case {
         };
         let mut costs = CostModel::default();
         [1, 64, 512, 8192].into_iter().for_each(|tokens| costs.learn(Work::new(0, tokens, 1), step_time(tokens)));
-        let (identity, hourly_cost, request_log, gpu_sensors) = Default::default();
-        let (vllm_metrics, hung_after) = (true, Duration::MAX);
-        Options { scheduler, costs, hourly_cost, request_log, identity, vllm_metrics, gpu_sensors, hung_after }
+        Options {
+            scheduler,
+            costs,
+            hourly_cost: None,
+            request_log: None,
+            identity: Default::default(),
+            vllm_metrics: true,
+            gpu_sensors: None,
+            hung_after: Duration::MAX,
+        }
     }
 
     fn cache(self) -> CacheShape {
@@ -96,7 +103,8 @@ impl Case {
         let mut top_up = || {
             let mut times = Vec::new();
             for number in numbers.by_ref().take(WAITING.saturating_sub(engine.load().waiting)) {
-                let (request, start) = (self.request(number), ThreadTime::now());
+                let request = self.request(number);
+                let start = ThreadTime::now();
                 let mut updates =
                     engine.submit(&request, Instant::now(), |_| Box::new(NoText)).expect("room in the queue");
                 times.push(start.elapsed());
@@ -106,7 +114,8 @@ impl Case {
         };
         while top_up().len() > RUNNING {}
         steps.try_iter().for_each(drop);
-        let (mut step_times, mut arrival_times) = (Vec::new(), Vec::new());
+        let mut step_times = Vec::new();
+        let mut arrival_times = Vec::new();
         for (index, (rows, time)) in steps.iter().take(UNCOUNTED_STEPS + STEPS).enumerate() {
             let arrivals = top_up();
             if index >= UNCOUNTED_STEPS {
@@ -121,7 +130,9 @@ impl Case {
 
 fn main() -> std::io::Result<()> {
     let (instant, names): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument == "--instant");
-    let (plain, only, sleeps) = (Case::default(), names.concat(), instant.is_empty());
+    let only = names.concat();
+    let sleeps = instant.is_empty();
+    let plain = Case::default();
     let cases = [
         ("plain", plain),
         ("targets", Case { targets: true, ..plain }),
@@ -138,9 +149,8 @@ fn main() -> std::io::Result<()> {
         let [steps, arrivals] = case.measure(sleeps)?.map(|mut times| {
             times.sort_unstable();
             let mean = times.iter().sum::<Duration>() / times.len() as u32;
-            [mean, times[times.len() / 2], times[times.len() * 99 / 100]]
-                .map(|time| format!("{:8}", time.as_micros()))
-                .concat()
+            let [p50, p99] = [50, 99].map(|percent| percentile(&times, percent).unwrap_or_default());
+            [mean, p50, p99].map(|time| format!("{:8}", time.as_micros())).concat()
         });
         println!("{name:26} {steps}   {arrivals}");
     }

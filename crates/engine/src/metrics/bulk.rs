@@ -1,5 +1,6 @@
-//! A histogram that takes many equal samples at once, and spells its own `le` labels. The exporter's stores each
-//! sample singly, which is slow for one that has a sample for every token.
+//! A histogram that records many equal samples at once, and whose `le` labels can be spelled as vLLM spells them.
+//!
+//! The exporter's own histogram stores each sample separately, which is too slow for one sample per token.
 
 use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
@@ -12,7 +13,7 @@ pub struct BulkHistogram {
     help: &'static str,
     labels: LabelSet,
     buckets: Buckets,
-    /// The samples up to each bound and above the last, and their sum.
+    /// The count in each bucket, with one more for `+Inf`, and the sum of all samples.
     samples: Mutex<(Vec<u64>, f64)>,
 }
 

@@ -4,17 +4,13 @@ use metrics::{Counter, Gauge, Histogram};
 use paceline_core::EndReason;
 use paceline_scheduler::Load;
 
-use super::Identity;
 use super::buckets::Buckets;
 use super::bulk::BulkHistogram;
+use super::float_counter::FloatCounter;
 use super::registry::Registry;
-use crate::stats::Setup;
+use crate::options::{Identity, Setup};
 
-const BUSY_SECONDS: &str = "busy_seconds_total";
-const COST_DOLLARS: &str = "cost_dollars_total";
-/// The library's counters are whole numbers, so these are kept in gauges.
-pub const FRACTIONAL_COUNTERS: [&str; 2] = [BUSY_SECONDS, COST_DOLLARS];
-
+// The descriptions that the `vllm:` series share.
 pub const RUNNING: &str = "Sequences that hold a slot and KV blocks.";
 pub const WAITING: &str = "Sequences in the queue, from their arrival or preemption.";
 pub const KV_USAGE: &str = "Share of the KV pool that live requests hold, from 0 to 1.";
@@ -54,9 +50,9 @@ impl SpeculationCounters {
     pub fn new(registry: &Registry, prefix: &str) -> Self {
         let counter = |name, help| registry.counter(&format!("{prefix}_{name}_total"), help);
         Self {
-            drafts: counter("drafts", "Times that a step checked guesses for a sequence."),
-            draft_tokens: counter("draft_tokens", "Guessed tokens that were checked."),
-            accepted_tokens: counter("accepted_tokens", "Guessed tokens that were right."),
+            drafts: counter("drafts", "Times that a step verified a draft for a sequence."),
+            draft_tokens: counter("draft_tokens", "Draft tokens that were verified."),
+            accepted_tokens: counter("accepted_tokens", "Draft tokens that were accepted."),
         }
     }
 
@@ -67,7 +63,7 @@ impl SpeculationCounters {
     }
 }
 
-pub struct Own {
+pub struct PacelineSeries {
     pub load: LoadGauges,
     pub oldest_wait: Gauge,
     pub offload_usage: Gauge,
@@ -80,12 +76,12 @@ pub struct Own {
     pub cached_tokens: Counter,
     pub output_tokens: Counter,
     pub preemptions: Counter,
-    pub busy_seconds: Gauge,
+    pub busy_seconds: FloatCounter,
     /// In the order of [`EndReason::ALL`].
     pub ended: [Counter; EndReason::ALL.len()],
     pub rejected: Counter,
     pub on_target: Counter,
-    pub cost_dollars: Gauge,
+    pub cost_dollars: FloatCounter,
     pub ttft: Histogram,
     pub queue: Histogram,
     pub prefill: Histogram,
@@ -98,7 +94,7 @@ pub struct Own {
     pub step_tokens: Histogram,
 }
 
-impl Own {
+impl PacelineSeries {
     pub fn new<'a>(registry: &Registry<'a>, setup: &'a Setup) -> Self {
         let Identity { model, device, dtype, quantization, version } = &setup.identity;
         let info = [
@@ -109,7 +105,8 @@ impl Own {
             ("version", version),
         ];
         registry.with(&info.map(|(name, value)| (name, value.as_str()))).gauge("info", "What is being served.").set(1);
-        let (ttft, rate) = (setup.pace.ttft.unwrap_or_default(), setup.pace.tokens_per_second.unwrap_or_default());
+        let ttft = setup.pace.ttft.unwrap_or_default();
+        let rate = setup.pace.tokens_per_second.unwrap_or_default();
         registry.gauge("ttft_target_seconds", "The time to first token to hold; 0 without a target.").set(ttft);
         registry
             .gauge("user_tokens_per_second_target", "The pace to hold for each user; 0 without a target.")
@@ -124,7 +121,7 @@ impl Own {
             oldest_wait: registry.gauge("oldest_wait_seconds", "The longest wait of those in the queue now."),
             offload_usage: registry.gauge("kv_offload_usage_ratio", "Share of --kv-offload-gb in use, from 0 to 1."),
             saved_blocks: registry.counter("kv_offload_saved_blocks_total", "Evicted blocks copied to host memory."),
-            restored_blocks: registry.counter("kv_offload_restored_blocks_total", "Blocks brought back from there."),
+            restored_blocks: registry.counter("kv_offload_restored_blocks_total", "Blocks restored from host memory."),
             speculation: SpeculationCounters::new(registry, "speculative"),
             reasoning_tokens: registry.counter("reasoning_tokens_total", "Generated tokens that were thinking."),
             first_visible_token: registry
@@ -133,11 +130,12 @@ impl Own {
             cached_tokens: registry.counter("cached_prompt_tokens_total", CACHED_TOKENS),
             output_tokens: registry.counter("output_tokens_total", OUTPUT_TOKENS),
             preemptions: registry.counter("preemptions_total", PREEMPTIONS),
-            busy_seconds: registry.gauge(BUSY_SECONDS, "Time spent in steps."),
+            busy_seconds: registry.float_counter("busy_seconds_total", "Time spent in steps."),
             ended: EndReason::ALL.map(|reason| outcome(reason.name())),
             rejected: outcome("rejected"),
             on_target: registry.counter("requests_on_target_total", "Requests that ended whole and met every target."),
-            cost_dollars: registry.gauge(COST_DOLLARS, "The server's cost by the wall clock, idle time included."),
+            cost_dollars: registry
+                .float_counter("cost_dollars_total", "The server's cost by the wall clock, idle time included."),
             ttft: registry.histogram("ttft_seconds", TTFT),
             queue: registry.histogram("queue_seconds", QUEUE),
             prefill: registry.histogram("prefill_seconds", PREFILL),

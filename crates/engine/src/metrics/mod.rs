@@ -4,6 +4,7 @@ mod buckets;
 mod bulk;
 mod catalogue;
 mod clients;
+mod float_counter;
 mod gpu;
 mod registry;
 mod vllm;
@@ -15,30 +16,19 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use paceline_core::GpuSensors;
 use paceline_scheduler::{Event, Load, Timeline};
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use self::catalogue::{FRACTIONAL_COUNTERS, Own};
+use self::catalogue::PacelineSeries;
 use self::clients::ClientSeries;
 use self::gpu::GpuGauges;
 use self::registry::Registry;
-use self::vllm::Vllm;
-use crate::stats::Setup;
+use self::vllm::VllmSeries;
+use crate::options::Setup;
 use crate::units::{dollars, prediction_error};
 
-/// The exporter keeps each sample until it is scraped or told to fold them into buckets.
-const STEPS_BETWEEN_FOLDS: usize = 256;
+/// In steps. The exporter stores each histogram sample until a scrape or its upkeep adds it to a bucket.
+const UPKEEP_INTERVAL: usize = 256;
 
-/// The labels of `paceline_info`.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Identity {
-    pub model: String,
-    pub device: String,
-    pub dtype: String,
-    pub quantization: String,
-    pub version: String,
-}
-
-/// What a scrape finds.
+/// The values that are read at each scrape.
 #[derive(Default)]
 pub struct Readings {
     pub load: Load,
@@ -48,8 +38,8 @@ pub struct Readings {
 
 pub struct Metrics {
     pub clients: ClientSeries,
-    own: Own,
-    vllm: Option<Vllm>,
+    series: PacelineSeries,
+    vllm: Option<VllmSeries>,
     gpu: Option<GpuGauges>,
     /// Locked for a whole scrape, so that two scrapes cannot mix their gauges.
     exporter: Mutex<PrometheusHandle>,
@@ -61,59 +51,55 @@ impl Metrics {
     pub fn new(setup: &Setup, vllm_names: bool, sensors: Option<GpuSensors>) -> Self {
         let recorder = registry::recorder();
         let registry = Registry::new(&recorder, "paceline_", &[]);
-        let (own, gpu) = (Own::new(&registry, setup), sensors.map(|sensors| GpuGauges::new(&registry, sensors)));
-        let vllm = vllm_names.then(|| Vllm::new(&recorder, setup));
-        let hourly_cost = setup.hourly_cost.unwrap_or(0.0);
-        let clients = ClientSeries::new(&registry);
         Self {
-            clients,
-            own,
-            vllm,
-            gpu,
+            series: PacelineSeries::new(&registry, setup),
+            clients: ClientSeries::new(&registry),
+            gpu: sensors.map(|sensors| GpuGauges::new(&registry, sensors)),
+            vllm: vllm_names.then(|| VllmSeries::new(&recorder, setup)),
             exporter: Mutex::new(recorder.handle()),
             steps: AtomicUsize::new(0),
-            hourly_cost,
+            hourly_cost: setup.hourly_cost.unwrap_or(0.0),
         }
     }
 
     pub fn record(&self, event: &Event) {
         self.vllm.iter().for_each(|vllm| vllm.record(event));
-        let own = &self.own;
+        let series = &self.series;
         match *event {
-            Event::Started { queue } => own.queue.record(queue),
+            Event::Started { queue } => series.queue.record(queue),
             Event::PromptRead { tokens, cached } => {
-                own.prompt_tokens.increment(tokens as u64);
-                own.cached_tokens.increment(cached as u64);
+                series.prompt_tokens.increment(tokens as u64);
+                series.cached_tokens.increment(cached as u64);
             }
             Event::FirstToken { ttft, prefill } => {
-                own.ttft.record(ttft);
-                own.prefill.record(prefill);
+                series.ttft.record(ttft);
+                series.prefill.record(prefill);
             }
-            Event::FirstVisibleToken(time) => own.first_visible_token.record(time),
-            Event::Reasoned(tokens) => own.reasoning_tokens.increment(tokens as u64),
-            Event::Drafted { tokens, accepted } => own.speculation.count(tokens, accepted),
+            Event::FirstVisibleToken(time) => series.first_visible_token.record(time),
+            Event::Reasoned(tokens) => series.reasoning_tokens.increment(tokens as u64),
+            Event::Drafted { tokens, accepted } => series.speculation.count(tokens, accepted),
             Event::Copied { saved, restored } => {
-                own.saved_blocks.increment(saved as u64);
-                own.restored_blocks.increment(restored as u64);
+                series.saved_blocks.increment(saved as u64);
+                series.restored_blocks.increment(restored as u64);
             }
-            Event::Gaps { gap, count } => own.gap.record_many(gap.as_secs_f64(), count),
-            Event::Preempted => own.preemptions.increment(1),
+            Event::Gaps { gap, count } => series.gap.record_many(gap.as_secs_f64(), count),
+            Event::Preempted => series.preemptions.increment(1),
             Event::Ended { ref timeline, .. } => self.record_end(timeline),
             Event::Stepped { time, sequences, input_tokens, output_tokens, predicted, .. } => {
-                own.busy_seconds.increment(time);
-                own.step_time.record(time);
+                series.busy_seconds.increment(time.as_secs_f64());
+                series.step_time.record(time);
                 if let Some(error) = prediction_error(predicted, time) {
-                    own.prediction_error.record(error);
+                    series.prediction_error.record(error);
                 }
-                own.step_sequences.record(sequences as f64);
-                own.step_tokens.record(input_tokens as f64);
-                own.output_tokens.increment(output_tokens as u64);
+                series.step_sequences.record(sequences as f64);
+                series.step_tokens.record(input_tokens as f64);
+                series.output_tokens.increment(output_tokens as u64);
             }
         }
     }
 
     pub fn count_rejection(&self) {
-        self.own.rejected.increment(1);
+        self.series.rejected.increment(1);
     }
 
     pub fn count_full_queue(&self) {
@@ -121,8 +107,8 @@ impl Metrics {
     }
 
     /// Called after each step, since a timer would keep an idle server awake.
-    pub fn fold_samples_now_and_then(&self) {
-        if self.steps.fetch_add(1, Relaxed).is_multiple_of(STEPS_BETWEEN_FOLDS)
+    pub fn run_periodic_upkeep(&self) {
+        if self.steps.fetch_add(1, Relaxed).is_multiple_of(UPKEEP_INTERVAL)
             && let Some(exporter) = self.exporter.try_lock()
         {
             exporter.run_upkeep();
@@ -133,31 +119,30 @@ impl Metrics {
         let exporter = self.exporter.lock();
         self.gpu.iter().for_each(GpuGauges::read);
         let Readings { load, offload_usage, uptime } = read();
-        self.own.load.set(load);
+        self.series.load.set(load);
         self.vllm.iter().for_each(|vllm| vllm.set_load(load));
-        self.own.offload_usage.set(offload_usage);
-        self.own.oldest_wait.set(load.oldest_wait);
-        self.own.cost_dollars.set(dollars(uptime, self.hourly_cost));
+        self.series.offload_usage.set(offload_usage);
+        self.series.oldest_wait.set(load.oldest_wait);
+        self.series.cost_dollars.set(dollars(uptime, self.hourly_cost));
         let mut text = exporter.render();
-        self.own.gap.render(&mut text);
+        self.series.busy_seconds.render(&mut text);
+        self.series.cost_dollars.render(&mut text);
+        self.series.gap.render(&mut text);
         self.vllm.iter().for_each(|vllm| vllm.render_histograms(&mut text));
-        FRACTIONAL_COUNTERS.iter().fold(text, |text, name| {
-            let declared = |kind| format!("# TYPE paceline_{name} {kind}\n");
-            text.replacen(&declared("gauge"), &declared("counter"), 1)
-        })
+        text
     }
 
     fn record_end(&self, timeline: &Timeline) {
-        let own = &self.own;
-        let (Some((_, reason)), Some(total)) = (timeline.ended, timeline.total_time()) else { return };
-        own.ended[reason as usize].increment(1);
-        own.on_target.increment(u64::from(timeline.on_target == Some(true)));
+        let series = &self.series;
+        let Some((_, reason)) = timeline.ended else { return };
+        series.ended[reason as usize].increment(1);
+        series.on_target.increment(u64::from(timeline.on_target == Some(true)));
         if let Some(gap) = timeline.mean_gap() {
-            own.user_rate.record(gap.as_secs_f64().recip());
+            series.user_rate.record(gap.as_secs_f64().recip());
         }
         // A request that was cut short says nothing about how long a reply takes.
-        if timeline.is_complete() {
-            own.total.record(total);
+        if let Some(total) = timeline.total_time().filter(|_| timeline.is_complete()) {
+            series.total.record(total);
         }
     }
 }

@@ -5,6 +5,7 @@ use metrics_exporter_prometheus::{LabelSet, Matcher, PrometheusBuilder, Promethe
 
 use super::buckets::Buckets;
 use super::bulk::BulkHistogram;
+use super::float_counter::FloatCounter;
 
 static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
 
@@ -53,15 +54,25 @@ impl<'a> Registry<'a> {
         self.recorder.register_histogram(&key, &METADATA)
     }
 
-    /// The exporter does not render it.
+    /// The exporter does not know this series, so its owner must render it.
     pub fn bulk_histogram(&self, name: &str, help: &'static str, buckets: Buckets) -> BulkHistogram {
         let key = self.key(name);
-        BulkHistogram::new(key.name().into(), help, LabelSet::from_key_and_global(&key, &Default::default()), buckets)
+        BulkHistogram::new(key.name().into(), help, label_set(&key), buckets)
+    }
+
+    /// The exporter does not know this series, so its owner must render it.
+    pub fn float_counter(&self, name: &str, help: &'static str) -> FloatCounter {
+        let key = self.key(name);
+        FloatCounter::new(key.name().into(), help, label_set(&key))
     }
 
     fn key(&self, name: &str) -> Key {
-        // The exporter takes a backslash before a quote or another backslash as an escape that is done already.
+        // The exporter assumes that a backslash before a quote or another backslash is already an escape.
         let label = |&(name, value): &(&str, &str)| Label::new(name.to_owned(), value.replace('\\', r"\\"));
         Key::from_parts(format!("{}{name}", self.prefix), self.labels.iter().map(label).collect::<Vec<_>>())
     }
+}
+
+fn label_set(key: &Key) -> LabelSet {
+    LabelSet::from_key_and_global(key, &Default::default())
 }

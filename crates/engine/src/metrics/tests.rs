@@ -2,6 +2,7 @@ use paceline_core::{CacheShape, TokenId};
 use paceline_scheduler::{Config, Request, RowResult, Scheduler};
 
 use super::*;
+use crate::options::Identity;
 
 const CACHE: CacheShape = CacheShape::new(64, 16);
 
@@ -81,6 +82,14 @@ fn cost_is_a_counter_that_runs_while_the_server_is_idle() {
     let metrics = Metrics::new(&Setup { hourly_cost: Some(3.0), ..setup() }, true, None);
     let text = metrics.render(|| Readings { uptime: Duration::from_secs(1800), ..Readings::default() });
     assert!(text.contains("# TYPE paceline_cost_dollars_total counter\npaceline_cost_dollars_total 1.5\n"), "{text}");
+}
+
+#[test]
+fn busy_time_is_a_counter_that_keeps_fractions_of_a_second() {
+    let metrics = Metrics::new(&setup(), false, None);
+    (0..3).for_each(|_| metrics.record(&crate::stats::fixtures::step(1, 0, [0, 0, 250])));
+    let text = metrics.render(Default::default);
+    assert!(text.contains("# TYPE paceline_busy_seconds_total counter\npaceline_busy_seconds_total 0.75\n"), "{text}");
 }
 
 #[test]

@@ -3,9 +3,10 @@
 //! The history has thousands of these. A sketch library's dense bins would make it tens of megabytes, so only the
 //! bins in use are kept.
 
+use paceline_core::{nearest_rank, round_ms};
 use serde::Serialize;
 
-/// The ratio of a bin's ends.
+/// The ratio of a bin's upper bound to its lower bound.
 const BIN_RATIO: f64 = 1.02;
 
 #[derive(Clone, Default)]
@@ -52,7 +53,8 @@ impl Distribution {
     }
 
     fn add_totals(&mut self, count: usize, sum: f64, (least, most): (f64, f64)) {
-        (self.count, self.sum) = (self.count + count, self.sum + sum);
+        self.count += count;
+        self.sum += sum;
         self.range = Some(self.range.map_or((least, most), |own| (own.0.min(least), own.1.max(most))));
     }
 
@@ -64,9 +66,11 @@ impl Distribution {
         self.range.map(|_| self.sum / self.count as f64)
     }
 
-    /// By nearest rank, as in a reply's `timings`.
+    /// The middle of the bin that holds the sample of the nearest rank.
     pub fn percentile(&self, percent: usize) -> Option<f64> {
-        let ((least, most), rank, mut seen) = (self.range?, (self.count * percent).div_ceil(100), 0);
+        let (least, most) = self.range?;
+        let rank = nearest_rank(self.count, percent);
+        let mut seen = 0;
         let &(bin, _) = self.bins.iter().find(|&&(_, count)| {
             seen += count as usize;
             seen >= rank
@@ -74,8 +78,21 @@ impl Distribution {
         Some(if rank == self.count { most } else { BIN_RATIO.powi(bin.into()).max(least).min(most) })
     }
 
+    /// For a distribution of milliseconds, which are rounded as in every report.
+    pub fn percentile_ms(&self, percent: usize) -> Option<f64> {
+        self.percentile(percent).map(round_ms)
+    }
+
     pub fn percentiles(&self) -> Percentiles {
-        let [p5, p50, p95, p99, max] = [5, 50, 95, 99, 100].map(|percent| self.percentile(percent));
+        self.summarize(Self::percentile)
+    }
+
+    pub fn percentiles_ms(&self) -> Percentiles {
+        self.summarize(Self::percentile_ms)
+    }
+
+    fn summarize(&self, percentile: fn(&Self, usize) -> Option<f64>) -> Percentiles {
+        let [p5, p50, p95, p99, max] = [5, 50, 95, 99, 100].map(|percent| percentile(self, percent));
         Percentiles { count: self.count(), p5, p50, p95, p99, max }
     }
 }
@@ -96,11 +113,19 @@ mod tests {
                 whole.merge(&Distribution::default());
             }
             for percent in [5, 50, 95, 99, 100] {
-                let exact = samples[usize::div_ceil(count * percent, 100) - 1];
+                let exact = paceline_core::percentile(&samples, percent).unwrap();
                 let error = whole.percentile(percent).unwrap() / exact - 1.0;
                 assert!(error.abs() <= 0.010_001, "p{percent} of {count} is off by {error}");
             }
         }
         assert_eq!(Distribution::default().percentile(50), None);
+    }
+
+    #[test]
+    fn milliseconds_are_rounded_to_the_microsecond() {
+        let mut times = Distribution::default();
+        [1.0, 10.0, 100.0].into_iter().for_each(|time| times.add(time));
+        // The middle of its bin is 1.02^116.
+        assert_eq!(times.percentile_ms(50), Some(9.945));
     }
 }

@@ -1,4 +1,4 @@
-//! The gaps between tokens as a histogram to look at, with its stalls.
+//! The dashboard's histogram of inter-token gaps, and which of them count as stalls.
 
 use serde::Serialize;
 

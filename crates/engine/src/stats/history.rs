@@ -1,4 +1,4 @@
-//! One tally for each recent second in which something happened. Events move it on, not a timer.
+//! Totals for each recent second in which something happened. Events update it, so an idle server needs no timer.
 
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
@@ -8,24 +8,24 @@ use std::time::Duration;
 use paceline_scheduler::{Event, Load, Pace};
 
 use super::stalls::Delays;
-use super::tally::{Tally, ttft_limit};
+use super::totals::{Totals, ttft_limit};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(15 * 60);
 /// A window begins at a whole second, so it can reach a little further back than its length.
 const KEPT: Duration = LONGEST_WINDOW.saturating_add(Duration::from_secs(1));
 
 pub struct History {
-    /// A tally that a reader still holds is copied before it is changed.
-    seconds: BTreeMap<u64, Arc<Tally>>,
+    /// Copied on write, since a reader may still hold one.
+    seconds: BTreeMap<u64, Arc<Totals>>,
     ttft_limit: Duration,
     /// The load as it was last noted, and when.
     load: (Load, Duration),
     pub delays: Delays,
 }
 
-/// The tallies of the last `length`, from the whole second in which that began.
+/// The totals of the last `length`, from the whole second in which that began.
 pub struct Window {
-    seconds: BTreeMap<u64, Arc<Tally>>,
+    seconds: BTreeMap<u64, Arc<Totals>>,
     pub length: Duration,
     pub now: Duration,
 }
@@ -44,24 +44,25 @@ impl History {
         for event in events {
             self.delays.record(event, now);
             if let Event::Stepped { time, .. } = *event {
-                self.spread(now.saturating_sub(time), now, |tally, part| tally.busy += part);
+                self.spread(now.saturating_sub(time), now, |totals, part| totals.busy += part);
             }
         }
-        let (ttft_limit, tally) = (self.ttft_limit, self.tally_at(now));
-        events.iter().for_each(|event| tally.record(event, ttft_limit));
+        let ttft_limit = self.ttft_limit;
+        let totals = self.totals_at(now);
+        events.iter().for_each(|event| totals.record(event, ttft_limit));
     }
 
     pub fn count_refusal(&mut self, for_pace: bool, now: Duration) {
-        let tally = self.tally_at(now);
-        tally.refused += 1;
-        tally.refused_for_pace += usize::from(for_pace);
+        let totals = self.totals_at(now);
+        totals.refused += 1;
+        totals.refused_for_pace += usize::from(for_pace);
     }
 
-    /// The load counts as unchanged from one note to the next.
+    /// The load is taken to be constant between two calls.
     pub fn note_load(&mut self, load: Load, now: Duration) {
         let (earlier, since) = self.load;
         if earlier.running + earlier.waiting > 0 {
-            self.spread(since, now, |tally, part| tally.load.add(&earlier, part));
+            self.spread(since, now, |totals, part| totals.load.add(&earlier, part));
         }
         self.load = (load, now.max(since));
     }
@@ -72,20 +73,20 @@ impl History {
 
     pub fn window(&self, length: Duration, now: Duration) -> Window {
         let seconds = self.seconds.range(now.saturating_sub(length).as_secs()..);
-        Window { seconds: seconds.map(|(&second, tally)| (second, Arc::clone(tally))).collect(), length, now }
+        Window { seconds: seconds.map(|(&second, totals)| (second, Arc::clone(totals))).collect(), length, now }
     }
 
-    /// Hands each second its part of the time from `from` to `to`.
-    fn spread(&mut self, from: Duration, to: Duration, add: impl Fn(&mut Tally, Duration)) {
+    /// Splits the time from `from` to `to` among the seconds that it overlaps.
+    fn spread(&mut self, from: Duration, to: Duration, add: impl Fn(&mut Totals, Duration)) {
         let mut from = from.max(to.saturating_sub(KEPT));
         while from < to {
             let end = Duration::from_secs(from.as_secs() + 1).min(to);
-            add(self.tally_at(from), end - from);
+            add(self.totals_at(from), end - from);
             from = end;
         }
     }
 
-    fn tally_at(&mut self, time: Duration) -> &mut Tally {
+    fn totals_at(&mut self, time: Duration) -> &mut Totals {
         while let Some(oldest) = self.seconds.first_entry()
             && *oldest.key() < time.saturating_sub(KEPT).as_secs()
         {
@@ -96,14 +97,14 @@ impl History {
 }
 
 impl Window {
-    pub fn sum(&self, seconds: impl RangeBounds<u64>) -> Tally {
-        let mut sum = Tally::default();
-        self.seconds.range(seconds).for_each(|(_, tally)| sum.merge(tally));
+    pub fn sum(&self, seconds: impl RangeBounds<u64>) -> Totals {
+        let mut sum = Totals::default();
+        self.seconds.range(seconds).for_each(|(_, totals)| sum.merge(totals));
         sum
     }
 
     /// The sum of the window's last `length`, and the time that it really covers.
-    pub fn last(&self, length: Duration) -> (Tally, Duration) {
+    pub fn last(&self, length: Duration) -> (Totals, Duration) {
         let first = self.now.saturating_sub(length.min(self.length)).as_secs();
         (self.sum(first..), self.now - Duration::from_secs(first))
     }

@@ -1,25 +1,25 @@
-//! What requests that have not ended show so far, so that no figure waits for a reply or a long prompt to finish.
+//! Figures from unfinished requests, so that `/stats` does not wait for a long prompt or reply to finish.
 
 use std::time::Duration;
 
 use paceline_scheduler::{Pace, Timeline, TokenTime};
 
 use super::distribution::Distribution;
-use super::tally::{SlowStarts, ttft_limit};
+use super::totals::{SlowStarts, ttft_limit};
 use crate::units::per_second;
 
 #[derive(Default)]
-pub struct Live {
+pub struct LiveRequests {
     /// The tokens per second of each stream.
     pub user_rate: Distribution,
-    /// Those that have no first token yet, and are late for it.
+    /// Requests whose first token is overdue.
     pub slow_starts: SlowStarts,
     /// The longest prompt that is being read.
     pub longest_prompt: usize,
 }
 
-impl Live {
-    /// Each of `requests` is a timeline and the tokens of a choice of it that goes on.
+impl LiveRequests {
+    /// Each of `requests` is a timeline and the token times of one of its unfinished choices.
     pub fn new<'a>(
         requests: impl Iterator<Item = (&'a Timeline, &'a [TokenTime])>,
         pace: &Pace,
@@ -43,7 +43,9 @@ impl Live {
 
 fn rate_since(tokens: &[TokenTime], since: Duration, now: Duration) -> Option<f64> {
     let first = tokens.partition_point(|token| token.at < since).min(tokens.len().checked_sub(2)?);
-    let (gaps, from, to) = (tokens.len() - 1 - first, tokens[first].at, tokens.last()?.at);
+    let gaps = tokens.len() - 1 - first;
+    let from = tokens[first].at;
+    let to = tokens.last()?.at;
     // A stream that has stalled is no faster than it would be if its next token came now.
     let at_best = per_second(gaps + 1, now.saturating_sub(from))?;
     Some(per_second(gaps, to - from)?.min(at_best))

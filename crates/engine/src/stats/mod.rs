@@ -1,10 +1,12 @@
 //! The recent past, for `/stats` and the dashboard.
 //!
-//! Under the engine's lock, [`History`] adds the scheduler's events to one tally for each second, and a
-//! [`Snapshot`] only takes references to them. [`Stats`] is worked out from that after the lock is released.
+//! Under the engine's lock, [`History`] adds the scheduler's events to per-second totals, and a [`Snapshot`] only
+//! takes references to them. [`Stats`] is computed from the snapshot after the lock is released.
 
 mod diagnosis;
 mod distribution;
+#[cfg(test)]
+pub mod fixtures;
 mod gaps;
 mod history;
 mod live;
@@ -14,42 +16,33 @@ mod series;
 mod slowest;
 mod spend;
 mod stalls;
-mod tally;
+mod totals;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_core::CacheShape;
-use paceline_scheduler::{Load, Pace, Speculation};
+use paceline_scheduler::Load;
 
 pub use self::history::{History, LONGEST_WINDOW, Window};
-pub use self::live::Live;
-pub use self::recent::Recent;
+pub use self::live::LiveRequests;
+pub use self::recent::RecentRequests;
 pub use self::report::Stats;
 pub use self::stalls::ExplainedRequest;
-use crate::record::Record;
-use crate::{Failure, Identity};
+use crate::Failure;
+use crate::record::RequestRecord;
 
-/// What does not change while the engine runs.
-pub struct Setup {
-    pub identity: Identity,
-    pub pace: Pace,
-    pub cache: CacheShape,
-    pub speculation: Option<Speculation>,
-    pub hourly_cost: Option<f64>,
-}
-
+/// What `/stats` copies from the engine while it holds the lock.
 pub struct Snapshot {
     pub window: Window,
     pub load: Load,
     pub offload_usage: f64,
-    pub live: Live,
+    pub live: LiveRequests,
     /// How long the step that is running has taken so far.
     pub step_so_far: Duration,
     /// Newest first.
-    pub recent: Vec<Arc<Record>>,
-    /// Of the window, slowest first.
-    pub slowest: Vec<Arc<Record>>,
+    pub recent: Vec<Arc<RequestRecord>>,
+    /// The window's slowest requests, slowest first.
+    pub slowest: Vec<Arc<RequestRecord>>,
     /// Why the engine takes no new requests.
     pub closed: Option<Failure>,
     /// The requests that are on their way to the queue.

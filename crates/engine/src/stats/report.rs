@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
+use paceline_core::ms;
 use serde::Serialize;
 
+use super::Snapshot;
 use super::diagnosis::{Diagnosis, Evidence, diagnose};
 use super::distribution::Percentiles;
 use super::gaps::Gaps;
 use super::series::Series;
-use super::spend::{Parts, Spend};
-use super::tally::{DecodeSteps, Tally};
-use super::{Setup, Snapshot};
-use crate::Identity;
+use super::spend::{Breakdown, Spend};
+use super::totals::{DecodeSteps, Totals};
+use crate::options::{Identity, Setup};
 use crate::record::RequestSummary;
-use crate::units::{ms, per_second, ratio};
+use crate::units::{per_second, ratio};
 
 /// An engine drives one GPU, or one CPU.
 const DEVICES: usize = 1;
@@ -44,7 +45,7 @@ pub struct Stats {
     kv_cache: KvCache,
     kv_offload: Option<KvOffload>,
     speculation: Option<Speculation>,
-    time_ratio: Parts,
+    time_ratio: Breakdown,
     spend: Option<Spend>,
     step_prediction_error: Percentiles,
     series: Series,
@@ -105,10 +106,10 @@ struct Speculation {
 impl Stats {
     pub(crate) fn new(snapshot: &Snapshot, setup: &Setup) -> Self {
         let Snapshot { window, load, live, recent, .. } = snapshot;
-        let (mut tally, span) = window.last(window.length);
-        tally.user_rate.merge(&live.user_rate);
+        let (mut totals, span) = window.last(window.length);
+        totals.user_rate.merge(&live.user_rate);
         let rate = |tokens| per_second(tokens, span).unwrap_or(0.0);
-        let time_ratio = Parts::of_time(&tally, snapshot.busy_share(&tally, span));
+        let time_ratio = Breakdown::of_time(&totals, snapshot.busy_share(&totals, span));
         let target_gap_ms = setup.pace.tokens_per_second.map(|target| 1e3 / target);
         Self {
             server: setup.identity.clone(),
@@ -121,46 +122,46 @@ impl Stats {
             preparing: snapshot.preparing,
             oldest_wait_ms: ms(load.oldest_wait),
             requests: Requests {
-                ended: tally.ended,
-                on_target: tally.on_target,
-                on_target_ratio: ratio(tally.on_target as f64, tally.judged as f64),
-                goodput_ratio: ratio(tally.on_target as f64, (tally.judged + tally.refused) as f64)
+                ended: totals.ended,
+                on_target: totals.on_target,
+                on_target_ratio: ratio(totals.on_target as f64, totals.judged as f64),
+                goodput_ratio: ratio(totals.on_target as f64, (totals.judged + totals.refused) as f64)
                     .filter(|_| setup.pace.is_set()),
-                refused: tally.refused,
-                preemptions: tally.preemptions,
+                refused: totals.refused,
+                preemptions: totals.preemptions,
             },
-            ttft_ms: tally.ttft_ms.percentiles(),
-            first_visible_ms: tally.first_visible_ms.percentiles(),
-            user_tokens_per_second: tally.user_rate.percentiles(),
-            tokens_per_second: rate(tally.output.tokens),
-            tokens_per_second_per_gpu: rate(tally.output.tokens) / DEVICES as f64,
-            prompt_tokens_per_second: rate(tally.input.tokens),
-            output_tokens: tally.output.tokens,
-            reasoning_tokens: tally.reasoning_tokens,
-            inter_token_ms: tally.gap_ms.percentiles(),
-            gaps: tally.gap_counts.report(target_gap_ms.or(tally.usual_gap_ms()).unwrap_or(0.0)),
-            by_batch_size: tally.decode_steps.iter().filter_map(BatchSize::new).collect(),
+            ttft_ms: totals.ttft_ms.percentiles_ms(),
+            first_visible_ms: totals.first_visible_ms.percentiles_ms(),
+            user_tokens_per_second: totals.user_rate.percentiles(),
+            tokens_per_second: rate(totals.output.tokens),
+            tokens_per_second_per_gpu: rate(totals.output.tokens) / DEVICES as f64,
+            prompt_tokens_per_second: rate(totals.input.tokens),
+            output_tokens: totals.output.tokens,
+            reasoning_tokens: totals.reasoning_tokens,
+            inter_token_ms: totals.gap_ms.percentiles_ms(),
+            gaps: totals.gap_counts.report(target_gap_ms.or(totals.usual_gap_ms()).unwrap_or(0.0)),
+            by_batch_size: totals.decode_steps.iter().filter_map(BatchSize::new).collect(),
             kv_cache: KvCache {
                 tokens: setup.cache.tokens(),
                 usage_ratio: load.kv_usage,
-                prompt_tokens: tally.prompt_tokens,
-                cached_tokens: tally.cached.tokens,
-                prefix_hit_ratio: ratio(tally.cached.tokens as f64, tally.prompt_tokens as f64),
+                prompt_tokens: totals.prompt_tokens,
+                cached_tokens: totals.cached.tokens,
+                prefix_hit_ratio: ratio(totals.cached.tokens as f64, totals.prompt_tokens as f64),
             },
             kv_offload: (setup.cache.host_slots > 0).then(|| KvOffload {
                 tokens: setup.cache.offload_tokens(),
                 usage_ratio: snapshot.offload_usage,
-                saved_blocks: tally.saved_blocks,
-                restored_blocks: tally.restored_blocks,
+                saved_blocks: totals.saved_blocks,
+                restored_blocks: totals.restored_blocks,
             }),
             speculation: setup.speculation.map(|_| Speculation {
-                draft_tokens: tally.draft_tokens,
-                accepted_tokens: tally.accepted_tokens,
-                acceptance_ratio: ratio(tally.accepted_tokens as f64, tally.draft_tokens as f64),
+                draft_tokens: totals.draft_tokens,
+                accepted_tokens: totals.accepted_tokens,
+                acceptance_ratio: ratio(totals.accepted_tokens as f64, totals.draft_tokens as f64),
             }),
             time_ratio,
-            spend: setup.hourly_cost.map(|per_hour| Spend::new(&tally, time_ratio, span, per_hour)),
-            step_prediction_error: tally.prediction_error.percentiles(),
+            spend: setup.hourly_cost.map(|per_hour| Spend::new(&totals, time_ratio, span, per_hour)),
+            step_prediction_error: totals.prediction_error.percentiles(),
             series: Series::new(window),
             recent_requests: recent.iter().map(|record| record.summary()).collect(),
             slowest_requests: snapshot.slowest.iter().map(|record| record.summary()).collect(),
@@ -179,7 +180,7 @@ impl BatchSize {
 
 impl Snapshot {
     /// The step that is running counts, so that a long one does not look like idle time.
-    pub(super) fn busy_share(&self, tally: &Tally, span: Duration) -> f64 {
-        ratio((tally.busy + self.step_so_far).as_secs_f64(), span.as_secs_f64()).unwrap_or(0.0).min(1.0)
+    pub(super) fn busy_share(&self, totals: &Totals, span: Duration) -> f64 {
+        ratio((totals.busy + self.step_so_far).as_secs_f64(), span.as_secs_f64()).unwrap_or(0.0).min(1.0)
     }
 }

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::history::Window;
 
-const MOST_POINTS: u64 = 60;
+const MAX_POINTS: u64 = 60;
 
 #[derive(Debug, Serialize)]
 pub struct Series {
@@ -31,20 +31,22 @@ struct Point {
 impl Series {
     /// Points begin at multiples of their length, so that a chart moves without changing its shape.
     pub fn new(window: &Window) -> Self {
-        let (span_s, now) = (window.length.as_secs().max(1), window.now.as_secs());
-        let step_s = span_s.div_ceil(MOST_POINTS);
+        let span_s = window.length.as_secs().max(1);
+        let now = window.now.as_secs();
+        let step_s = span_s.div_ceil(MAX_POINTS);
         let point = |start: u64| {
             let end = (start + step_s).min(now);
-            let (tally, seconds) = (window.sum(start..end), (end - start) as f64);
+            let totals = window.sum(start..end);
+            let seconds = (end - start) as f64;
             Point {
                 ago_s: now - end,
-                ttft_p50_ms: tally.ttft_ms.percentile(50),
-                ttft_p95_ms: tally.ttft_ms.percentile(95),
-                user_tokens_per_second: tally.stream_rate(),
-                tokens_per_second: tally.output.tokens as f64 / seconds,
-                running: tally.load.running / seconds,
-                waiting: tally.load.waiting / seconds,
-                kv_cache_usage_ratio: tally.load.kv_usage / seconds,
+                ttft_p50_ms: totals.ttft_ms.percentile_ms(50),
+                ttft_p95_ms: totals.ttft_ms.percentile_ms(95),
+                user_tokens_per_second: totals.stream_rate(),
+                tokens_per_second: totals.output.tokens as f64 / seconds,
+                running: totals.load.running / seconds,
+                waiting: totals.load.waiting / seconds,
+                kv_cache_usage_ratio: totals.load.kv_usage / seconds,
             }
         };
         let starts = (now.saturating_sub(span_s).next_multiple_of(step_s)..now).step_by(step_s as usize);

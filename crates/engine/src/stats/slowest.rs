@@ -1,4 +1,4 @@
-//! The requests that are among the slowest of some window that ends now, with their whole timelines.
+//! Keeps the requests that `/stats` could list as the slowest, for any length of window.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use std::time::Duration;
 use paceline_scheduler::Timeline;
 
 use super::history::LONGEST_WINDOW;
-use crate::record::Record;
+use crate::record::RequestRecord;
 
-/// How many a window lists by each measure.
+/// How many requests a window lists for each measure.
 const LISTED: usize = 10;
-/// For each measure. The slowest of all always stays.
-const MOST_BYTES: usize = 8 << 20;
+/// The memory limit for each measure. The slowest request is always kept.
+const MAX_BYTES: usize = 8 << 20;
 
 type Measure = fn(&Timeline) -> Option<Duration>;
 
@@ -24,14 +24,14 @@ fn wait_for_first_token(timeline: &Timeline) -> Option<Duration> {
 }
 
 #[derive(Default)]
-pub struct Slowest([Ranking; MEASURES.len()]);
+pub struct SlowestRequests([Ranking; MEASURES.len()]);
 
 /// Slowest first.
 #[derive(Default)]
 struct Ranking(Vec<Entry>);
 
 struct Entry {
-    record: Arc<Record>,
+    record: Arc<RequestRecord>,
     time: Duration,
     ended_second: u64,
     bytes: usize,
@@ -39,8 +39,8 @@ struct Entry {
     outranked_by: usize,
 }
 
-impl Slowest {
-    pub fn push(&mut self, record: &Arc<Record>) {
+impl SlowestRequests {
+    pub fn push(&mut self, record: &Arc<RequestRecord>) {
         let Some((ended, _)) = record.timeline().ended else { return };
         let bytes = record.bytes();
         for (ranking, measure) in self.0.iter_mut().zip(MEASURES) {
@@ -53,9 +53,9 @@ impl Slowest {
         }
     }
 
-    /// Of those that ended in `second` or later, by falling total time.
-    pub fn since(&self, second: u64) -> Vec<Arc<Record>> {
-        let mut records: Vec<Arc<Record>> = Vec::new();
+    /// The slowest requests that ended in `second` or later, longest total time first.
+    pub fn since(&self, second: u64) -> Vec<Arc<RequestRecord>> {
+        let mut records: Vec<Arc<RequestRecord>> = Vec::new();
         for Ranking(entries) in &self.0 {
             for entry in entries.iter().filter(|entry| entry.ended_second >= second).take(LISTED) {
                 if !records.iter().any(|listed| Arc::ptr_eq(listed, &entry.record)) {
@@ -67,7 +67,7 @@ impl Slowest {
         records
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
+    pub fn records(&self) -> impl Iterator<Item = &Arc<RequestRecord>> {
         self.0.iter().flat_map(|ranking| &ranking.0).map(|entry| &entry.record)
     }
 }
@@ -86,10 +86,10 @@ impl Ranking {
         self.0.retain(|entry| entry.ended_second >= second);
     }
 
-    /// Gives up first those that are furthest from being the slowest of a window.
+    /// Drops the most outranked entries first.
     fn fit_memory(&mut self) {
         let mut bytes: usize = self.0.iter().map(|entry| entry.bytes).sum();
-        while bytes > MOST_BYTES
+        while bytes > MAX_BYTES
             && let Some(rank) = (1..self.0.len()).max_by_key(|&rank| self.0[rank].outranked_by)
         {
             bytes -= self.0.remove(rank).bytes;
@@ -105,17 +105,17 @@ mod tests {
     use super::*;
 
     /// Its tokens all come at its end.
-    fn record(ended: Duration, total: Duration, tokens: usize) -> Arc<Record> {
+    fn record(ended: Duration, total: Duration, tokens: usize) -> Arc<RequestRecord> {
         let timeline = Timeline {
             arrived: ended - total,
             ended: Some((ended, EndReason::Stop)),
             choices: vec![vec![TokenTime { at: ended, batch: 1 }; tokens]].into(),
             ..Timeline::default()
         };
-        Record::new(&timeline, ended, None)
+        RequestRecord::new(&timeline, ended, None)
     }
 
-    fn totals(records: &[Arc<Record>]) -> Vec<Duration> {
+    fn totals(records: &[Arc<RequestRecord>]) -> Vec<Duration> {
         records.iter().map(|record| record.timeline().total_time().unwrap()).collect()
     }
 
@@ -127,7 +127,7 @@ mod tests {
             let request =
                 |number| (Duration::from_millis(20_000 + 200 * number), Duration::from_millis(total_ms(number)));
             let requests: Vec<_> = (0..6000).map(request).collect();
-            let mut slowest = Slowest::default();
+            let mut slowest = SlowestRequests::default();
             requests.iter().for_each(|&(ended, total)| slowest.push(&record(ended, total, 1)));
             for second in [319, 900, 1160, 1210, 1219, 1220] {
                 let inside = requests.iter().filter(|(ended, _)| ended.as_secs() >= second);
@@ -143,18 +143,18 @@ mod tests {
     #[test]
     fn a_late_first_token_is_kept_among_longer_replies() {
         let seconds = Duration::from_secs;
-        let mut slowest = Slowest::default();
+        let mut slowest = SlowestRequests::default();
         slowest.push(&record(seconds(100), seconds(5), 1));
         let long = record(seconds(100), seconds(60), 1);
         let prompt_start = Timeline { first_token: Some(seconds(41)), ..long.timeline().clone() };
-        (0..100).for_each(|_| slowest.push(&Record::new(&prompt_start, seconds(100), None)));
+        (0..100).for_each(|_| slowest.push(&RequestRecord::new(&prompt_start, seconds(100), None)));
         assert_eq!(totals(&slowest.since(0)).last(), Some(&seconds(5)));
     }
 
     #[test]
     fn long_replies_leave_room_for_fewer_but_never_push_out_the_slowest() {
         let seconds = Duration::from_secs;
-        let mut slowest = Slowest::default();
+        let mut slowest = SlowestRequests::default();
         for total in [3, 9, 4, 5, 2, 1] {
             slowest.push(&record(seconds(100), seconds(total), 100_000));
         }

@@ -1,14 +1,14 @@
-//! What the time of a window, and so its cost, went to.
+//! Splits a window's time and cost into input, cached input, output and idle.
 
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::tally::{Tally, Work};
+use super::totals::{Totals, Usage};
 use crate::units::{dollars, ratio};
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Parts {
+pub struct Breakdown {
     input: f64,
     cached: f64,
     output: f64,
@@ -21,7 +21,7 @@ pub struct Spend {
     per_hour: f64,
     /// The cost of the window by the wall clock, which `parts` add up to.
     total: f64,
-    parts: Parts,
+    parts: Breakdown,
     per_million_tokens: Prices,
 }
 
@@ -33,27 +33,27 @@ struct Prices {
     output: Option<f64>,
 }
 
-impl Parts {
-    /// Shares that add up to 1. Until a step has ended, all busy time counts as input, which any work begins with.
-    pub fn of_time(tally: &Tally, busy_share: f64) -> Self {
-        let in_steps = (tally.input.time + tally.cached.time + tally.output.time).as_secs_f64();
-        let share = |work: Work| ratio(work.time.as_secs_f64(), in_steps).map(|share| share * busy_share);
+impl Breakdown {
+    /// Shares that add up to 1. Before the first step ends, all busy time counts as input, since prefill comes first.
+    pub fn of_time(totals: &Totals, busy_share: f64) -> Self {
+        let in_steps = (totals.input.time + totals.cached.time + totals.output.time).as_secs_f64();
+        let share = |work: Usage| ratio(work.time.as_secs_f64(), in_steps).map(|share| share * busy_share);
         Self {
-            input: share(tally.input).unwrap_or(busy_share),
-            cached: share(tally.cached).unwrap_or(0.0),
-            output: share(tally.output).unwrap_or(0.0),
+            input: share(totals.input).unwrap_or(busy_share),
+            cached: share(totals.cached).unwrap_or(0.0),
+            output: share(totals.output).unwrap_or(0.0),
             idle: 1.0 - busy_share,
         }
     }
 }
 
 impl Spend {
-    pub fn new(tally: &Tally, shares: Parts, span: Duration, per_hour: f64) -> Self {
+    pub fn new(totals: &Totals, shares: Breakdown, span: Duration, per_hour: f64) -> Self {
         let total = dollars(span, per_hour);
         let [input, cached, output, idle] =
             [shares.input, shares.cached, shares.output, shares.idle].map(|share| share * total);
-        let price = |work: Work| ratio(dollars(work.time, per_hour), work.tokens as f64 / 1e6);
-        let prices = Prices { input: price(tally.input), cached: price(tally.cached), output: price(tally.output) };
-        Self { per_hour, total, parts: Parts { input, cached, output, idle }, per_million_tokens: prices }
+        let price = |work: Usage| ratio(dollars(work.time, per_hour), work.tokens as f64 / 1e6);
+        let prices = Prices { input: price(totals.input), cached: price(totals.cached), output: price(totals.output) };
+        Self { per_hour, total, parts: Breakdown { input, cached, output, idle }, per_million_tokens: prices }
     }
 }

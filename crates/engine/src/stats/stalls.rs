@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use paceline_core::{ms, percentile};
 use paceline_scheduler::{Event, Pace, Timeline};
 use serde::Serialize;
 
 use super::gaps::{SHORTEST_STALL_MS, stall_threshold_ms};
-use crate::record::{Record, RequestDetail};
-use crate::units::ms;
+use crate::record::{RequestDetail, RequestRecord};
 
 /// A step explains a stall if it took this share of it.
 const EXPLAINING_SHARE: f64 = 0.5;
-/// More steps that can explain a stall than fit into the longest window.
-const MOST_DELAYS: usize = 40_000;
+/// The longest window cannot hold this many steps that are long enough to explain a stall.
+const MAX_DELAYS: usize = 40_000;
 
 /// Long steps and preemptions with their times, oldest first.
 #[derive(Default)]
@@ -62,19 +62,19 @@ impl Delays {
             Event::Preempted if self.0.back() != Some(&(now, Delay::Preemption)) => Delay::Preemption,
             _ => return,
         };
-        if self.0.len() == MOST_DELAYS {
+        if self.0.len() == MAX_DELAYS {
             self.0.pop_front();
         }
         self.0.push_back((now, delay));
     }
 
-    /// A copy of those in a request's lifetime, to read outside the engine's lock.
+    /// Copies the delays during a request's lifetime, to be read outside the engine's lock.
     pub fn during(&self, timeline: &Timeline) -> DelaysOfRequest {
         let ended = timeline.ended.map_or(Duration::MAX, |(at, _)| at);
         let first = self.0.partition_point(|&(at, _)| at < timeline.arrived);
         DelaysOfRequest {
             delays: self.0.range(first..).take_while(|&&(at, _)| at <= ended).copied().collect(),
-            known_from: if self.0.len() == MOST_DELAYS { self.0[0].0 } else { Duration::ZERO },
+            known_from: if self.0.len() == MAX_DELAYS { self.0[0].0 } else { Duration::ZERO },
         }
     }
 }
@@ -106,7 +106,7 @@ impl DelaysOfRequest {
 }
 
 impl ExplainedRequest {
-    pub(crate) fn new(record: &Record, delays: &DelaysOfRequest, pace: &Pace) -> Self {
+    pub(crate) fn new(record: &RequestRecord, delays: &DelaysOfRequest, pace: &Pace) -> Self {
         let timeline = record.timeline();
         let target_gap_ms = pace.tokens_per_second.map(|target| 1e3 / target);
         let stall_ms = stall_threshold_ms(target_gap_ms.or_else(|| median_gap(timeline).map(ms)).unwrap_or(0.0));
@@ -126,25 +126,26 @@ impl ExplainedRequest {
     }
 }
 
-/// Accepted guesses come with no gap, and are left out.
+/// Accepted draft tokens arrive with no gap, and are left out.
 fn median_gap(timeline: &Timeline) -> Option<Duration> {
     let mut gaps: Vec<Duration> = timeline.gaps().filter(|gap| !gap.is_zero()).collect();
-    let middle = gaps.len().checked_sub(1)? / 2;
-    Some(*gaps.select_nth_unstable(middle).1)
+    gaps.sort_unstable();
+    percentile(&gaps, 50)
 }
 
 #[cfg(test)]
 mod tests {
     use paceline_scheduler::TokenTime;
 
-    use super::super::tests::{ms, step};
     use super::*;
+    use crate::stats::fixtures::{ms, step};
 
     fn stalls(delays: &Delays, preemptions: usize, pace: Pace) -> Vec<(usize, Option<Cause>)> {
         let tokens =
             [10, 20, 30, 430, 440, 640, 650, 950, 960, 1060, 1070].map(|at| TokenTime { at: ms(at), batch: 2 });
         let timeline = Timeline { choices: vec![tokens.to_vec()].into(), preemptions, ..Timeline::default() };
-        let request = ExplainedRequest::new(&Record::new(&timeline, ms(1070), None), &delays.during(&timeline), &pace);
+        let request =
+            ExplainedRequest::new(&RequestRecord::new(&timeline, ms(1070), None), &delays.during(&timeline), &pace);
         request.stalls.iter().map(|stall| (stall.after_tokens, stall.cause)).collect()
     }
 
@@ -163,7 +164,7 @@ mod tests {
         let relaxed = Pace { tokens_per_second: Some(10.0), ..Pace::default() };
         assert_eq!(stalls(&delays, 1, relaxed), [(3, prefill), (7, preempted)]);
 
-        (0..MOST_DELAYS as u64).for_each(|number| delays.record(&Event::Preempted, ms(2000 + number)));
+        (0..MAX_DELAYS as u64).for_each(|number| delays.record(&Event::Preempted, ms(2000 + number)));
         assert_eq!(stalls(&delays, 1, relaxed), [(3, None), (7, None)]);
     }
 }

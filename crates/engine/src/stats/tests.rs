@@ -1,30 +1,12 @@
 //! Events at chosen times, and the report that follows from them.
 
-use paceline_core::RequestId;
-use paceline_scheduler::{Config, CostModel, Event, HeldBack, Scheduler, Spent, Timeline};
+use paceline_core::{CacheShape, RequestId};
+use paceline_scheduler::{Config, CostModel, Event, HeldBack, Pace, Scheduler, Timeline};
 use serde_json::{Value, json};
 
+use super::fixtures::{ms, step};
 use super::*;
-
-pub const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
-
-/// A step whose time goes to prompts, cached tokens and output as in `spent_ms`.
-pub fn step(decoding: usize, prompt_tokens: usize, spent_ms: [u64; 3]) -> Event {
-    let [prompt, cached, output] = spent_ms.map(ms);
-    let time = prompt + cached + output;
-    Event::Stepped {
-        time,
-        sequences: decoding + prompt_tokens.min(1),
-        input_tokens: decoding + prompt_tokens,
-        output_tokens: decoding,
-        predicted: Some(time * 5 / 4),
-        decoding,
-        prompt_tokens,
-        spent: Spent { prompt, cached, output },
-    }
-}
+use crate::options::{Identity, Setup};
 
 fn report(history: &History, window_ms: u64, now_ms: u64) -> Value {
     paced_report(Pace::default(), history, window_ms, now_ms)
@@ -38,7 +20,7 @@ fn paced_report(pace: Pace, history: &History, window_ms: u64, now_ms: u64) -> V
         window: history.window(ms(window_ms), ms(now_ms)),
         load: Load::default(),
         offload_usage: 0.0,
-        live: Live::default(),
+        live: LiveRequests::default(),
         step_so_far: Duration::ZERO,
         recent: Vec::new(),
         slowest: Vec::new(),

@@ -56,7 +56,7 @@ impl Drop for Entry {
             method = &*excerpt(self.method.as_str()),
             path = self.path,
             status = self.status,
-            ms = self.start.elapsed().as_micros() as f64 / 1e3,
+            ms = paceline_core::ms(self.start.elapsed()),
             reply_id = self.reply_id.as_deref(),
             error = self.error.as_ref().and_then(|error| error.code),
             param = self.error.as_ref().and_then(|error| error.field.as_deref()),

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use paceline_core::{ms, percentile};
 use paceline_engine::{Timeline, Waits, dollars};
 use serde::Serialize;
 
@@ -42,10 +43,9 @@ impl Timings {
     pub fn new(timeline: &Timeline, with_tokens: bool, hourly_cost: Option<f64>) -> Self {
         let mut gaps: Vec<Duration> = timeline.gaps().collect();
         gaps.sort_unstable();
-        // By nearest rank, so that each figure is a gap that really occurred.
-        let percentile =
-            |percent: usize| gaps.get((gaps.len() * percent).div_ceil(100).checked_sub(1)?).copied().map(ms);
-        let (predicted_n, decode_time) = (timeline.output_tokens(), timeline.decode_time());
+        let gap_ms = |percent| percentile(&gaps, percent).map(ms);
+        let predicted_n = timeline.output_tokens();
+        let decode_time = timeline.decode_time();
         let rate = |time: Duration| (predicted_n - 1) as f64 / time.as_secs_f64();
         Self {
             cache_n: timeline.cached_tokens,
@@ -59,9 +59,9 @@ impl Timings {
             first_visible_ms: timeline.time_to_first_visible_token().map(ms),
             predicted_ms: decode_time.map(ms),
             predicted_per_second: decode_time.filter(|time| !time.is_zero()).map(rate),
-            itl_p50_ms: percentile(50),
-            itl_p99_ms: percentile(99),
-            itl_max_ms: percentile(100),
+            itl_p50_ms: gap_ms(50),
+            itl_p99_ms: gap_ms(99),
+            itl_max_ms: gap_ms(100),
             preemptions: timeline.preemptions,
             on_target: timeline.on_target,
             expected_ttft_ms: timeline.predicted_ttft.map(ms),
@@ -75,10 +75,6 @@ fn tokens(timeline: &Timeline) -> Vec<Token> {
     let mut times = timeline.choices.concat();
     times.sort_by_key(|time| time.at);
     times.iter().map(|time| Token { ms: ms(time.at.saturating_sub(timeline.arrived)), batch: time.batch }).collect()
-}
-
-fn ms(time: Duration) -> f64 {
-    time.as_nanos() as f64 / 1e6
 }
 
 #[cfg(test)]

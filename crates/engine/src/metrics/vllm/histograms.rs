@@ -15,7 +15,7 @@ const TTFT_SECONDS: &[f64] = &[
 ];
 const GAP_SECONDS: &[f64] =
     &[0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1., 2.5, 5., 7.5, 10., 20., 40., 80.];
-/// vLLM's end at the model's context.
+/// vLLM's bounds stop at the model's context length. These cover any model.
 const REQUEST_TOKENS: &[f64] =
     &[1., 2., 5., 10., 20., 50., 100., 200., 500., 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 2e6, 5e6, 1e7];
 const ITERATION_TOKENS: &[f64] = &[1., 8., 16., 32., 64., 128., 256., 512., 1024., 2048., 4096., 8192., 16384.];

@@ -13,9 +13,9 @@ use super::catalogue::{
     SpeculationCounters, WAITING,
 };
 use super::registry::Registry;
-use crate::stats::Setup;
+use crate::options::Setup;
 
-pub struct Vllm {
+pub struct VllmSeries {
     load: LoadGauges,
     /// The name of `load.kv_usage` in older dashboards.
     gpu_cache_usage: Gauge,
@@ -25,7 +25,7 @@ pub struct Vllm {
     computed_tokens: Counter,
     output_tokens: Counter,
     speculation: SpeculationCounters,
-    /// For each place among a sequence's guesses.
+    /// One for each position in a draft.
     accepted_at: Vec<Counter>,
     preemptions: Counter,
     /// In the order of [`EndReason::ALL`].
@@ -34,14 +34,15 @@ pub struct Vllm {
     histograms: Histograms,
 }
 
-impl Vllm {
+impl VllmSeries {
     pub fn new(recorder: &PrometheusRecorder, setup: &Setup) -> Self {
         let model = Registry::new(recorder, "vllm:", &[("model_name", &setup.identity.model)]);
         let registry = model.with(&[("engine", "0")]);
         register_constants(&registry, setup);
         let drafts = setup.speculation.map_or(0, |speculation| speculation.drafts);
         let accepted_at = |position: usize| {
-            let (name, help) = ("spec_decode_num_accepted_tokens_per_pos_total", "Right guesses, by their place.");
+            let name = "spec_decode_num_accepted_tokens_per_pos_total";
+            let help = "Accepted draft tokens, by their position in the draft.";
             registry.with(&[("position", &position.to_string())]).counter(name, help)
         };
         let finished = |reason| {

@@ -5,8 +5,9 @@ use std::time::Duration;
 use paceline_scheduler::{Load, Pace};
 
 use crate::Failure;
-use crate::stats::tally::Tally;
-use crate::stats::{Setup, Snapshot};
+use crate::options::Setup;
+use crate::stats::Snapshot;
+use crate::stats::totals::Totals;
 use crate::units::ratio;
 
 /// However long the window, the diagnosis is about the present.
@@ -19,15 +20,15 @@ pub struct Evidence {
     pub kv_tokens: usize,
     /// Why the engine takes no new requests.
     pub closed: Option<Failure>,
-    /// As it is now. All below is over the last `span`.
+    /// The current load. The fields below it cover the last `span`.
     pub load: Load,
     pub span: Duration,
     pub busy_share: f64,
 
     /// The share of the time in which requests waited for each reason.
-    pub short_of_slots: f64,
-    pub short_of_blocks: f64,
-    pub short_of_pace: f64,
+    pub waiting_for_slots: f64,
+    pub waiting_for_blocks: f64,
+    pub waiting_for_pace: f64,
     pub refused: usize,
     pub refused_for_pace: usize,
     pub preemptions: usize,
@@ -45,18 +46,18 @@ pub struct Evidence {
     pub mean_batch: f64,
     /// The batch at which the per-user target kept requests out.
     pub batch_limit: usize,
-    /// What they got in steps that read no prompt.
+    /// A stream's tokens per second in steps without prefill.
     pub decode_rate: Option<f64>,
-    /// What one stream got alone.
+    /// The tokens per second of a stream that ran alone.
     pub solo_rate: Option<f64>,
 }
 
 impl Evidence {
     pub fn new(snapshot: &Snapshot, setup: &Setup) -> Self {
         let Snapshot { window, live, .. } = snapshot;
-        let (tally, span) = window.last(HORIZON);
+        let (totals, span) = window.last(HORIZON);
         let share = |seconds| ratio(seconds, span.as_secs_f64()).unwrap_or(0.0);
-        let mut slow = tally.slow_starts;
+        let mut slow = totals.slow_starts;
         slow.merge(live.slow_starts);
         let mean = |total: Duration, count: usize| total.div_f64(count.max(1) as f64);
         Self {
@@ -66,32 +67,32 @@ impl Evidence {
             closed: snapshot.closed.clone(),
             load: snapshot.load,
             span: window.length.min(HORIZON).min(span),
-            busy_share: snapshot.busy_share(&tally, span),
-            short_of_slots: share(tally.load.short_of_slots),
-            short_of_blocks: share(tally.load.short_of_blocks),
-            short_of_pace: share(tally.load.short_of_pace),
-            refused: tally.refused,
-            refused_for_pace: tally.refused_for_pace,
-            preemptions: tally.preemptions,
-            peak_kv_usage: tally.load.peak_kv_usage,
-            median_ttft: tally.ttft_ms.percentile(50).map(|ms| Duration::from_secs_f64(ms / 1e3)),
-            slow_share: ratio(slow.count as f64, (tally.ttft_ms.count() + live.slow_starts.count) as f64)
+            busy_share: snapshot.busy_share(&totals, span),
+            waiting_for_slots: share(totals.load.waiting_for_slots),
+            waiting_for_blocks: share(totals.load.waiting_for_blocks),
+            waiting_for_pace: share(totals.load.waiting_for_pace),
+            refused: totals.refused,
+            refused_for_pace: totals.refused_for_pace,
+            preemptions: totals.preemptions,
+            peak_kv_usage: totals.load.peak_kv_usage,
+            median_ttft: totals.ttft_ms.percentile(50).map(|ms| Duration::from_secs_f64(ms / 1e3)),
+            slow_share: ratio(slow.count as f64, (totals.ttft_ms.count() + live.slow_starts.count) as f64)
                 .unwrap_or(0.0),
             slow_queue: mean(slow.queue, slow.count),
             slow_prefill: mean(slow.prefill, slow.started),
-            longest_prompt: tally.longest_prompt.max(live.longest_prompt),
-            stream_rate: tally.stream_rate(),
-            // Refusals leave no queue to tell the limit by, and then it is where the batch stopped growing.
-            batch_limit: if tally.load.paced_batch > 0 { tally.load.paced_batch } else { tally.largest_batch },
-            mean_batch: ratio(tally.streams_in_steps as f64, tally.steps_with_streams as f64).unwrap_or(0.0),
-            decode_rate: decode_rate(&tally),
-            solo_rate: tally.decode_steps.get(&1).and_then(|steps| steps.tokens_per_second()),
+            longest_prompt: totals.longest_prompt.max(live.longest_prompt),
+            stream_rate: totals.stream_rate(),
+            // When requests are refused instead of queued, the largest batch is the best estimate of the limit.
+            batch_limit: if totals.load.paced_batch > 0 { totals.load.paced_batch } else { totals.largest_batch },
+            mean_batch: ratio(totals.streams_in_steps as f64, totals.steps_with_streams as f64).unwrap_or(0.0),
+            decode_rate: decode_rate(&totals),
+            solo_rate: totals.decode_steps.get(&1).and_then(|steps| steps.tokens_per_second()),
         }
     }
 }
 
-fn decode_rate(tally: &Tally) -> Option<f64> {
-    let tokens: usize = tally.decode_steps.values().map(|steps| steps.tokens).sum();
-    let waited = tally.decode_steps.iter().map(|(&batch, steps)| batch as f64 * steps.time.as_secs_f64()).sum();
+fn decode_rate(totals: &Totals) -> Option<f64> {
+    let tokens: usize = totals.decode_steps.values().map(|steps| steps.tokens).sum();
+    let waited = totals.decode_steps.iter().map(|(&batch, steps)| batch as f64 * steps.time.as_secs_f64()).sum();
     ratio(tokens as f64, waited)
 }

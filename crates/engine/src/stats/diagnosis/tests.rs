@@ -2,10 +2,7 @@ use paceline_scheduler::{Load, Pace};
 
 use super::Cause::*;
 use super::*;
-
-const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
+use crate::stats::fixtures::ms;
 
 /// Four streams at a good pace, and no target.
 fn fine() -> Evidence {
@@ -53,7 +50,7 @@ fn small_slips_are_healthy() {
         [
             (fine(), "80% busy with no lasting queue, first tokens take 120 ms, and each user gets 40 tokens/s"),
             (with_targets(500, 42.0), "nothing needs fixing"),
-            (Evidence { load: queue(HeldBack::Slots, 40), short_of_slots: 0.1, ..fine() }, "no lasting queue"),
+            (Evidence { load: queue(HeldBack::Slots, 40), waiting_for_slots: 0.1, ..fine() }, "no lasting queue"),
             (Evidence { slow_share: 0.01, ..late(0, 5000, 4000) }, "nothing"),
             (Evidence { preemptions: 3, peak_kv_usage: 0.4, ..fine() }, "nothing"),
             (Evidence { busy_share: 0.01, ..fine() }, "1% busy"),
@@ -105,11 +102,11 @@ fn waiting_and_refusals_are_queueing() {
                 "9 requests behind 4 running, the oldest for 2.5 s",
             ),
             (Evidence { load: queue(HeldBack::Slots, 60), ..with_targets(50, 30.0) }, "add a replica"),
-            (Evidence { short_of_slots: 0.6, ..fine() }, "during 60% of the last 10 s"),
+            (Evidence { waiting_for_slots: 0.6, ..fine() }, "during 60% of the last 10 s"),
             (Evidence { refused: 1, ..fine() }, "turned away 1 request in"),
             (Evidence { refused: 9, refused_for_pace: 2, ..with_targets(500, 30.0) }, "turned away 9"),
             (late(3000, 200, 100), "50% of first tokens take over 1 s, after waiting 3 s"),
-            (Evidence { short_of_slots: 0.6, ..late(3000, 4000, 4000) }, "for a slot"),
+            (Evidence { waiting_for_slots: 0.6, ..late(3000, 4000, 4000) }, "for a slot"),
         ],
     );
 }
@@ -133,7 +130,7 @@ fn a_full_cache_explains_the_queue_that_it_makes() {
         KvCacheFull,
         [
             (Evidence { load: queue(HeldBack::Blocks, 900), refused: 4, ..late(3000, 10, 100) }, "9 requests waiting"),
-            (Evidence { short_of_blocks: 0.3, ..fine() }, "of 4096 tokens"),
+            (Evidence { waiting_for_blocks: 0.3, ..fine() }, "of 4096 tokens"),
             (Evidence { preemptions: 2, peak_kv_usage: 1.0, ..fine() }, "2 preemptions"),
         ],
     );
@@ -151,8 +148,8 @@ fn the_per_user_target_limits_the_batch() {
             (Evidence { refused: 5, refused_for_pace: 4, ..paced() }, "5 refused"),
             (Evidence { solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone gets 55.0"),
             (Evidence { mean_batch: 1.0, ..with_targets(500, 60.0) }, "one user alone gets 40.0"),
-            (Evidence { short_of_pace: 0.9, solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone"),
-            (Evidence { short_of_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "larger than 7"),
+            (Evidence { waiting_for_pace: 0.9, solo_rate: Some(55.0), ..with_targets(500, 60.0) }, "one user alone"),
+            (Evidence { waiting_for_pace: 0.9, solo_rate: Some(35.0), ..paced() }, "larger than 7"),
         ],
     );
 }

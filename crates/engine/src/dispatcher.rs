@@ -1,6 +1,6 @@
-//! Hands each step's updates to their requests, as a task of the runtime that reads them.
+//! Sends each step's updates to their request handlers, from a task on the handlers' runtime.
 //!
-//! The engine's thread thus wakes one task for a step, not one for each token, and goes on with the next step.
+//! The engine's thread then wakes one task per step instead of one per token, and can start the next step sooner.
 
 use ahash::HashMap;
 use paceline_core::RequestId;
@@ -19,43 +19,43 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// A row that has read part of a prompt has nothing to tell.
-    pub fn has_news(&self) -> bool {
+    /// A row that only computed a chunk of its prompt has nothing to send.
+    pub fn has_content(&self) -> bool {
         !self.update.tokens.is_empty() || self.update.end.is_some()
     }
 }
 
-pub enum Mail {
-    /// Unbounded, so that a client that stops reading holds up no one. A `Backlog` bounds what piles up.
+pub enum Command {
+    /// Unbounded, so that a client that stops reading never blocks the engine. Its `Backlog` limits the memory.
     Open(RequestId, UnboundedSender<Message>),
-    Step(Vec<Delivery>),
+    Deliver(Vec<Delivery>),
     Close(RequestId),
     FailAll(Failure),
 }
 
-/// Mail is sent under the engine's lock, which puts it in order.
-pub struct Courier(UnboundedSender<Mail>);
+/// Commands are sent under the engine's lock, which keeps them in order.
+pub struct Dispatcher(UnboundedSender<Command>);
 
-impl Courier {
+impl Dispatcher {
     pub fn start(runtime: &Handle) -> Self {
         let (sender, receiver) = mpsc::unbounded_channel();
         runtime.spawn(deliver(receiver));
         Self(sender)
     }
 
-    pub fn send(&self, mail: Mail) {
+    pub fn send(&self, command: Command) {
         // Once the runtime has ended, there is no one left to read it.
-        let _ = self.0.send(mail);
+        let _ = self.0.send(command);
     }
 }
 
-/// A receiver that is gone has cancelled its request, or is about to, so sending may fail.
-async fn deliver(mut mailbox: UnboundedReceiver<Mail>) {
+/// Errors in sending are ignored, since a handler that has dropped its receiver is cancelling its request.
+async fn deliver(mut commands: UnboundedReceiver<Command>) {
     let mut clients = HashMap::default();
-    while let Some(mail) = mailbox.recv().await {
-        match mail {
-            Mail::Open(request, client) => _ = clients.insert(request, client),
-            Mail::Step(deliveries) => {
+    while let Some(command) = commands.recv().await {
+        match command {
+            Command::Open(request, client) => _ = clients.insert(request, client),
+            Command::Deliver(deliveries) => {
                 for Delivery { request, update, failure } in deliveries {
                     let is_last = update.timeline.is_some();
                     let message = failure.map_or(Ok(update), |failure| Err(*failure));
@@ -67,8 +67,8 @@ async fn deliver(mut mailbox: UnboundedReceiver<Mail>) {
                     }
                 }
             }
-            Mail::Close(request) => _ = clients.remove(&request),
-            Mail::FailAll(failure) => clients.drain().for_each(|(_, client)| _ = client.send(Err(failure.clone()))),
+            Command::Close(request) => _ = clients.remove(&request),
+            Command::FailAll(failure) => clients.drain().for_each(|(_, client)| _ = client.send(Err(failure.clone()))),
         }
     }
 }

@@ -1,13 +1,14 @@
-//! What happened in a stretch of time. Tallies add up, and their size does not depend on the traffic.
+//! What happened in an interval of time. Totals can be merged, and their size does not depend on the traffic.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use paceline_core::ms;
 use paceline_scheduler::{Event, HeldBack, Load, Pace};
 
 use super::distribution::Distribution;
 use super::gaps::GapCounts;
-use crate::units::{ms, per_second, prediction_error};
+use crate::units::{per_second, prediction_error};
 
 /// A first token counts as slow after this long, unless there is a target.
 const SLOW_WITHOUT_TARGET: Duration = Duration::from_secs(1);
@@ -17,7 +18,7 @@ pub fn ttft_limit(pace: &Pace) -> Duration {
 }
 
 #[derive(Clone, Default)]
-pub struct Tally {
+pub struct Totals {
     pub ttft_ms: Distribution,
     pub first_visible_ms: Distribution,
     pub slow_starts: SlowStarts,
@@ -28,15 +29,16 @@ pub struct Tally {
     pub prediction_error: Distribution,
 
     /// Prompt tokens that were computed, and the time that steps spent on them.
-    pub input: Work,
-    pub cached: Work,
-    pub output: Work,
-    /// The prompts that were read to their end: all their tokens, and the most that one had to compute.
+    pub input: Usage,
+    pub cached: Usage,
+    pub output: Usage,
+    /// All tokens of the prompts whose prefill finished, cached ones included.
     pub prompt_tokens: usize,
+    /// The most tokens that one of those prompts had to compute.
     pub longest_prompt: usize,
     /// Steps that read no prompt, by their number of sequences.
     pub decode_steps: BTreeMap<usize, DecodeSteps>,
-    /// Each step that decodes, and the sum of their decoding sequences.
+    /// The number of steps that decode, and the sum of their batch sizes.
     pub steps_with_streams: usize,
     pub streams_in_steps: usize,
     pub largest_batch: usize,
@@ -48,21 +50,21 @@ pub struct Tally {
     pub restored_blocks: usize,
 
     pub ended: usize,
-    /// Those of `ended` that were held to a target, and those that met it.
+    /// How many of `ended` had a target, and how many met it.
     pub judged: usize,
     pub on_target: usize,
     pub preemptions: usize,
-    /// Refusals for overload, and those of them that kept the batch within the per-user target.
+    /// Refusals for overload, and how many of them were to protect the per-user target.
     pub refused: usize,
     pub refused_for_pace: usize,
 
-    /// Unlike the times in [`Work`], a step's time is cut at the edges of the stretch here.
+    /// Unlike the times in [`Usage`], this counts only the part of a step inside the interval.
     pub busy: Duration,
     pub load: LoadSeconds,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Work {
+pub struct Usage {
     pub tokens: usize,
     pub time: Duration,
 }
@@ -79,7 +81,7 @@ pub struct DecodeSteps {
 pub struct SlowStarts {
     pub count: usize,
     pub queue: Duration,
-    /// Those that have begun to be read.
+    /// How many of them have begun their prefill.
     pub started: usize,
     pub prefill: Duration,
 }
@@ -91,14 +93,14 @@ pub struct LoadSeconds {
     pub waiting: f64,
     pub kv_usage: f64,
     pub peak_kv_usage: f64,
-    pub short_of_slots: f64,
-    pub short_of_blocks: f64,
-    pub short_of_pace: f64,
-    /// The most that were running while the per-user target kept another waiting.
+    pub waiting_for_slots: f64,
+    pub waiting_for_blocks: f64,
+    pub waiting_for_pace: f64,
+    /// The largest batch at which the per-user target kept a request waiting.
     pub paced_batch: usize,
 }
 
-impl Tally {
+impl Totals {
     pub fn record(&mut self, event: &Event, ttft_limit: Duration) {
         match *event {
             Event::Started { .. } => {}
@@ -137,9 +139,9 @@ impl Tally {
                 }
             }
             Event::Stepped { time, output_tokens, predicted, decoding, prompt_tokens, spent, .. } => {
-                self.input.merge(Work { tokens: prompt_tokens, time: spent.prompt });
+                self.input.merge(Usage { tokens: prompt_tokens, time: spent.prompt });
                 self.cached.time += spent.cached;
-                self.output.merge(Work { tokens: output_tokens, time: spent.output });
+                self.output.merge(Usage { tokens: output_tokens, time: spent.output });
                 self.steps_with_streams += usize::from(decoding > 0);
                 self.streams_in_steps += decoding;
                 self.largest_batch = self.largest_batch.max(decoding);
@@ -188,10 +190,10 @@ impl Tally {
         self.load.merge(other.load);
     }
 
-    /// The median gap between a stream's steps. Accepted guesses come with no gap, which no stall is measured by.
+    /// The median gap between a stream's steps. Accepted draft tokens have a gap of zero, so they are skipped.
     pub fn usual_gap_ms(&self) -> Option<f64> {
-        let at_once = (100 * self.accepted_tokens).checked_div(self.gap_ms.count())?;
-        self.gap_ms.percentile(50 + at_once.min(100).div_ceil(2))
+        let zero_percent = (100 * self.accepted_tokens).checked_div(self.gap_ms.count())?;
+        self.gap_ms.percentile(50 + zero_percent.min(100).div_ceil(2))
     }
 
     /// The pace of all streams together: their tokens over the time that they waited for them.
@@ -200,7 +202,7 @@ impl Tally {
     }
 }
 
-impl Work {
+impl Usage {
     fn merge(&mut self, other: Self) {
         self.tokens += other.tokens;
         self.time += other.time;
@@ -241,9 +243,9 @@ impl LoadSeconds {
             waiting: load.waiting as f64 * seconds,
             kv_usage: load.kv_usage * seconds,
             peak_kv_usage: load.kv_usage,
-            short_of_slots: held(HeldBack::Slots),
-            short_of_blocks: held(HeldBack::Blocks),
-            short_of_pace: held(HeldBack::Pace),
+            waiting_for_slots: held(HeldBack::Slots),
+            waiting_for_blocks: held(HeldBack::Blocks),
+            waiting_for_pace: held(HeldBack::Pace),
             paced_batch: if held(HeldBack::Pace) > 0.0 { load.running } else { 0 },
         });
     }
@@ -253,9 +255,9 @@ impl LoadSeconds {
         self.waiting += other.waiting;
         self.kv_usage += other.kv_usage;
         self.peak_kv_usage = self.peak_kv_usage.max(other.peak_kv_usage);
-        self.short_of_slots += other.short_of_slots;
-        self.short_of_blocks += other.short_of_blocks;
-        self.short_of_pace += other.short_of_pace;
+        self.waiting_for_slots += other.waiting_for_slots;
+        self.waiting_for_blocks += other.waiting_for_blocks;
+        self.waiting_for_pace += other.waiting_for_pace;
         self.paced_batch = self.paced_batch.max(other.paced_batch);
     }
 }

@@ -1,0 +1,54 @@
+//! How an engine is configured, and what it reports about itself.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use paceline_core::{CacheShape, GpuSensors};
+use paceline_scheduler::{Config, CostModel, Pace, Speculation};
+use serde::Serialize;
+
+#[derive(Clone)]
+pub struct Options {
+    pub scheduler: Config,
+    /// The step times that the warm-up measured.
+    pub costs: CostModel,
+    pub hourly_cost: Option<f64>,
+    pub request_log: Option<PathBuf>,
+    pub identity: Identity,
+    /// Also export the metrics under vLLM's names.
+    pub vllm_metrics: bool,
+    pub gpu_sensors: Option<GpuSensors>,
+    /// A step that takes longer than this stops the engine, at the next call of `Engine::check`.
+    pub hung_after: Duration,
+}
+
+/// The labels of `paceline_info`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Identity {
+    pub model: String,
+    pub device: String,
+    pub dtype: String,
+    pub quantization: String,
+    pub version: String,
+}
+
+/// The settings that metrics and `/stats` report. They do not change while the engine runs.
+pub struct Setup {
+    pub identity: Identity,
+    pub pace: Pace,
+    pub cache: CacheShape,
+    pub speculation: Option<Speculation>,
+    pub hourly_cost: Option<f64>,
+}
+
+impl Setup {
+    pub fn new(options: &Options, cache: CacheShape) -> Self {
+        Self {
+            identity: options.identity.clone(),
+            pace: options.scheduler.pace,
+            cache,
+            speculation: options.scheduler.speculation,
+            hourly_cost: options.hourly_cost,
+        }
+    }
+}
