@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 THREADS = str(len(os.sched_getaffinity(0)))
@@ -110,13 +111,13 @@ def paceline_command(binary: str, model: str, flags: Sequence[str], device: str 
 
 
 @contextlib.contextmanager
-def running(command: Sequence[str]) -> Iterator[Server]:
+def running(command: Sequence[str], log_file: Path | None = None) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     started = time.perf_counter()
     with (
-        tempfile.TemporaryFile("w+") as log,
+        log_file.open("w+", errors="replace") if log_file else tempfile.TemporaryFile("w+") as log,
         subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
     ):
         try:
@@ -128,6 +129,13 @@ def running(command: Sequence[str]) -> Iterator[Server]:
             yield Server(port, process.pid, time.perf_counter() - started)
         finally:
             process.kill()
+
+
+def let_end(server: Server, seconds: float = 20) -> None:
+    """Waits for a server that was told to stop, and leaves it to `running` to reap."""
+    deadline = time.monotonic() + seconds
+    while not os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def is_healthy(port: int) -> bool:

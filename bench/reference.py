@@ -12,11 +12,11 @@ TINY_DISTANCE = 0.05
 TIE = 0.25
 
 
-def agreed_length(case: dict[str, Any], tokens: list[int]) -> int:
+def agreed_length(case: dict[str, Any], tokens: list[int], tie: float = TIE) -> int:
     """How far the tokens equal the reference's. They may part only where its two best were tied."""
     for index, (token, expected) in enumerate(zip(tokens, case["output_ids"], strict=False)):
         if token != expected:
-            if case["lead_over_second"][index] >= TIE:
+            if case["lead_over_second"][index] >= tie:
                 raise ValueError(f"{case['name']}: token {index} is {token}, and clearly should be {expected}")
             return index
     if len(tokens) != len(case["output_ids"]):
@@ -33,10 +33,10 @@ def tiny_request(case: dict[str, Any], score_prompt: bool = True) -> dict[str, A
     return {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), **fields}
 
 
-def tiny_distance(case: dict[str, Any], reply: dict[str, Any]) -> float:
+def tiny_distance(case: dict[str, Any], reply: dict[str, Any], tie: float = TIE) -> float:
     """The larger of the mean distances of the reply's log-probabilities and, if it has them, the prompt's."""
     (choice,) = reply["choices"]
-    agreed, logprobs = agreed_length(case, choice["token_ids"]), choice["logprobs"]["token_logprobs"]
+    agreed, logprobs = agreed_length(case, choice["token_ids"], tie), choice["logprobs"]["token_logprobs"]
     start = len(logprobs) - len(choice["token_ids"])
     of_prompt = distance(logprobs[1:start], case["prompt_logprobs"]) if start else -math.inf
     return max(of_prompt, distance(logprobs[start:][:agreed], case["logprobs"][:agreed]))

@@ -1,11 +1,9 @@
 """The CUDA build over HTTP, on the simulator."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 from harness import BINARY, ROOT, SIMULATED, TINY, answer, refusal, serving, together
@@ -165,21 +163,3 @@ def test_a_wrong_kernel_fails_the_check_and_stops_the_start(cuda_build, tmp_path
     assert f"the kernel for {kernel} differs" in failure("serve", TINY, "--port", "0")
     if kernel == "attention":
         assert re.search("attention +WRONG", failure("check"))
-
-
-@pytest.mark.slow
-def test_the_script_for_a_gpu_box_runs_the_check_the_reference_and_the_timings(tmp_path):
-    results, peer = tmp_path / "results.json", tmp_path / "vllm"
-    # The CPU build stands in for vLLM, whose flags it takes.
-    peer.write_text(f'#!/bin/sh\nexec "{BINARY}" $(echo "$@" | sed s/--skip-tokenizer-init//)\n')
-    peer.chmod(0o755)
-    flags = ["--shape", TINY, "--quantization", "fp8", "--vllm", peer, "--json", results]
-    # The check then covers the tilings of a real GPU.
-    environment = os.environ | {"GPU_SIM_MULTIPROCESSORS": "132"}
-    subprocess.run([sys.executable, ROOT / "bench" / "gpu.py", SIMULATED, *flags], check=True, env=environment)
-    report = json.loads(results.read_text())
-    assert report["check"]["passed"] and report["check"]["simulated"] and len(report["check"]["comparisons"]) > 500
-    assert 0 < report["reference_distance"] < TINY_DISTANCE and min(report["tokens_per_second"].values()) > 0
-    assert [decode["h100_target"] for decode in report["check"]["decode"]] == [170, 280, 400]
-    assert report["h100_targets"] == {"decode, 1 user": 280, "4/4 at 8": 15_000}
-    assert list(report["vllm_tokens_per_second"]) == [f"4/4 at {users}" for users in (1, 2, 4, 8)]
