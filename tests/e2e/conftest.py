@@ -1,9 +1,10 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import BINARY, SIMULATED, SMOLLM2, TINY, serving
+from harness import SIMULATED, SMOLLM2, TINY, serving
 from huggingface_hub import hf_hub_download
 
 
@@ -39,4 +40,6 @@ def cuda_build():
     if sys.platform != "linux":
         pytest.skip("the CUDA compiler and the simulator need Linux")
     subprocess.run([SIMULATED, "--version"], check=True)
-    return BINARY.parents[1] / "gpu-sim" / "release" / "paceline"
+    os.environ["GPU_SIM_IS_BUILT"] = "1"
+    target = subprocess.check_output([SIMULATED, "--run", "printenv", "CARGO_TARGET_DIR"], text=True)
+    return Path(target.strip()) / "release" / "paceline"
