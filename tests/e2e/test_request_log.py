@@ -34,8 +34,6 @@ def test_each_ended_request_adds_a_line_with_its_timeline_and_no_text(tmp_path):
 
     assert earlier == '{"cut short'
     line, timings = json.loads(first), reply["timings"]
-    # Only `/stats` explains stalls.
-    del shown["stall_ms"], shown["stalls"]
     assert line == {"format_version": 1, **shown}
     assert (line["id"], line["tenant"], line["tier"], line["outcome"]) == (reply["id"], 'a "b"\nc', "default", "length")
     assert (line["prompt_tokens"], line["output_tokens"]) == (reply["usage"]["prompt_tokens"], 30)

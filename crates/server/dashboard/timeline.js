@@ -28,7 +28,7 @@ export function phases({ queue_ms: queue, ttft_ms: ttft, total_ms: total }) {
 
 export async function openTimeline(id) {
   const content = find(".content", dialog);
-  const request = await getJson(`stats/requests/${encodeURIComponent(id)}`).catch((error) => error);
+  const request = await getJson(`stats/requests/${encodeURIComponent(id)}?stalls=true`).catch((error) => error);
   find("#timeline-title").textContent = id;
   content.replaceChildren();
   dialog.showModal();

@@ -25,11 +25,11 @@ enum Delay {
     Preemption,
 }
 
-/// The answer of `/stats/requests/{id}`.
+/// A request as the log has it, and its stalls.
 #[derive(Debug, Serialize)]
 pub struct ExplainedRequest {
     #[serde(flatten)]
-    detail: RequestDetail,
+    pub detail: RequestDetail,
     stall_ms: f64,
     stalls: Vec<Stall>,
 }

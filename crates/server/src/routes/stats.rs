@@ -6,9 +6,9 @@ use axum::Json;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::header;
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use paceline_core::parse_time_or_seconds;
-use paceline_engine::{ExplainedRequest, LONGEST_WINDOW};
+use paceline_engine::LONGEST_WINDOW;
 use serde::Deserialize;
 
 use super::Shared;
@@ -20,6 +20,12 @@ const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 #[derive(Deserialize)]
 pub struct Parameters {
     window: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct RequestParameters {
+    #[serde(default)]
+    stalls: bool,
 }
 
 pub async fn stats(
@@ -34,10 +40,13 @@ pub async fn stats(
 pub async fn request(
     State(service): Shared,
     id: Result<Path<String>, PathRejection>,
-) -> Result<Json<ExplainedRequest>, ApiError> {
+    parameters: Result<Query<RequestParameters>, QueryRejection>,
+) -> Result<Response, ApiError> {
+    let Query(parameters) = parameters.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
     let Path(id) = id.map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
     let missing = || ApiError::not_found(format!("`{}` is not among the latest or the slowest requests", excerpt(&id)));
-    service.engine.recent_request(&id).map(Json).ok_or_else(missing)
+    let request = service.engine.recent_request(&id).ok_or_else(missing)?;
+    Ok(if parameters.stalls { Json(request).into_response() } else { Json(request.detail).into_response() })
 }
 
 fn window(text: &str) -> Result<Duration, ApiError> {
