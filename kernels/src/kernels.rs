@@ -131,6 +131,12 @@ pub trait Kernels: Send {
     /// Copies the rows of `input` that the batch picks into `out`.
     fn gather_picks(&self, out: &Tensor, input: &Tensor, batch: &Batch) -> Result<()>;
 
+    /// A buffer for the logits that [`Kernels::choose`] takes at once. A GPU also sets aside what sampling them needs,
+    /// so that no step has to allocate.
+    fn logits_buffer(&self, rows: usize, vocab_size: usize) -> Result<Tensor> {
+        self.buffer(DType::F32, rows, vocab_size)
+    }
+
     /// Starts taking a token for each choice. `logits` computes the rows of at most `rows_at_once` choices,
     /// which are then used up.
     fn choose(

@@ -284,6 +284,11 @@ impl Kernels for CudaKernels {
         )
     }
 
+    fn logits_buffer(&self, rows: usize, vocab_size: usize) -> Result<Tensor> {
+        self.sampler.borrow_mut().reserve(&self.context, rows * vocab_size)?;
+        self.buffer(DType::F32, rows, vocab_size)
+    }
+
     fn choose(
         &self,
         choices: &[Choice],

@@ -52,7 +52,7 @@ pub struct Sampler {
     settings: Staging,
     /// Each choice's token, and then the scores. It never moves, since graphs read the tokens.
     results: Staging,
-    /// Room to work on logits, which grows to the largest that were seen.
+    /// The kernels' working copy of the logits.
     scratch: Tensor,
     pending: Vec<ChoiceParams>,
 }
@@ -112,6 +112,14 @@ impl Sampler {
         self.results.address()
     }
 
+    /// Makes the scratch memory large enough for this many logits.
+    pub fn reserve(&mut self, context: &Context, logits: usize) -> Result<()> {
+        if self.scratch.elem_count() < logits {
+            self.scratch = uninitialised(&context.gpu.device, DType::F32, &[logits])?;
+        }
+        Ok(())
+    }
+
     pub fn start(
         &mut self,
         context: &Context,
@@ -127,9 +135,7 @@ impl Sampler {
             if rows.start == 0 {
                 result_words = self.upload(context, choices, vocab_size)?;
             }
-            if self.scratch.elem_count() < logits.elem_count() {
-                self.scratch = uninitialised(&context.gpu.device, DType::F32, logits.dims())?;
-            }
+            self.reserve(context, logits.elem_count())?;
             let scratch = address(&self.scratch, DType::F32, self.scratch.dims())?;
             let logits = address(&logits, DType::F32, &[rows.len(), vocab_size])?;
             let results = self.results.address()?;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 use paceline_core::BlockCopy;
 use paceline_kernels::{Batch, Kernels};
 
@@ -45,7 +45,7 @@ impl Decoder {
         Ok(Self {
             pool: KvPool::new(&*kernels, &model.caches(), grouping)?,
             picked: kernels.buffer(kernels.activation_dtype(), capacity.picks, model.shape.hidden_size)?,
-            logits: kernels.buffer(DType::F32, capacity.logits, model.shape.vocab_size)?,
+            logits: kernels.logits_buffer(capacity.logits, model.shape.vocab_size)?,
             kernels,
             parallel,
             model,
