@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from harness import TINY, refusal, scores, serving
+from harness import SIMULATED, TINY, refusal, scores, serving
 from reference import distance
+from simulator import FP8, assert_agrees_with_the_cpu
 from tensor_files import numbers, read, tensor, write
 
 FP8_CACHE = ["--kv-cache-dtype", "fp8"]
@@ -46,6 +47,21 @@ def test_scales_bring_keys_and_values_back_into_range(tmp_path, unstretched, fac
     with serving(stretched(tmp_path, factors, names, store), *FP8_CACHE) as server:
         assert "scales in 2 of 2 layers" in server.start_log
         assert scores(server) == unstretched
+
+
+@pytest.mark.usefixtures("cuda_build")
+@pytest.mark.parametrize(
+    ("architecture", "attention"),
+    [("90", "flash"), *[pytest.param(*pair, marks=pytest.mark.slow) for pair in [("80", "flash"), ("89", "plain")]]],
+)
+def test_a_gpu_uses_the_scales_too(tmp_path, unstretched, architecture, attention):
+    folder = stretched(tmp_path, APART, ["k_scale", "v_scale"])
+    flags = ["--max-num-batched-tokens", 8, "--no-autotune", "--backend", f"attention={attention}"]
+    with serving(folder, *FP8_CACHE, *flags, binary=SIMULATED, GPU_SIM_ARCH=architecture) as server:
+        assert "scales in 2 of 2 layers" in server.start_log
+        assert distance(scores(server), unstretched) < FP8[1]
+        # In decoding, the attention kernel writes the cache itself.
+        assert_agrees_with_the_cpu(server, folder, FP8_CACHE, [5], 12)
 
 
 def test_without_its_scales_that_model_is_ruined(tmp_path, unstretched):

@@ -5,19 +5,12 @@ from collections import Counter
 
 import pytest
 from harness import DATA, SIMULATED, serving
+from simulator import Log
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
 STEPS = 10
-
-
-class Log:
-    def __init__(self, path):
-        self.path, self.seen = path, 0
-
-    def new_lines(self):
-        lines = self.path.read_text().splitlines()[self.seen :]
-        self.seen += len(lines)
-        return [json.loads(line) for line in lines]
+# The simulator's times mean nothing, so each operation takes its first candidate.
+DUMMY = ["--load-format", "dummy", "--no-autotune"]
 
 
 def config_of(name):
@@ -28,18 +21,9 @@ def decode_steps(tmp_path, config, users, context, *flags):
     """The calls and kernels of STEPS steps from the middle of a reply."""
     (tmp_path / "config.json").write_text(json.dumps(config))
     kernels, calls = Log(tmp_path / "kernels"), Log(tmp_path / "calls")
-    flags = [
-        "--load-format",
-        "dummy",
-        "--max-num-seqs",
-        32 if users > 4 else 4,
-        "--max-num-batched-tokens",
-        256,
-        *flags,
-    ]
-    with serving(
-        tmp_path, *flags, binary=SIMULATED, GPU_SIM_REPORT=str(kernels.path), GPU_SIM_CALLS=str(calls.path)
-    ) as server:
+    flags = ["--max-num-seqs", 32 if users > 4 else 4, "--max-num-batched-tokens", 256, *flags]
+    logs = {"GPU_SIM_REPORT": str(kernels.path), "GPU_SIM_CALLS": str(calls.path)}
+    with serving(tmp_path, *DUMMY, *flags, binary=SIMULATED, **logs) as server:
 
         def run(max_tokens):
             server.complete([5] * context, n=users, max_tokens=max_tokens, ignore_eos=True, temperature=1, top_p=0.9)
@@ -52,9 +36,9 @@ def decode_steps(tmp_path, config, users, context, *flags):
     return counts[0] - counts[1], long_kernels[len(short_kernels) :]
 
 
-def assert_steady(calls):
-    assert calls["cuGraphLaunch", False] == STEPS
-    assert {call: count for (call, waits), count in calls.items() if waits} == {"cuEventSynchronize": STEPS}
+def assert_steady(calls, steps=STEPS):
+    assert calls["cuGraphLaunch", False] == steps
+    assert {call: count for (call, waits), count in calls.items() if waits} == {"cuEventSynchronize": steps}
     assert not [call for call, _ in calls if "Alloc" in call or "Free" in call]
 
 
@@ -73,9 +57,13 @@ def test_a_steady_decode_step(tmp_path, query_heads, kv_heads, head_size, users,
 
     assert_steady(calls)
     names = Counter(kernel["kernel"] for kernel in kernels)
-    assert names["embed"] == names["choose"] == STEPS
+    assert names["embed"] == names["choose_bisect"] == STEPS
     # Beside the layers: the embedding, the rotations and the last norm, and outside the graph the head and sampling.
-    assert sum(kernel["in_graph"] for kernel in kernels) == len(kernels) - 2 * STEPS <= (10 * layers + 3) * STEPS
+    assert (
+        sum(kernel["in_graph"] for kernel in kernels)
+        == len(kernels) - 2 * STEPS
+        <= ((8 if users <= 16 else 10) * layers + 3) * STEPS
+    )
 
     attention = [kernel for kernel in kernels if kernel["kernel"].startswith("attention")]
     total = {key: sum(kernel[key] for kernel in attention) for key in attention[0] if "bytes" in key or key == "mma"}
@@ -112,7 +100,7 @@ def test_only_chosen_experts_are_read_and_each_once(tmp_path, users, experts, by
     assert_steady(calls)
     names = [kernel["kernel"] for kernel in kernels]
     sweeps = [
-        kernel for at, name in enumerate(names) if name == "group_by_expert" for kernel in kernels[at + 1 : at + 3]
+        kernel for at, name in enumerate(names) if name == "route_and_group" for kernel in kernels[at + 1 : at + 3]
     ]
     # Two layers, in each of which two experts are in use.
     needed = STEPS * 2 * 2 * 3 * 256 * 128 * bytes_per_weight
@@ -144,7 +132,7 @@ def test_a_quantised_matmul_reads_little_but_its_weights(tmp_path, stored, archi
     (tmp_path / "config.json").write_text(json.dumps(config))
     # Q, K and V; attention's output; gate and up; down.
     sizes, log = [1024 * 4096, 4096 * 512, 4096 * 4096, 4096 * 2048], Log(tmp_path / "kernels")
-    flags = ["--load-format", "dummy", "--max-num-seqs", 1, "--max-num-batched-tokens", 16, "--enforce-eager"]
+    flags = [*DUMMY, "--max-num-seqs", 1, "--max-num-batched-tokens", 16, "--enforce-eager"]
     with serving(tmp_path, *flags, binary=SIMULATED, GPU_SIM_REPORT=str(log.path), GPU_SIM_ARCH=architecture) as server:
         for tokens in (1, 8, 16):
             log.new_lines()
@@ -158,3 +146,53 @@ def test_a_quantised_matmul_reads_little_but_its_weights(tmp_path, stored, archi
                     reads += [0] * is_matmul
             shares = [read / (size * bits / 8) for read, size in zip(reads[:-1], sizes, strict=True)]
             assert all(1 <= share <= 1.1 for share in shares), (tokens, shares)
+
+
+PRECISIONS = {
+    "bf16": ({}, []),
+    "f16 with biases": ({"attention_bias": True, "mlp_bias": True}, ["--dtype", "float16"]),
+    "fp8 with an fp8 cache": ({}, ["--quantization", "fp8", "--kv-cache-dtype", "fp8"]),
+    "fp8 blocks": ({"quantization_config": FORMATS["fp8 blocks"][0]}, []),
+    "int4": ({}, ["--quantization", "int4"]),
+}
+
+
+def layer_of(step):
+    """From one attention kernel to the next, each kernel of a layer runs once."""
+    first, second = [at for at, kernel in enumerate(step) if kernel["kernel"].startswith("attention")]
+    return step[first:second]
+
+
+@pytest.mark.parametrize(
+    "precision", [name if "cache" in name else pytest.param(name, marks=pytest.mark.slow) for name in PRECISIONS]
+)
+def test_a_layer_on_sm_90_takes_few_kernels_that_overlap_and_fp8_goes_through_cublaslt(tmp_path, precision):
+    fields, flags = PRECISIONS[precision]
+    (tmp_path / "config.json").write_text(json.dumps(config_of("llama3") | fields))
+    kernels, calls = Log(tmp_path / "kernels"), Log(tmp_path / "calls")
+    logs = {"GPU_SIM_REPORT": str(kernels.path), "GPU_SIM_CALLS": str(calls.path)}
+    flags = [*DUMMY, "--max-num-seqs", 64, "--max-num-batched-tokens", 64, *flags]
+    with serving(tmp_path, *flags, binary=SIMULATED, GPU_SIM_ARCH="90", **logs) as server:
+
+        def steps_of(prompts, max_tokens):
+            kernels.new_lines(), calls.new_lines()
+            server.complete(prompts, max_tokens=max_tokens, ignore_eos=True)
+            launches = kernels.new_lines()
+            starts = [at for at, kernel in enumerate(launches) if kernel["kernel"] == "embed"]
+            return [launches[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
+
+        for rows in (1, 16, 17, 64):
+            (prompt_step,) = steps_of([rows] * rows, 1)
+            steps = steps_of([[token] for token in range(rows)], 4)
+            made = Counter((call["call"], call.get("waits", False)) for call in calls.new_lines())
+            assert_steady(made, len(steps))
+            # A graph's rows are padded to its bucket.
+            decode_step = next(step for step in steps if step[0]["grid"][0] >= rows)
+            for layer in map(layer_of, (prompt_step, decode_step)):
+                names = [kernel["kernel"] for kernel in layer]
+                assert len(layer) <= (8 if rows <= 16 else 10), names
+                if rows <= 16:
+                    assert all(kernel["dependent"] for kernel in layer), names
+                elif precision != "int4":
+                    assert names.count("cublasLtMatmul") == 4, names
+                    assert ("add_norm_quantised" in names) == ("fp8" in precision), names

@@ -1,45 +1,32 @@
 """Every family and format on the simulator, against transformers' answers and against the CPU."""
 
 import json
-import shutil
-import subprocess
 
 import pytest
 from harness import DATA, SIMULATED, TINY, answer, serving, together
 from reference import distance, tiny_request
+from simulator import FP8, SCORED, USUAL, assert_agrees_with_the_cpu, assert_matches, cases_of
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
-SMALL = ["--max-num-seqs", 4, "--max-num-batched-tokens", 96]
-# The lead under which tokens may part, and the mean distance of log-probabilities.
-USUAL, FP8 = (0.25, 0.05), (0.6, 0.15)
-SCORED = {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+SMALL = ["--max-num-seqs", 4, "--max-num-batched-tokens", 96, "--no-autotune"]
 # On a GPU's number of multiprocessors, matmuls and contexts are cut differently.
-SM_80, SM_89, LARGE = {"GPU_SIM_ARCH": "80"}, {}, {"GPU_SIM_MULTIPROCESSORS": "132"}
+SM_80, SM_89, SM_90 = ({"GPU_SIM_ARCH": architecture} for architecture in ("80", "89", "90"))
+LARGE = {"GPU_SIM_MULTIPROCESSORS": "132"}
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def cases_of(name):
-    return json.loads((DATA / f"tiny-{name}" / "reference.json").read_text())["cases"]
-
-
-def assert_matches(case, reply, tolerances):
-    (tie, allowed), (choice,) = tolerances, reply["choices"]
-    tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-    same = [ours == theirs for ours, theirs in zip(tokens, case["output_ids"], strict=True)]
-    agreed, start = [*same, False].index(False), len(logprobs) - len(tokens)
-    assert all(same) or case["lead_over_second"][agreed] < tie, case["name"]
-    assert distance(logprobs[start:][:agreed], case["logprobs"][:agreed]) < allowed, case["name"]
-    assert not start or distance(logprobs[1:start], case["prompt_logprobs"]) < allowed, case["name"]
-
-
 @pytest.mark.parametrize(
     ("name", "gpu"),
     [
-        *[slow(name, SM_89) for name in ["gemma3", "mistral", "qwen2", "qwen3", "qwen3-moe", "llama3-int4"]],
-        *[slow(f"llama3-fp8-{scales}", gpu) for scales in ["block", "channel"] for gpu in [SM_80, SM_89]],
+        *[slow(name, SM_89) for name in ["mistral", "qwen3", "llama3-int4", "llama3-fp8-block"]],
+        *[
+            slow(name, SM_90)
+            for name in ["gemma3", "qwen2", "mistral3", "qwen3-moe", "llama3-fp8-block", "llama3-fp8-channel"]
+        ],
+        slow("llama3-fp8-channel", SM_80),
         slow("llama3-int4-zero-point", SM_80 | LARGE),
     ],
     ids=str,
@@ -55,10 +42,9 @@ def test_the_reference_in_chunks_and_from_the_prefix_cache(tmp_path, name, gpu):
             for case, reply in zip(cases, replies, strict=True):
                 assert_matches(case, reply, FP8 if "fp8" in name else USUAL)
     kernels = [json.loads(line) for line in report.read_text()[at_start:].splitlines()]
-    replayed = {kernel["kernel"].rpartition("_")[0] for kernel in kernels if kernel["in_graph"] and kernel["mma"]}
-    assert ("matmul_int4" in replayed) == ("int4" in name) and ("matmul_experts" in replayed) == ("moe" in name)
-    assert ("matmul_fp8_cores" in replayed) == ("fp8" in name and gpu != SM_80)
-    assert ("matmul_fp8_widened" in replayed) == ("fp8" in name and gpu == SM_80)
+    replayed = " ".join(kernel["kernel"] for kernel in kernels if kernel["in_graph"] and kernel["mma"])
+    assert ("matmul_int4_tiled" in replayed) == ("int4" in name) and ("route_and_group" in replayed) == ("moe" in name)
+    assert ("matmul_fp8_tiled" in replayed) == ("fp8" in name)
 
 
 def test_a_short_reference_in_int4():
@@ -73,21 +59,16 @@ def test_a_short_reference_in_int4():
     [
         ("qwen3-moe", ["--quantization", "int4"], SM_89),
         ("qwen3-moe", ["--quantization", "fp8", "--dtype", "float16"], LARGE),
+        ("qwen2", ["--quantization", "fp8", "--kv-cache-dtype", "fp8"], SM_90 | LARGE),
         ("gemma3", ["--quantization", "int4", "--kv-cache-dtype", "fp8"], SM_80),
-        ("qwen2", ["--quantization", "fp8"], SM_80),
         ("llama3", ["--kv-cache-dtype", "fp8"], SM_89),
     ],
     ids=str,
 )
 def test_a_precision_chosen_at_load_agrees_with_the_cpu(name, flags, gpu):
-    """The CPU scores the GPU's tokens, so that a tie that falls the other way does not end the comparison."""
-    folder, prompt = DATA / f"tiny-{name}", list(range(30, 130))
+    folder = DATA / f"tiny-{name}"
     with serving(folder, *SMALL, *flags, binary=SIMULATED, **gpu) as server:
-        (ours,) = server.complete(prompt, max_tokens=24, echo=True, **SCORED)["choices"]
-    with serving(folder, *flags, "--dtype", "float32") as cpu:
-        (theirs,) = cpu.complete(prompt + ours["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
-    _, allowed = FP8 if "fp8" in flags else USUAL
-    assert distance(*(choice["logprobs"]["token_logprobs"][1:] for choice in (ours, theirs))) < allowed
+        assert_agrees_with_the_cpu(server, folder, flags, list(range(30, 130)), 24)
 
 
 @pytest.mark.slow
@@ -132,19 +113,3 @@ def test_speculation_leaves_a_reply_as_the_cpu_scores_it(name):
         (theirs,) = cpu.complete(prompt + ours["token_ids"], max_tokens=0, echo=True, logprobs=0)["choices"]
     assert len({token["ms"] for token in reply["timings"]["tokens"]}) < 40
     assert distance(ours["logprobs"]["token_logprobs"], theirs["logprobs"]["token_logprobs"][len(prompt) :]) < USUAL[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "right", "wrong", "kernel"),
-    [
-        ("llama3-int4", b"0x000F000F", b"0x00070007", "INT4 matmul"),
-        ("llama3-fp8-block", b"satfinite.e4m3x2", b"satfinite.e5m2x2", "FP8 matmul"),
-    ],
-)
-def test_a_wrong_kernel_stops_the_models_that_use_it(cuda_build, tmp_path, name, right, wrong, kernel):
-    broken = shutil.copy(cuda_build, tmp_path / "paceline")
-    broken.write_bytes(cuda_build.read_bytes().replace(right, wrong))
-    command = [SIMULATED, "--run", broken, "serve", DATA / f"tiny-{name}", "--port", "0"]
-    result = subprocess.run(command, check=False, capture_output=True, text=True, timeout=300)
-    assert result.returncode == 1 and f"the kernel for {kernel} differs" in result.stderr

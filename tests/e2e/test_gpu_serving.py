@@ -1,6 +1,7 @@
 """The CUDA build over HTTP, on the simulator."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from harness import BINARY, ROOT, SIMULATED, TINY, answer, refusal, serving, tog
 from reference import TINY_CASES, TINY_DISTANCE, distance, tiny_distance, tiny_request
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
-SMALL = ["--max-num-seqs", 8, "--max-num-batched-tokens", 256]
+SMALL = ["--max-num-seqs", 8, "--max-num-batched-tokens", 256, "--no-autotune"]
 
 
 @pytest.fixture(scope="module")
@@ -142,24 +143,31 @@ def test_random_weights_need_only_a_config(tmp_path, binary):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "kernel"),
+    ("right", "wrong", "cause"),
     [
-        (b"rsqrt.approx.f32", b" sqrt.approx.f32", "residual and norm"),
-        pytest.param(b"x4.trans.shared.b16", b"x4.shared.b16      ", "attention", marks=pytest.mark.slow),
-        (b"sin.approx.f32", b"cos.approx.f32", "rotations"),
+        (b"rsqrt.approx.f32", b" sqrt.approx.f32", "has no alternative is wrong.*residual and norm"),
+        pytest.param(b"sin.approx.f32", b"cos.approx.f32", "is wrong.*rotations", marks=pytest.mark.slow),
+        (b"griddepcontrol.wait;", b" " * 20, "missing dependency wait"),
     ],
+    ids=["norm", "rotations", "wait"],
 )
-def test_a_wrong_kernel_fails_the_check_and_stops_the_start(cuda_build, tmp_path, right, wrong, kernel):
+def test_a_flaw_in_the_kernels_that_have_no_alternative_stops_the_start(cuda_build, tmp_path, right, wrong, cause):
     broken = shutil.copy(cuda_build, tmp_path / "paceline")
     broken.write_bytes(cuda_build.read_bytes().replace(right, wrong))
+    command = [SIMULATED, "--run", broken, "serve", TINY, "--port", "0", *map(str, SMALL), "--cache-dir", tmp_path]
+    environment = os.environ | {"GPU_SIM_ARCH": "90"}
+    result = subprocess.run(command, env=environment, check=False, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and re.search(cause, result.stderr), result.stderr
 
-    def failure(*arguments):
-        result = subprocess.run(
-            [SIMULATED, "--run", broken, *arguments], check=False, capture_output=True, text=True, timeout=300
-        )
-        assert result.returncode == 1
-        return result.stdout + result.stderr
 
-    assert f"the kernel for {kernel} differs" in failure("serve", TINY, "--port", "0")
-    if kernel == "attention":
-        assert re.search("attention +WRONG", failure("check"))
+@pytest.mark.parametrize(("driver", "runs"), [("12080", "12.8"), ("12090", "12.9")])
+def test_a_driver_that_is_too_old_is_told_which_one_is_needed(driver, runs):
+    message = refusal(TINY, binary=SIMULATED, GPU_SIM_DRIVER=driver)
+    assert f"runs CUDA {runs}" in message and "needs driver 580" in message and "CUDA 12.9 (driver 575" in message
+
+
+def test_under_mig_the_gauges_are_the_instance_s_own():
+    with serving(TINY, *SMALL, binary=SIMULATED, GPU_SIM_MIG="1") as server:
+        gauges = {sample.name: sample.value for sample in server.samples() if sample.name.startswith("paceline_gpu_")}
+    assert gauges.keys() == {"paceline_gpu_memory_used_bytes", "paceline_gpu_memory_total_bytes"}
+    assert gauges["paceline_gpu_memory_total_bytes"] == 2048 << 20
