@@ -86,8 +86,13 @@ def test_attention_reads_only_its_window(tmp_path, window, flags, value_bytes):
     calls, kernels = decode_steps(tmp_path, config, 1, context, *flags)
     assert_steady(calls)
     # One layer has the window, and one has none.
-    needed = (STEPS * window + sum(range(context + 3, context + 3 + STEPS))) * 2 * config["head_dim"] * value_bytes
-    assert needed <= bytes_read(kernels, "attention") <= 1.1 * needed
+    lengths = [window] * STEPS + list(range(context + 3, context + 3 + STEPS))
+    needed = sum(lengths) * 2 * config["head_dim"] * value_bytes
+    # The kernel also rotates the key, and the queries once for each part of a context, which has 128 keys or more.
+    # For each dimension, that reads a 16-bit value, and its rotation and its norm's weight in float32.
+    rotated_heads = sum(1 + max(1, keys // 128) * config["num_attention_heads"] for keys in lengths)
+    for_rotary = rotated_heads * config["head_dim"] * (2 + 4 + 4)
+    assert needed <= bytes_read(kernels, "attention") <= 1.1 * needed + for_rotary
     assert {kernel["kernel"] for kernel in kernels if kernel["bank_conflicts"]} == set()
 
 

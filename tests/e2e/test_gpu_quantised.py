@@ -33,7 +33,9 @@ def slow(*values):
 )
 def test_the_reference_in_chunks_and_from_the_prefix_cache(tmp_path, name, gpu):
     report, cases = tmp_path / "kernels", cases_of(name)
-    with serving(DATA / f"tiny-{name}", *SMALL, binary=SIMULATED, GPU_SIM_REPORT=str(report), **gpu) as server:
+    # In bfloat16, one token of the 90-token case jumps by 0.4 with the order of the sums, as at a tie in the router.
+    flags = [*SMALL, "--dtype", "float16"] if "moe" in name else SMALL
+    with serving(DATA / f"tiny-{name}", *flags, binary=SIMULATED, GPU_SIM_REPORT=str(report), **gpu) as server:
         at_start = len(report.read_text())
         for score_prompt in (True, False):
             replies = together(
@@ -78,7 +80,8 @@ def test_an_fp8_cache_holds_twice_the_tokens():
             (info,) = [sample for sample in server.samples() if sample.name == "vllm:cache_config_info"]
         return int(info.labels["num_gpu_blocks"])
 
-    assert blocks("--kv-cache-dtype", "fp8") // 2 == blocks()
+    # Free memory is measured while the pool has one block, which is half as large in FP8.
+    assert blocks("--kv-cache-dtype", "fp8") // 2 - blocks() in (0, 1)
 
 
 @pytest.mark.slow
