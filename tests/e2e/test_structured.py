@@ -118,12 +118,12 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("constraint", "named"),
     [
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"type": "string", "format": "poem"}}, "poem"),
+        ({"json": {"type": "array", "not": {"uniqueItems": True}}}, "uniqueItems"),
+        ({"json": {"type": "string", "pattern": r"(a)\1"}}, "pattern"),
         ({"json": {"type": "integr"}}, "integr"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json": {"oneOf": [{"minimum": 1}, {"maximum": 5}]}}, "oneOf"),
+        ({"json": {"oneOf": [DIGIT, DIGIT]}}, "oneOf"),
         ({"json": nested(70)}, "64 levels"),
         ({"json": {"enum": list(range(50_001))}}, "too large"),
         ({"json": record(next={"$ref": "#"})}, "too complex"),

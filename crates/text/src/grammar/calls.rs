@@ -1,8 +1,8 @@
 //! The rules of a grammar for tool calls, in each format.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::source::{Source, literal};
+use super::lark::{Source, literal};
 use super::{schema, xml};
 use crate::tools::xml::{FUNCTION_CLOSE, FUNCTION_OPEN};
 use crate::tools::{HERMES_CLOSE, MISTRAL_ARGUMENTS};
@@ -41,10 +41,11 @@ impl CallGrammar<'_> {
         if format == ToolFormat::QwenXml {
             return Ok(format!("{} {}", literal(&format!("{}>\n", tool.name)), xml::parameters(tool, source)?));
         }
-        let arguments = source.json(match tool.strict {
-            true => schema::for_arguments(&tool.parameters)?,
-            false => schema::for_answer(json!({"type": "object"}))?,
-        })?;
+        let arguments = match tool.strict {
+            true => schema::for_arguments(&tool.parameters, &mut source.size)?,
+            false => schema::any_object(),
+        };
+        let arguments = source.json(arguments)?;
         Ok(match format {
             ToolFormat::MistralNamed => {
                 format!("{} {} {arguments}", literal(&tool.name), self.marker(MISTRAL_ARGUMENTS))

@@ -2,6 +2,7 @@
 
 mod calls;
 mod guide;
+mod lark;
 mod schema;
 mod source;
 mod vocabulary;

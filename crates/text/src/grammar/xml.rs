@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
+use super::lark::{Source, literal};
 use super::schema;
-use super::source::{Source, literal};
 use crate::Tool;
 use crate::tools::xml::{PARAMETER_CLOSE, PARAMETER_OPEN, PlainString, lists_its_arguments};
 
@@ -18,10 +18,10 @@ const MAX_LENGTH: u64 = 1 << 30;
 pub fn parameters(tool: &Tool, source: &mut Source) -> Result<String, String> {
     let close = literal(&format!("\n{PARAMETER_CLOSE}\n"));
     if !tool.strict {
-        let open = source.terminal(&format!(r"{} /[^>\n]{{1,128}}/ {}", literal(PARAMETER_OPEN), literal(">\n")));
-        return Ok(format!("({open} {})*", source.terminal(&format!("(/(?s:.*)/ & {WITHOUT_TAGS}) {close}"))));
+        let open = source.terminal(&format!(r"{} /[^>\n]{{1,128}}/ {}", literal(PARAMETER_OPEN), literal(">\n")))?;
+        return Ok(format!("({open} {})*", source.terminal(&format!("(/(?s:.*)/ & {WITHOUT_TAGS}) {close}"))?));
     }
-    let arguments = schema::for_arguments(&tool.parameters)?;
+    let arguments = schema::for_arguments(&tool.parameters, &mut source.size)?;
     if !(tool.parameters.is_null() || lists_its_arguments(&tool.parameters)) || arguments.get("anyOf").is_some() {
         return Ok(format!(r#"{} "\n""#, source.json(arguments)?));
     }
@@ -32,7 +32,7 @@ pub fn parameters(tool: &Tool, source: &mut Source) -> Result<String, String> {
         let is_required = required.contains(key.as_str());
         let value = match PlainString::of(&tool.parameters, key) {
             _ if property == false && !is_required => continue,
-            Some(string) => source.terminal(&format!("({}) {close}", bare_text(&string))),
+            Some(string) => source.terminal(&format!("({}) {close}", bare_text(&string)))?,
             None => format!("{} {close}", source.json(standalone(property, &arguments))?),
         };
         let open = literal(&format!("{PARAMETER_OPEN}{key}>\n"));
@@ -54,6 +54,7 @@ fn bare_text(string: &PlainString) -> String {
 }
 
 /// The schema of one of the properties of `object`, with the options and definitions that it needs.
+/// The work is linear in the result, which counts towards the request's limit before the next property is copied.
 fn standalone(property: &Value, object: &Value) -> Value {
     let mut schema = json!({"allOf": [property], "x-guidance": object["x-guidance"]});
     let mut unread = vec![property];
