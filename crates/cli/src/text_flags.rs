@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::Args;
-use paceline_text::{GenerationOptions, GenerationSource, ReasoningFormat, TextOptions, ToolFormat};
+use paceline_text::{GenerationOptions, GenerationSource, ReasoningFormat, TextOptions, ToolFormat, tool_formats};
 use serde_json::{Map, Value};
 
 use crate::parsers::json_object;
@@ -26,8 +26,8 @@ pub struct TextFlags {
     #[arg(long)]
     allow_control_tokens: bool,
     /// How the model writes tool calls: hermes, llama3_json, mistral or qwen3_coder [default: as its chat template shows]
-    #[arg(long, value_name = "NAME")]
-    tool_call_parser: Option<ToolFormat>,
+    #[arg(long, value_parser = tool_formats::by_name, value_name = "NAME")]
+    tool_call_parser: Option<&'static dyn ToolFormat>,
     /// How the model marks its thinking: qwen3, deepseek_r1 or mistral [default: as its chat template shows]
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<ReasoningFormat>,

@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use paceline_bench::trace::{self, Trace};
 use paceline_core::{Delta, Output, TokenId};
 use paceline_models::ModelConfig;
-use paceline_text::{CallRules, ModelText, OutputRules, Phase, Reading, TextOptions, TextOutput, Tool, ToolFormat};
+use paceline_text::{CallRules, ModelText, OutputRules, Phase, Reading, TextOptions, TextOutput, Tool, tool_formats};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -31,8 +31,9 @@ fn reply(bytes: &[u8]) {
     let mut pieces: Vec<&[u8]> = rest.split(|&byte| byte == b'~').collect();
     let said = pieces.pop().unwrap_or_default();
     let stops = pieces.iter().filter_map(|stop| String::from_utf8(stop.to_vec()).ok());
-    let formats = [None, Some(ToolFormat::Hermes), Some(ToolFormat::Llama), Some(ToolFormat::MistralList)];
-    let kind = if format & 8 == 0 { formats[*format as usize % 4] } else { Some(ToolFormat::QwenXml) };
+    let formats = [None, Some("hermes"), Some("llama3_json"), Some("mistral")];
+    let name = if format & 8 == 0 { formats[*format as usize % 4] } else { Some("qwen3_coder") };
+    let kind = name.map(|name| tool_formats::by_name(name).unwrap());
     let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null, strict: false }]);
     let calls =
         kind.map(|kind| CallRules { format: kind, tools, several: format & 4 == 0, streamed: false, amid_text: false });

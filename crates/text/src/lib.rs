@@ -9,6 +9,7 @@ mod files;
 mod grammar;
 mod long_text;
 mod marker;
+mod message;
 mod output;
 mod pieces;
 mod reasoning;
@@ -32,7 +33,7 @@ pub use reasoning::{Phase, ReasoningFormat, ThinkingRules};
 pub use rules::{OutputRules, Reading};
 pub use stops::StopStrings;
 pub use tokenizer::Tokenizer;
-pub use tools::{CallRules, Tool, ToolFormat};
+pub use tools::{CallRules, Tool, ToolFormat, formats as tool_formats};
 pub use utf8::Utf8Stream;
 
 use crate::control::ControlTokens;
@@ -53,7 +54,7 @@ pub struct TextOptions {
     /// For random weights: a folder without a tokenizer gets one token for each byte, and a plain template.
     pub tokenizer_optional: bool,
     /// In place of the formats that the chat template shows.
-    pub tool_format: Option<ToolFormat>,
+    pub tool_format: Option<&'static dyn ToolFormat>,
     pub reasoning_format: Option<ReasoningFormat>,
     /// For the chat template, where a request does not set them.
     pub template_variables: serde_json::Map<String, serde_json::Value>,
@@ -121,7 +122,7 @@ impl ModelText {
         })
     }
 
-    pub fn tool_format(&self) -> ToolFormat {
+    pub fn tool_format(&self) -> &'static dyn ToolFormat {
         self.tools.format
     }
 

@@ -46,7 +46,7 @@ impl TextOutput {
         let is_marker = || {
             let text = self.tokenizer.bytes(token);
             self.thinking.as_ref().is_some_and(|thinking| thinking.awaits(&text))
-                || self.rules.reading.calls.as_ref().is_some_and(|calls| calls.format.has_marker(&text))
+                || self.rules.reading.calls.as_ref().is_some_and(|calls| calls.format.markers().contains(&text))
         };
         let is_wanted = self.rules.show_control_tokens || !self.tokenizer.is_control(token) || is_marker();
         is_wanted && (!is_end || self.rules.include_stop && self.rules.reading.has_free_text())

@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use axum::response::Response;
 use paceline_engine::{Failure, Timeline, Update, Updates};
-use paceline_text::ToolFormat;
 
 pub use self::blocks::{Block, Blocks, Change};
 pub use self::choices::{Choices, Format};
@@ -80,9 +79,9 @@ impl Context {
     }
 
     pub fn call_id(&self, prefix: &str, place: &[usize]) -> String {
-        match self.service.text.tool_format().is_mistral() {
-            true => self.id("", place)[..ToolFormat::SHORT_ID_LEN].to_owned(),
-            false => self.id(prefix, place),
+        match self.service.text.tool_format().id_length() {
+            Some(length) => self.id("", place)[..length].to_owned(),
+            None => self.id(prefix, place),
         }
     }
 }

@@ -155,7 +155,7 @@ impl Tools {
 
     /// `None` if the reply may hold no call. A reply with a `shaped_answer` has no free text, so all its calls are
     /// held to their schemas.
-    pub fn rules(&mut self, format: ToolFormat, streamed: bool, shaped_answer: bool) -> Option<CallRules> {
+    pub fn rules(&mut self, format: &'static dyn ToolFormat, streamed: bool, shaped_answer: bool) -> Option<CallRules> {
         let mut tools = std::mem::take(&mut self.callable);
         let amid_text = !self.is_required() && !shaped_answer;
         tools.iter_mut().for_each(|tool| tool.strict |= !amid_text);

@@ -1,6 +1,5 @@
 //! A conversation as prompt tokens.
 
-pub(crate) mod message;
 mod placeholders;
 mod probes;
 mod reshape;

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::name_thinking;
 use super::rewrites::Rewrite::{self, *};
-use super::{message, name_thinking};
+use crate::message;
 
 /// The tools that the samples call.
 pub const NAMES: [&str; 2] = ["first_tool", "second_tool"];

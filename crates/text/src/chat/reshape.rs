@@ -7,12 +7,12 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::message;
 use super::placeholders::{Item, Placeholders};
 use super::probes::{self, NAMES, PLAINEST, PROBES, Turn};
 use super::rewrites::Rewrite;
 use crate::TextError;
 use crate::control::MARKS;
+use crate::message;
 use crate::template::{Failure, Renderer, SAMPLE_FUEL};
 use crate::tools::ToolSupport;
 

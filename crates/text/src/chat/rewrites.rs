@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::message::{self, append, calls, calls_mut, is_result, role, take_calls, text};
+use crate::message::{self, append, calls, calls_mut, is_result, role, take_calls, text};
 use crate::template::dumps;
 use crate::tools::ToolSupport;
 

@@ -1,13 +1,11 @@
 //! Replies that follow a grammar, by llguidance.
 
-mod calls;
 mod guide;
 mod lark;
-mod schema;
+pub(crate) mod schema;
 mod source;
 mod vocabulary;
 mod workers;
-mod xml;
 
 use std::sync::Arc;
 
@@ -18,6 +16,7 @@ use serde_json::Value;
 
 use self::guide::TimeCredit;
 pub(crate) use self::guide::{Allowed, Guide};
+pub(crate) use self::lark::{Source, literal};
 use self::workers::Workers;
 use crate::{CallRules, Cancellation, ModelText, Tokenizer};
 

@@ -5,9 +5,9 @@ use llguidance::regex_to_lark;
 use serde_json::json;
 
 use super::Shape;
-use super::calls::CallGrammar;
 use super::lark::{Source, literal};
 use super::schema;
+use crate::tools::CallGrammar;
 use crate::{CallRules, ModelText};
 
 /// For a regular expression or a grammar.
@@ -17,7 +17,14 @@ pub fn write(answer: Option<Shape>, calls: Option<&CallRules>, text: &ModelText)
     let mut source = Source::default();
     let mut starts = Vec::new();
     if let Some(calls) = calls {
-        CallGrammar { calls, tokenizer: &text.tokenizer, separator: text.tools.separator() }.write(&mut source)?;
+        let body = calls.format.write_grammar(&mut CallGrammar {
+            source: &mut source,
+            tokenizer: &text.tokenizer,
+            tools: &calls.tools,
+            separator: calls.several.then(|| text.tools.separator()),
+            amid_text: calls.amid_text,
+        })?;
+        source.rule("calls", &body);
         starts.push("calls".into());
     }
     if let Some(answer) = answer {

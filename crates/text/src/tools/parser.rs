@@ -9,41 +9,39 @@ use std::mem::take;
 
 use paceline_core::{Delta, Part};
 
-use super::json::{JsonCopier, Scanned};
+use super::CallRules;
+use super::format::Markers;
+use super::json::Scanned;
 use super::reader::{CallReader, ObjectReader, PartialCall};
-use super::xml::FUNCTION_OPEN;
-use super::{CallRules, HERMES_CLOSE, MISTRAL_ARGUMENTS, MISTRAL_ID, ToolFormat, find_tool};
 use crate::marker::MarkerScanner;
-
-/// For `name[CALL_ID]id[ARGS]`.
-const MAX_HEAD_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Text,
     /// After an opening marker, or a list's bracket or comma.
     Opened,
-    /// Mistral's name before the arguments, from this byte of `held`.
-    Head(usize),
-    /// One of Qwen's XML tags, from this byte of `held`.
+    /// In a tag that may be any of the format's markers, from this byte of `held`.
     Tag(usize),
-    /// The reader has the call.
-    Call,
+    /// The reader has the call. If it `needs_closer`, that marker must follow.
+    Call {
+        needs_closer: bool,
+    },
     /// After an element of a list.
     Listed,
-    /// This many bytes into Hermes' closing marker.
+    /// This many bytes into the closing marker.
     Closing(usize),
 }
 
 pub struct CallParser {
     rules: CallRules,
+    markers: &'static Markers,
     state: State,
     opener: MarkerScanner,
     /// Text that is settled, and not yet in a delta.
     text: String,
     /// The text of the call that is being read, as far as it has not been sent.
     held: String,
-    reader: Option<CallReader>,
+    reader: Option<Box<dyn CallReader>>,
     call: PartialCall,
     /// Whether `call` has begun in a delta, and so cannot become text again.
     is_sent: bool,
@@ -59,6 +57,7 @@ impl CallParser {
     pub fn new(rules: &CallRules) -> Self {
         Self {
             rules: rules.clone(),
+            markers: rules.format.markers(),
             state: State::Text,
             opener: MarkerScanner::default(),
             text: String::new(),
@@ -94,10 +93,10 @@ impl CallParser {
 
     /// Returns whether the reply has a whole call. A model may end its reply in place of closing a call.
     pub fn finish(&mut self, by_model: bool, delta: &mut Delta) -> bool {
-        if self.is_sent {
-            self.reader.take().into_iter().for_each(|reader| reader.flush(&mut self.call));
+        if let Some(reader) = self.reader.take().filter(|_| self.is_sent && !self.call.has_all_arguments) {
+            reader.flush(&mut self.call.arguments);
         }
-        if self.is_sent || by_model && self.call.has_all_arguments && self.state != State::Call {
+        if self.is_sent || by_model && self.call.has_all_arguments && !matches!(self.state, State::Call { .. }) {
             self.end_call(delta);
         }
         let rest = take(&mut self.held) + &self.opener.take();
@@ -112,34 +111,41 @@ impl CallParser {
 
     /// Returns false, without taking `letter`, if that shows the held text to be no call.
     fn read(&mut self, letter: char, delta: &mut Delta) -> bool {
-        let format = self.rules.format;
-        let at = self.held.len();
+        let Markers { closer, body_opener, .. } = *self.markers;
+        let rest_of_closer = |matched: usize| &closer.unwrap_or_default()[matched..];
         self.state = match (self.state, letter) {
             (State::Text, _) => return self.read_text(letter, delta),
-            (State::Call, _) => return self.read_call(letter, delta),
+            (State::Call { .. }, _) => return self.read_call(letter, delta),
             (State::Tag(start), _) => return self.read_tag(start, letter),
             (State::Opened | State::Listed | State::Closing(0), _) if letter.is_whitespace() => self.state,
             (State::Opened, '{') => return self.begin_object(delta),
-            (State::Opened, '<') if format == ToolFormat::QwenXml && !self.in_list => State::Tag(at),
-            (State::Opened, '[') if self.marked && !self.in_list => {
+            (State::Opened, _) if self.in_list => return false,
+            (State::Opened, '[') if self.marked => {
                 self.in_list = true;
                 State::Opened
             }
-            (State::Opened, _) if format.is_mistral() && !self.in_list => State::Head(at),
-            (State::Head(head), '{') => return self.begin_arguments(head, delta),
-            (State::Head(head), _) if at - head < MAX_HEAD_BYTES && letter != '\n' => self.state,
+            (State::Opened, _) => match body_opener {
+                Some(tag) if tag.starts_with(letter) => State::Tag(self.held.len()),
+                Some(_) => return false,
+                None => {
+                    self.begin_body();
+                    return self.read_call(letter, delta);
+                }
+            },
             (State::Listed, ',') => State::Opened,
             (State::Listed, ']') => {
                 self.held.clear();
-                self.state = if format.has_closer() { State::Closing(0) } else { State::Text };
+                self.state = if closer.is_some() { State::Closing(0) } else { State::Text };
                 return true;
             }
-            (State::Closing(matched), _) if HERMES_CLOSE[matched..] == *letter.encode_utf8(&mut [0; 4]) => {
+            (State::Closing(matched), _) if *rest_of_closer(matched) == *letter.encode_utf8(&mut [0; 4]) => {
                 self.end_call(delta);
                 self.state = State::Text;
                 return true;
             }
-            (State::Closing(matched), _) if HERMES_CLOSE[matched..].starts_with(letter) => State::Closing(matched + 1),
+            (State::Closing(matched), _) if rest_of_closer(matched).starts_with(letter) => {
+                State::Closing(matched + letter.len_utf8())
+            }
             _ => return false,
         };
         self.held.push(letter);
@@ -147,8 +153,8 @@ impl CallParser {
     }
 
     fn read_text(&mut self, letter: char, delta: &mut Delta) -> bool {
-        let format = self.rules.format;
-        let may_be_bare = format == ToolFormat::Llama && !self.in_prose && !self.opener.has_begun();
+        let Markers { opener, body_opener, allows_bare_json, .. } = *self.markers;
+        let may_be_bare = allows_bare_json && !self.in_prose && !self.opener.has_begun();
         if may_be_bare && (letter == '{' || self.calls > 0 && matches!(letter, ';' | ',')) {
             self.open(false);
             if letter == '{' {
@@ -158,12 +164,12 @@ impl CallParser {
             return true;
         }
         let settled = self.text.len();
-        // Qwen's models often leave the opening marker out, so any tag may begin a call.
-        let is_xml = format == ToolFormat::QwenXml;
-        if self.opener.push(letter, if is_xml { "<" } else { format.opener() }, &mut self.text) {
-            self.open(!is_xml);
-            if is_xml {
-                self.state = State::Tag(self.held.len() - 1);
+        // Where two markers can begin a call, the character that they share starts the search for both.
+        let sought = body_opener.map_or(opener, |tag| &tag[..tag.ceil_char_boundary(1)]);
+        if self.opener.push(letter, sought, &mut self.text) {
+            self.open(body_opener.is_none());
+            if body_opener.is_some() {
+                self.state = State::Tag(self.held.len() - sought.len());
             }
         }
         self.in_prose |= self.text.len() > settled;
@@ -171,9 +177,9 @@ impl CallParser {
     }
 
     fn read_tag(&mut self, start: usize, letter: char) -> bool {
-        let opener = self.rules.format.opener();
+        let Markers { opener, closer, body_opener, .. } = *self.markers;
         let follows_call = self.calls > 0 && !self.in_prose && !self.marked;
-        let tags = [Some(FUNCTION_OPEN), (!self.marked).then_some(opener), follows_call.then_some(HERMES_CLOSE)];
+        let tags = [body_opener, (!self.marked).then_some(opener), closer.filter(|_| follows_call)];
         let begun = &self.held[start..];
         let goes_on = |tag: &&str| tag.strip_prefix(begun).is_some_and(|rest| rest.starts_with(letter));
         let Some(tag) = tags.into_iter().flatten().find(goes_on) else {
@@ -187,50 +193,53 @@ impl CallParser {
             return false;
         };
         self.held.push(letter);
-        match tag {
+        match Some(tag) {
             _ if self.held.len() - start < tag.len() => {}
-            FUNCTION_OPEN => (self.state, self.reader) = (State::Call, Some(CallReader::Function(Box::default()))),
-            HERMES_CLOSE => {
+            whole if whole == body_opener => self.begin_body(),
+            whole if whole == closer => {
                 self.held.clear();
                 self.state = State::Text;
             }
-            _ => (self.state, self.marked) = (State::Opened, true),
+            _ => {
+                self.state = State::Opened;
+                self.marked = true;
+            }
         }
         true
     }
 
     fn open(&mut self, marked: bool) {
-        (self.held, self.state, self.marked, self.in_list) = (self.opener.take(), State::Opened, marked, false);
+        self.held = self.opener.take();
+        self.state = State::Opened;
+        self.marked = marked;
+        self.in_list = false;
     }
 
     fn begin_object(&mut self, delta: &mut Delta) -> bool {
-        (self.state, self.reader) = (State::Call, Some(CallReader::Object(ObjectReader::new(self.marked))));
+        self.state = State::Call { needs_closer: self.markers.closer.is_some() && !self.in_list };
+        self.reader = Some(Box::new(ObjectReader::new(self.marked)));
         self.read_call('{', delta)
     }
 
-    fn begin_arguments(&mut self, head: usize, delta: &mut Delta) -> bool {
-        let head = self.held[head..].trim_end();
-        let head = head.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(head);
-        let name = head.split_once(MISTRAL_ID).map_or(head, |(name, _)| name);
-        let Some(tool) = find_tool(&self.rules, name) else { return false };
-        self.call.name = Some(tool.name.clone());
-        (self.state, self.reader) = (State::Call, Some(CallReader::Arguments(JsonCopier::default())));
-        self.read_call('{', delta)
+    /// Hands the call to the format's own reader.
+    fn begin_body(&mut self) {
+        self.state = State::Call { needs_closer: false };
+        self.reader = self.rules.format.reader();
     }
 
     fn read_call(&mut self, letter: char, delta: &mut Delta) -> bool {
         let Some(reader) = &mut self.reader else { return false };
-        let scanned = reader.push(letter, &self.rules, &mut self.call);
-        let needs_closer = self.rules.format.has_closer() && matches!(reader, CallReader::Object(_));
+        let scanned = reader.push(letter, &self.rules.tools, &mut self.call);
         if scanned == Scanned::Foreign {
             return false;
         }
+        self.call.has_all_arguments |= scanned == Scanned::Whole;
         self.held.push(letter);
         if self.rules.streamed && self.call.name.is_some() && (!self.is_sent || !self.call.arguments.is_empty()) {
             self.send(delta);
         }
         match scanned {
-            Scanned::Whole if needs_closer && !self.in_list => {
+            Scanned::Whole if self.state == (State::Call { needs_closer: true }) => {
                 self.state = State::Closing(0);
                 if self.is_sent {
                     self.held.clear();

@@ -6,8 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde_json::{Value, json};
 
-use super::{MISTRAL_ARGUMENTS, ToolFormat};
-use crate::chat::message::{self, append, calls_mut, is_result, role, take_calls, text};
+use super::format::{Call, ToolFormat};
+use super::formats;
+use crate::message::{self, append, calls_mut, is_result, role, take_calls, text};
 use crate::template::{Templates, dumps};
 
 /// A small model copies a result that is in tags, and repeats its call unless it is asked something.
@@ -15,19 +16,18 @@ const BEFORE_RESULT: &str = "Here is the result: ";
 const AFTER_RESULTS: &str = "What does it tell you?";
 
 pub struct ToolSupport {
-    pub format: ToolFormat,
+    pub format: &'static dyn ToolFormat,
     template_describes_tools: bool,
     template_writes_calls: bool,
 }
 
 impl ToolSupport {
-    pub fn new(templates: &Templates, named: Option<ToolFormat>) -> Self {
+    pub fn new(templates: &Templates, named: Option<&'static dyn ToolFormat>) -> Self {
         let source = templates.source_for_tools();
-        let (detected, describes) = (ToolFormat::detect(source), templates.describe_tools());
-        let format = match named.or(detected).unwrap_or(ToolFormat::Hermes) {
-            ToolFormat::MistralList if source.contains(MISTRAL_ARGUMENTS) => ToolFormat::MistralNamed,
-            format => format,
-        };
+        let detected = formats::detect(source);
+        let describes = templates.describe_tools();
+        let format = named.or(detected).unwrap_or(formats::DEFAULT);
+        let format = format.variant_for(source).unwrap_or(format);
         // Earlier calls must not look different from those that our own description asks for.
         let writes = source.contains("tool_calls") && (describes || detected.is_some());
         Self { format, template_describes_tools: describes, template_writes_calls: writes }
@@ -35,22 +35,17 @@ impl ToolSupport {
 
     /// What stands between two calls.
     pub fn separator(&self) -> &'static str {
-        match self.format {
-            ToolFormat::Hermes | ToolFormat::QwenXml if self.template_writes_calls => "\n",
-            // A model that has not learnt the format would take the line break, and so never stop calling.
-            ToolFormat::Hermes | ToolFormat::QwenXml | ToolFormat::MistralNamed => "",
-            ToolFormat::Llama => "; ",
-            ToolFormat::MistralList => ", ",
-        }
+        self.format.separator(self.template_writes_calls)
     }
 
     /// Gives calls and results ids of the form that the template takes.
     pub fn fit_ids(&self, messages: &mut [Value]) {
-        for message in messages.iter_mut().filter(|_| self.format.is_mistral()) {
+        let Some(length) = self.format.id_length() else { return };
+        for message in messages {
             if message["role"] == "tool" {
-                shorten_id(&mut message["tool_call_id"]);
+                shorten_id(&mut message["tool_call_id"], length);
             }
-            calls_mut(message).filter(|call| call.is_object()).for_each(|call| shorten_id(&mut call["id"]));
+            calls_mut(message).filter(|call| call.is_object()).for_each(|call| shorten_id(&mut call["id"], length));
         }
     }
 
@@ -108,15 +103,20 @@ impl ToolSupport {
     }
 
     fn write_calls(&self, calls: &[Value]) -> String {
-        self.format.write(calls, self.separator())
+        let functions = calls.iter().map(|call| &call["function"]);
+        let calls = functions.map(|function| Call {
+            name: function["name"].as_str().unwrap_or_default(),
+            arguments: &function["arguments"],
+        });
+        self.format.write_calls(&Vec::from_iter(calls), self.separator())
     }
 }
 
-fn shorten_id(id: &mut Value) {
+fn shorten_id(id: &mut Value, length: usize) {
     let text = id.as_str().unwrap_or_default();
-    if text.len() != ToolFormat::SHORT_ID_LEN || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+    if text.len() != length || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         let mut hasher = DefaultHasher::new();
         text.hash(&mut hasher);
-        *id = format!("{:016x}", hasher.finish())[..ToolFormat::SHORT_ID_LEN].into();
+        *id = format!("{:0width$x}", hasher.finish(), width = length.max(16))[..length].into();
     }
 }

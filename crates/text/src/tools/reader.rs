@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 
 use super::json::{JsonCopier, Scanned, is_object};
-use super::xml::FunctionReader;
-use super::{CallRules, find_tool};
+use super::tool::{Tool, is_offered};
 
 const ARGUMENTS_KEYS: [&str; 2] = ["arguments", "parameters"];
 
@@ -20,36 +19,15 @@ pub struct PartialCall {
     pub has_all_arguments: bool,
 }
 
-pub enum CallReader {
-    /// `{…}` after a name.
-    Arguments(JsonCopier),
-    /// `{"name": …, "arguments": {…}}`
-    Object(ObjectReader),
-    /// `NAME><parameter=KEY>…</function>`
-    Function(Box<FunctionReader>),
-}
-
-impl CallReader {
-    pub fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
-        let scanned = match self {
-            Self::Arguments(copier) => copier.push(letter, &mut call.arguments),
-            Self::Object(object) => object.push(letter, rules, call),
-            Self::Function(function) => function.push(letter, rules, call),
-        };
-        call.has_all_arguments |= scanned == Scanned::Whole;
-        scanned
-    }
+pub trait CallReader: Send {
+    /// Adds to `call` what `letter` settles. A call must be of one of `tools`.
+    fn push(&mut self, letter: char, tools: &[Tool], call: &mut PartialCall) -> Scanned;
 
     /// For a reply that ends inside the arguments: appends those that were held back.
-    pub fn flush(self, call: &mut PartialCall) {
-        match self {
-            _ if call.has_all_arguments => {}
-            Self::Arguments(copier) | Self::Object(ObjectReader { copier, .. }) => call.arguments += copier.pending(),
-            Self::Function(function) => function.flush(&mut call.arguments),
-        }
-    }
+    fn flush(self: Box<Self>, arguments: &mut String);
 }
 
+/// Reads `{"name": …, "arguments": {…}}`.
 #[derive(Default)]
 pub struct ObjectReader {
     copier: JsonCopier,
@@ -63,9 +41,11 @@ impl ObjectReader {
     pub fn new(is_marked: bool) -> Self {
         Self { is_marked, ..Self::default() }
     }
+}
 
-    fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
-        let offered = |name: &String| find_tool(rules, name).is_some();
+impl CallReader for ObjectReader {
+    fn push(&mut self, letter: char, tools: &[Tool], call: &mut PartialCall) -> Scanned {
+        let offered = |name: &String| is_offered(tools, name);
         let before = self.json.len();
         let scanned = self.copier.push(letter, &mut self.json);
         if scanned == Scanned::Foreign {
@@ -86,6 +66,10 @@ impl ObjectReader {
             call.arguments = arguments;
         }
         scanned
+    }
+
+    fn flush(self: Box<Self>, arguments: &mut String) {
+        *arguments += self.copier.pending();
     }
 }
 

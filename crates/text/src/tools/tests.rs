@@ -3,12 +3,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::ToolFormat::{Hermes, Llama, MistralList, QwenXml};
+use super::formats::{self, Hermes, Llama, Mistral, QwenXml};
 use super::json::is_object;
 use super::{CallParser, CallRules, Tool, ToolFormat};
 use crate::marker::cut;
 
-fn parser(format: ToolFormat, streamed: bool) -> CallParser {
+type Format = &'static dyn ToolFormat;
+
+fn parser(format: Format, streamed: bool) -> CallParser {
     let properties = json!({
         "text": {"type": "string"}, "count": {"type": "integer"}, "flag": {"type": "boolean"}, "any": {},
         "list": {"type": "array"}, "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
@@ -27,7 +29,7 @@ fn run<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>, by
     delta.parts
 }
 
-fn parse<'a>(format: ToolFormat, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
+fn parse<'a>(format: Format, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
     run(parser(format, false), pieces, by_model)
 }
 
@@ -41,7 +43,7 @@ fn show(parts: Vec<Part>) -> String {
 }
 
 #[track_caller]
-fn check(format: ToolFormat, text: &str, expected: &str) {
+fn check(format: Format, text: &str, expected: &str) {
     assert_eq!(show(parse(format, [text], true)), expected);
     if text != expected {
         assert_eq!(show(run(parser(format, true), [text], true)), expected, "streamed");
@@ -82,7 +84,7 @@ fn xml_values_are_typed_by_the_schema() {
         ("unlisted", "3", json!("3")),
     ] {
         for streamed in [false, true] {
-            let parts = run(parser(QwenXml, streamed), [&*xml_call(key, text)], true);
+            let parts = run(parser(&QwenXml, streamed), [&*xml_call(key, text)], true);
             let [Part::Call { arguments, .. }] = &parts[..] else { panic!("{text} gave {parts:?}") };
             assert_eq!(serde_json::from_str::<Value>(arguments).unwrap(), json!({key: value}));
         }
@@ -92,23 +94,23 @@ fn xml_values_are_typed_by_the_schema() {
 #[test]
 fn xml_calls_are_found_as_models_write_them() {
     let call = xml_call("count", "1");
-    check(QwenXml, &format!("A <b>.\n\n{call}\n{call} Done."), r#"A <b>.|f({"count": 1})|f({"count": 1})| Done."#);
-    check(QwenXml, "Wait.\n<function=g>\n</function>\n</tool_call>", "Wait.|g({})");
-    check(QwenXml, "<tool_call><function=g></function><function=g></function></tool_call>", "g({})|g({})");
-    check(QwenXml, "<tool_call><tool_call><function=g></function>", "<tool_call>|g({})");
+    check(&QwenXml, &format!("A <b>.\n\n{call}\n{call} Done."), r#"A <b>.|f({"count": 1})|f({"count": 1})| Done."#);
+    check(&QwenXml, "Wait.\n<function=g>\n</function>\n</tool_call>", "Wait.|g({})");
+    check(&QwenXml, "<tool_call><function=g></function><function=g></function></tool_call>", "g({})|g({})");
+    check(&QwenXml, "<tool_call><tool_call><function=g></function>", "<tool_call>|g({})");
     check(
-        QwenXml,
+        &QwenXml,
         "<function=f><parameter=text>a</parameter><parameter=count>1</parameter></function>",
         r#"f({"text": "a", "count": 1})"#,
     );
     let unclosed = "<tool_call>\n<function=f>\n<parameter=text>\na\n<parameter=count>\n1\n</function>\n</tool_call>";
-    check(QwenXml, unclosed, r#"f({"text": "a", "count": 1})"#);
-    check(QwenXml, "<tool_call>\n<function=f>\n{\"a\": 1}\n</function>\n</tool_call>", r#"f({"a": 1})"#);
-    check(QwenXml, r#"<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"#, r#"f({"a": 1})"#);
+    check(&QwenXml, unclosed, r#"f({"text": "a", "count": 1})"#);
+    check(&QwenXml, "<tool_call>\n<function=f>\n{\"a\": 1}\n</function>\n</tool_call>", r#"f({"a": 1})"#);
+    check(&QwenXml, r#"<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>"#, r#"f({"a": 1})"#);
     for text in
         ["<tool_call>\n<function=h>\n</function>\n</tool_call>", "a </tool_call>", "<function=f>\n<parameter=text>\na"]
     {
-        check(QwenXml, text, text);
+        check(&QwenXml, text, text);
     }
 }
 
@@ -119,24 +121,28 @@ fn a_stream_gets_arguments_as_they_are_written() {
         parser(format, true).push(text, &mut delta);
         show(delta.parts)
     };
-    assert_eq!(sent(Hermes, r#"Hm <tool_call>{"name": "f", "arguments": {"a": "lee"#), r#"Hm|f({"a": "lee)"#);
-    assert_eq!(sent(Llama, r#"{"name": "f", "parameters": {"a": [1, 2"#), r#"f({"a": [1, )"#);
-    assert_eq!(sent(MistralList, r#"[TOOL_CALLS]f[ARGS]{"a"#), r#"f({"a)"#);
-    assert_eq!(sent(QwenXml, "<tool_call>\n<function=f>\n<parameter=text>\nlee"), r#"f({"text": "lee)"#);
+    assert_eq!(sent(&Hermes, r#"Hm <tool_call>{"name": "f", "arguments": {"a": "lee"#), r#"Hm|f({"a": "lee)"#);
+    assert_eq!(sent(&Llama, r#"{"name": "f", "parameters": {"a": [1, 2"#), r#"f({"a": [1, )"#);
+    assert_eq!(sent(&Mistral::List, r#"[TOOL_CALLS]f[ARGS]{"a"#), r#"f({"a)"#);
+    assert_eq!(sent(&QwenXml, "<tool_call>\n<function=f>\n<parameter=text>\nlee"), r#"f({"text": "lee)"#);
     let items = "1, ".repeat(30);
     assert_eq!(
-        sent(QwenXml, &format!("<function=f>\n<parameter=list>\n[{items}")),
+        sent(&QwenXml, &format!("<function=f>\n<parameter=list>\n[{items}")),
         format!(r#"f({{"list": [{items})"#)
     );
-    assert_eq!(sent(Hermes, r#"<tool_call>{"name": "unknown", "arguments": {"a": 1"#), "");
+    assert_eq!(sent(&Hermes, r#"<tool_call>{"name": "unknown", "arguments": {"a": 1"#), "");
 }
 
 #[test]
 fn a_streamed_call_that_breaks_keeps_its_valid_start_and_does_not_count() {
     for (format, text, expected) in [
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": oh}}</tool_call>"#, r#"f({"a": )|oh}}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 12"#, r#"f({"a": 12)"#),
-        (QwenXml, "<function=f>\n<parameter=text>\na <", r#"f({"text": "a <)"#),
+        (
+            &Hermes as Format,
+            r#"<tool_call>{"name": "f", "arguments": {"a": oh}}</tool_call>"#,
+            r#"f({"a": )|oh}}</tool_call>"#,
+        ),
+        (&Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 12"#, r#"f({"a": 12)"#),
+        (&QwenXml, "<function=f>\n<parameter=text>\na <", r#"f({"text": "a <)"#),
     ] {
         let (mut parser, mut delta) = (parser(format, true), Delta::default());
         parser.push(text, &mut delta);
@@ -150,27 +156,27 @@ fn calls_are_found_in_each_format() {
     let call = r#"{"name": "f", "arguments": {"a":"</tool_call>\"}"}}"#;
     let found = r#"f({"a":"</tool_call>\"}"})"#;
     check(
-        Hermes,
+        &Hermes,
         &format!("Wait.\n<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}"),
         &format!("Wait.|{found}|{found}"),
     );
-    check(Hermes, &format!("<tool_call>[{call}, {call}]</tool_call>\n"), &format!("{found}|{found}"));
-    check(Hermes, r#"<tool_call>{"name": "g"}</tool_call> Done."#, "g({})| Done.");
-    check(Hermes, r#"<tool_call>{"arguments": "{\"a\": 1e999}", "name": "g"}</tool_call>"#, r#"g({"a": 1e999})"#);
+    check(&Hermes, &format!("<tool_call>[{call}, {call}]</tool_call>\n"), &format!("{found}|{found}"));
+    check(&Hermes, r#"<tool_call>{"name": "g"}</tool_call> Done."#, "g({})| Done.");
+    check(&Hermes, r#"<tool_call>{"arguments": "{\"a\": 1e999}", "name": "g"}</tool_call>"#, r#"g({"a": 1e999})"#);
     check(
-        Hermes,
+        &Hermes,
         r#"<tool_call>{"name" </tool_call><tool_call>{"name":"g"}"#,
         r#"<tool_call>{"name" </tool_call>|g({})"#,
     );
-    check(Llama, &format!(r#" {{"name": "g", "parameters": {{}}}}; {call}"#), &format!("g({{}})|{found}"));
-    check(Llama, &format!("Wait. <|python_tag|>{call}"), &format!("Wait.|{found}"));
+    check(&Llama, &format!(r#" {{"name": "g", "parameters": {{}}}}; {call}"#), &format!("g({{}})|{found}"));
+    check(&Llama, &format!("Wait. <|python_tag|>{call}"), &format!("Wait.|{found}"));
     check(
-        MistralList,
+        &Mistral::List,
         &format!(r#"[TOOL_CALLS] [{call}, {{"name": "g", "id": "abcdefghi"}}]"#),
         &format!("{found}|g({{}})"),
     );
     check(
-        MistralList,
+        &Mistral::List,
         r#"Hm[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}"#,
         r#"Hm|f({"a": 1})|g({})"#,
     );
@@ -179,35 +185,35 @@ fn calls_are_found_in_each_format() {
 #[test]
 fn what_is_no_call_stays_text() {
     for (format, text) in [
-        (Hermes, r#" <tool_call>{"name": "unknown", "arguments": {}}</tool_call> "#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": [1]}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 1,}}</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "f"} or so</tool_call>"#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": "#),
-        (Llama, r#"{"name": "f"}"#),
-        (Llama, r#"Like {"name": "f", "parameters": {}}"#),
-        (Llama, "<|python_tag|>search.call(query=\"x\")"),
-        (MistralList, "[TOOL_CALLS]f[ARGS]{'a': 1}"),
+        (&Hermes as Format, r#" <tool_call>{"name": "unknown", "arguments": {}}</tool_call> "#),
+        (&Hermes, r#"<tool_call>{"name": "f", "arguments": [1]}</tool_call>"#),
+        (&Hermes, r#"<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>"#),
+        (&Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 1,}}</tool_call>"#),
+        (&Hermes, r#"<tool_call>{"name": "f"} or so</tool_call>"#),
+        (&Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": "#),
+        (&Llama, r#"{"name": "f"}"#),
+        (&Llama, r#"Like {"name": "f", "parameters": {}}"#),
+        (&Llama, "<|python_tag|>search.call(query=\"x\")"),
+        (&Mistral::List, "[TOOL_CALLS]f[ARGS]{'a': 1}"),
     ] {
         check(format, text, text);
     }
     let cut_off = "<tool_call>{\"name\": \"f\"}\n</tool";
-    assert_eq!(parse(Hermes, [cut_off], false), [Part::Text(cut_off.into())]);
+    assert_eq!(parse(&Hermes, [cut_off], false), [Part::Text(cut_off.into())]);
 }
 
 /// A parser that read what it holds again for each piece would take hours here.
 #[test]
 fn long_replies_take_linear_time() {
-    for format in [Hermes, Llama, MistralList, QwenXml] {
-        for (start, repeated) in [("{\"a\": \"", "x"), ("", "{"), ("", " "), ("", format.opener())] {
-            let text = format!("{}{start}{}", format.opener(), repeated.repeat(200_000 / repeated.len()));
+    for format in formats::ALL.iter().copied() {
+        for (start, repeated) in [("{\"a\": \"", "x"), ("", "{"), ("", " "), ("", format.markers().opener)] {
+            let text = format!("{}{start}{}", format.markers().opener, repeated.repeat(200_000 / repeated.len()));
             assert_eq!(parse(format, cut(&text, &[2]), true), [Part::Text(text.clone())]);
         }
     }
     for (key, repeated) in [("text", "</parameter>   "), ("text", "\n"), ("either", "["), ("list", " ")] {
         let text = format!("<function=f><parameter={key}>{}", repeated.repeat(200_000 / repeated.len()));
-        assert_eq!(parse(QwenXml, cut(&text, &[2]), true), [Part::Text(text.clone())]);
+        assert_eq!(parse(&QwenXml, cut(&text, &[2]), true), [Part::Text(text.clone())]);
     }
 }
 
@@ -250,7 +256,7 @@ proptest! {
     #[test]
     fn any_cut_gives_the_same_parts_and_nothing_is_lost(
         words in prop::collection::vec(prop::sample::select(WORDS), 0..10),
-        format in prop::sample::select(&[Hermes, Llama, MistralList, QwenXml][..]),
+        format in prop::sample::select(formats::ALL),
         cuts in prop::collection::vec(1..12usize, 1..6),
         by_model: bool,
     ) {

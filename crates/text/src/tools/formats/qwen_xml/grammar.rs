@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::lark::{Source, literal};
-use super::schema;
-use crate::Tool;
-use crate::tools::xml::{PARAMETER_CLOSE, PARAMETER_OPEN, PlainString, lists_its_arguments};
+use super::types::{PlainString, lists_its_arguments};
+use super::{PARAMETER_CLOSE, PARAMETER_OPEN};
+use crate::grammar::{Source, literal, schema};
+use crate::tools::tool::Tool;
 
 /// No tag that could end a value early stands inside it.
 const WITHOUT_TAGS: &str = r"~/(?s:.*)(<\/parameter>|<\/function>|<parameter=)(?s:.*)/";

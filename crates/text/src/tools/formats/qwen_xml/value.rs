@@ -4,8 +4,8 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use super::types::{PlainString, Types};
-use crate::Tool;
 use crate::tools::json::{JsonCopier, Scanned};
+use crate::tools::tool::Tool;
 
 /// A value this long is taken for what it looks like, so that the rest of it can stream.
 const MAX_UNDECIDED_BYTES: usize = 64;

@@ -1,33 +1,14 @@
-//! Qwen's XML calls, read as JSON arguments:
-//!
-//! ```text
-//! <function=water>
-//! <parameter=bed>
-//! 7
-//! </parameter>
-//! </function>
-//! ```
-//!
-//! Values are not escaped, so a tag ends one only together with the tag that must follow it.
-
-mod types;
-mod value;
+//! Reads an XML call as JSON arguments. Values are not escaped, so a tag ends one only together with the tag that must
+//! follow it.
 
 use serde_json::json;
 
-use self::types::is_declared;
-pub(crate) use self::types::{PlainString, lists_its_arguments};
-use self::value::ValueWriter;
-use super::json::{JsonCopier, Scanned};
-use super::reader::PartialCall;
-use super::{CallRules, HERMES_CLOSE, Tool};
-
-pub(crate) const FUNCTION_OPEN: &str = "<function=";
-pub(crate) const FUNCTION_CLOSE: &str = "</function>";
-pub(crate) const PARAMETER_OPEN: &str = "<parameter=";
-pub(crate) const PARAMETER_CLOSE: &str = "</parameter>";
-/// For a name, a key, or the tags at the end of a value with the white space between them.
-const MAX_MARKUP_BYTES: usize = 512;
+use super::types::is_declared;
+use super::value::ValueWriter;
+use super::{CLOSE, FUNCTION_CLOSE, MAX_MARKUP_BYTES, PARAMETER_CLOSE, PARAMETER_OPEN};
+use crate::tools::json::{JsonCopier, Scanned};
+use crate::tools::reader::{CallReader, PartialCall};
+use crate::tools::tool::Tool;
 
 #[derive(Default)]
 enum State {
@@ -66,46 +47,47 @@ enum Boundary {
     Function,
 }
 
-impl FunctionReader {
-    pub fn push(&mut self, letter: char, rules: &CallRules, call: &mut PartialCall) -> Scanned {
+impl CallReader for FunctionReader {
+    fn push(&mut self, letter: char, tools: &[Tool], call: &mut PartialCall) -> Scanned {
         match &mut self.state {
             State::Name | State::Key if letter == '\n' || self.markup.len() > MAX_MARKUP_BYTES => {
                 return Scanned::Foreign;
             }
             State::Name if letter == '>' => {
                 let name = std::mem::take(&mut self.markup);
-                let Some(index) = rules.tools.iter().position(|tool| tool.name == name) else {
+                let Some(index) = tools.iter().position(|tool| tool.name == name) else {
                     return Scanned::Foreign;
                 };
                 call.name = Some(name);
                 (self.tool, self.state) = (index, State::Opened);
             }
-            State::Key if letter == '>' => self.begin_value(&rules.tools[self.tool], &mut call.arguments),
+            State::Key if letter == '>' => self.begin_value(&tools[self.tool], &mut call.arguments),
             State::Name | State::Key => self.markup.push(letter),
             State::Opened if self.markup.is_empty() && letter.is_whitespace() => {}
             State::Opened if self.markup.is_empty() && letter == '{' && !call.has_all_arguments => {
                 self.state = State::Object(JsonCopier::default());
-                return self.push(letter, rules, call);
+                return self.push(letter, tools, call);
             }
             State::Opened => return self.read_tag(letter, call),
             State::Object(copier) => match copier.push(letter, &mut call.arguments) {
                 Scanned::Whole => (self.state, call.has_all_arguments) = (State::Opened, true),
                 scanned => return scanned,
             },
-            State::Value { .. } => return self.read_value(letter, &rules.tools[self.tool], &mut call.arguments),
+            State::Value { .. } => return self.read_value(letter, &tools[self.tool], &mut call.arguments),
         }
         Scanned::More
     }
 
-    /// For a reply that ends inside the call.
-    pub fn flush(self, arguments: &mut String) {
+    fn flush(self: Box<Self>, arguments: &mut String) {
         match self.state {
             State::Value { writer, .. } => writer.flush(&self.markup, arguments),
             State::Object(copier) => *arguments += copier.pending(),
             _ => {}
         }
     }
+}
 
+impl FunctionReader {
     fn read_tag(&mut self, letter: char, call: &mut PartialCall) -> Scanned {
         self.markup.push(letter);
         match &*self.markup {
@@ -178,7 +160,7 @@ fn boundary(text: &str, tool: &Tool) -> Boundary {
         };
     }
     let next = followed_by(PARAMETER_CLOSE, PARAMETER_OPEN);
-    let ends = [followed_by(PARAMETER_CLOSE, FUNCTION_CLOSE), followed_by(FUNCTION_CLOSE, HERMES_CLOSE)];
+    let ends = [followed_by(PARAMETER_CLOSE, FUNCTION_CLOSE), followed_by(FUNCTION_CLOSE, CLOSE)];
     match (next, ends) {
         (Some(true), _) => Boundary::Parameter(text.len()),
         (_, [Some(true), _] | [_, Some(true)]) => Boundary::Function,
