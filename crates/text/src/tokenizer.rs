@@ -9,7 +9,7 @@ use paceline_core::{TokenId, read_text_file};
 use tokenizers::{Decoder, Encoding, Model, OffsetType, PreTokenizer, Token};
 
 use crate::long_text::{self, LongestTokens};
-use crate::pieces::Spelling;
+use crate::pieces::PieceDecoder;
 use crate::{Cancellation, TextError};
 
 /// For each thread. A word can take 8 KB, so the library's 10,000 would let clients fill hundreds of megabytes.
@@ -17,7 +17,7 @@ const CACHED_WORDS: usize = 1000;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    spelling: Spelling,
+    pieces: PieceDecoder,
     control_tokens: HashMap<TokenId, String>,
     /// Made for the first long text, since it reads the whole vocabulary.
     longest_tokens: OnceLock<LongestTokens>,
@@ -44,7 +44,7 @@ impl Tokenizer {
         inner.with_model(model);
         let special = inner.get_added_tokens_decoder().into_iter().filter(|(_, token)| token.special);
         let control_tokens = special.map(|(id, token)| (TokenId(id), token.content)).collect();
-        Ok(Self { spelling: Spelling::of(&inner), control_tokens, inner, longest_tokens: OnceLock::new() })
+        Ok(Self { pieces: PieceDecoder::of(&inner)?, control_tokens, inner, longest_tokens: OnceLock::new() })
     }
 
     /// `add_special_tokens` adds what the tokenizer puts around a text, such as a first token. A text of
@@ -141,9 +141,7 @@ impl Tokenizer {
     pub fn bytes(&self, token: TokenId) -> Vec<u8> {
         match self.control_tokens.get(&token) {
             Some(text) => text.clone().into_bytes(),
-            None => {
-                self.inner.id_to_token(token.0).map_or_else(Vec::new, |name| self.spelling.bytes(name, &self.inner))
-            }
+            None => self.inner.id_to_token(token.0).map_or_else(Vec::new, |name| self.pieces.bytes(name, &self.inner)),
         }
     }
 
