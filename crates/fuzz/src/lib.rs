@@ -10,7 +10,9 @@ use std::sync::{Arc, LazyLock};
 use paceline_bench::trace::{self, Trace};
 use paceline_core::{Delta, Output, TokenId};
 use paceline_models::ModelConfig;
-use paceline_text::{CallRules, ModelText, OutputRules, Phase, Reading, TextOptions, TextOutput, Tool, tool_formats};
+use paceline_text::{
+    CallRules, ModelText, OutputRules, Phase, ReplyParsing, TextOptions, TextOutput, Tool, tool_formats,
+};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -35,14 +37,19 @@ fn reply(bytes: &[u8]) {
     let name = if format & 8 == 0 { formats[*format as usize % 4] } else { Some("qwen3_coder") };
     let kind = name.map(|name| tool_formats::by_name(name).unwrap());
     let tools = Arc::from([Tool { name: "f".into(), parameters: Value::Null, strict: false }]);
-    let calls =
-        kind.map(|kind| CallRules { format: kind, tools, several: format & 4 == 0, streamed: false, amid_text: false });
+    let calls = kind.map(|kind| CallRules {
+        format: kind,
+        tools,
+        parallel: format & 4 == 0,
+        streamed: false,
+        allows_text: false,
+    });
     let thinking =
         TEXT.thinking_rules([Phase::Answer, Phase::Undecided, Phase::Thinking][*phase as usize % 3], None, false);
     let is_plain = calls.is_none() && thinking.is_none();
-    let reading = Reading { thinking, calls, ..Reading::default() };
+    let parsing = ReplyParsing { thinking, calls, ..ReplyParsing::default() };
     let rules =
-        Arc::new(OutputRules { stop_strings: stops.collect(), vocab_size: 256, reading, ..OutputRules::default() });
+        Arc::new(OutputRules { stop_strings: stops.collect(), vocab_size: 256, parsing, ..OutputRules::default() });
 
     let mut output = TextOutput::new(&TEXT.tokenizer, &rules, &[]);
     let mut all = Delta::default();

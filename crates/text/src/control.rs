@@ -1,7 +1,7 @@
 //! Keeps control tokens that users type from becoming tokens.
 //!
-//! A template returns one string, in which its own control tokens look like a user's. So a mark is put
-//! inside each of the user's before rendering, and the tokenizer drops the marks once it has looked
+//! A template returns one string, in which its own control tokens look like a user's. So a sentinel is put
+//! inside each of the user's before rendering, and the tokenizer drops the sentinels once it has looked
 //! for control tokens. The text then gets the very tokens that it would have without such a token.
 
 use std::ops::RangeInclusive;
@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::Tokenizer;
 
 /// Code points that Unicode reserves for a program's internal use.
-pub const MARKS: RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
+pub const SENTINELS: RangeInclusive<char> = '\u{FDD0}'..='\u{FDEF}';
 
 pub struct ControlTokens(AhoCorasick);
 
@@ -32,39 +32,42 @@ impl ControlTokens {
         })
     }
 
-    /// Marks the control tokens in every string and key of `value`.
-    pub fn mark(&self, value: &mut Value, mark: char) {
+    /// Puts `sentinel` inside each control token in every string and key of `value`.
+    pub fn escape(&self, value: &mut Value, sentinel: char) {
         match value {
-            Value::String(text) => *text = self.marked(text, mark),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.mark(item, mark)),
+            Value::String(text) => *text = self.escaped(text, sentinel),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.escape(item, sentinel)),
             Value::Object(fields) => {
-                fields.values_mut().for_each(|field| self.mark(field, mark));
-                *fields =
-                    std::mem::take(fields).into_iter().map(|(key, field)| (self.marked(&key, mark), field)).collect();
+                fields.values_mut().for_each(|field| self.escape(field, sentinel));
+                *fields = std::mem::take(fields)
+                    .into_iter()
+                    .map(|(key, field)| (self.escaped(&key, sentinel), field))
+                    .collect();
             }
             _ => {}
         }
     }
 
-    fn marked(&self, text: &str, mark: char) -> String {
+    fn escaped(&self, text: &str, sentinel: char) -> String {
         let mut cuts: Vec<usize> =
             self.0.find_overlapping_iter(text).map(|found| text.ceil_char_boundary(found.start() + 1)).collect();
         cuts.sort_unstable();
-        let (mut marked, mut done) = (String::new(), 0);
+        let mut escaped = String::new();
+        let mut done = 0;
         for cut in cuts {
-            marked.push_str(&text[done..cut]);
-            marked.push(mark);
+            escaped.push_str(&text[done..cut]);
+            escaped.push(sentinel);
             done = cut;
         }
-        marked + &text[done..]
+        escaped + &text[done..]
     }
 }
 
-/// The marks that `text` does not use itself.
-pub fn unused_marks(text: &str) -> impl Iterator<Item = char> + use<> {
-    let mut unused: Vec<char> = MARKS.collect();
-    for used in text.chars().filter(|letter| MARKS.contains(letter)) {
-        unused.retain(|&mark| mark != used);
+/// The sentinels that `text` does not use itself.
+pub fn unused_sentinels(text: &str) -> impl Iterator<Item = char> + use<> {
+    let mut unused: Vec<char> = SENTINELS.collect();
+    for used in text.chars().filter(|letter| SENTINELS.contains(letter)) {
+        unused.retain(|&sentinel| sentinel != used);
     }
     unused.into_iter()
 }

@@ -7,7 +7,7 @@ use paceline_core::{Sampling, TokenId};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::files::{Files, read_object};
+use crate::files::{ModelFiles, read_object};
 
 const FILE: &str = "generation_config.json";
 const KEYS: [&str; 11] = [
@@ -66,7 +66,7 @@ struct Generation {
 }
 
 impl GenerationDefaults {
-    pub(crate) fn new(files: &Files, options: &GenerationOptions, tokenizer_eos: Option<TokenId>) -> Result<Self> {
+    pub(crate) fn new(files: &ModelFiles, options: &GenerationOptions, tokenizer_eos: Option<TokenId>) -> Result<Self> {
         let (path, file) = match &options.source {
             GenerationSource::Model => (files.folder.join(FILE), files.generation_config.clone()),
             GenerationSource::Neutral => {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use paceline_core::read_text_file;
 use serde_json::{Map, Value};
 
-pub struct Files {
+pub struct ModelFiles {
     pub folder: PathBuf,
     pub config: Value,
     pub generation_config: Value,
@@ -15,7 +15,7 @@ pub struct Files {
     special_tokens_map: Value,
 }
 
-impl Files {
+impl ModelFiles {
     pub fn read(folder: &Path) -> Result<Self> {
         let read = |name: &str| read_object(&folder.join(name));
         Ok(Self {

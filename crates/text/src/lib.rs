@@ -1,5 +1,7 @@
 //! Between text and tokens: the tokenizer, chat templates, incremental decoding, stop strings, grammars,
 //! and the parsers of tool calls and reasoning.
+//!
+//! This crate is the inside of the `paceline` program, not an interface of its own: any release may change it.
 
 mod cancellation;
 mod chat;
@@ -9,13 +11,14 @@ mod files;
 mod grammar;
 mod long_text;
 mod marker;
+mod masks;
 mod message;
 mod output;
 mod pieces;
 mod reasoning;
 mod rules;
-mod steering;
 mod stops;
+mod structured;
 mod template;
 mod tokenizer;
 mod tools;
@@ -27,17 +30,18 @@ use std::sync::{Arc, OnceLock};
 pub use cancellation::Cancellation;
 pub use chat::{Chat, ChatPrompt, Ending};
 pub use defaults::{GenerationDefaults, GenerationOptions, GenerationSource};
-pub use grammar::{COMPILE_STACK_BYTES, Grammar, GrammarSource, Shape};
+pub use grammar::{COMPILE_STACK_BYTES, Grammar, GrammarSource};
 pub use output::TextOutput;
 pub use reasoning::{Phase, ReasoningFormat, ThinkingRules};
-pub use rules::{OutputRules, Reading};
+pub use rules::{OutputRules, ReplyParsing};
 pub use stops::StopStrings;
+pub use structured::StructuredOutput;
 pub use tokenizer::Tokenizer;
 pub use tools::{CallRules, Tool, ToolFormat, formats as tool_formats};
 pub use utf8::Utf8Stream;
 
 use crate::control::ControlTokens;
-use crate::files::Files;
+use crate::files::ModelFiles;
 use crate::grammar::Compiler;
 use crate::reasoning::Markers;
 use crate::template::Templates;
@@ -96,11 +100,12 @@ pub enum TextError {
 
 impl ModelText {
     pub fn load(folder: &Path, options: &TextOptions) -> anyhow::Result<Self> {
-        let mut model_files = Files::read(folder)?;
+        let mut model_files = ModelFiles::read(folder)?;
         model_files.config = options.config.clone().unwrap_or(model_files.config);
         let folder = options.tokenizer_folder.as_deref().unwrap_or(folder);
-        let files = Files::read(folder)?;
-        let (tokenizer_file, chosen_template) = (folder.join("tokenizer.json"), options.chat_template.as_deref());
+        let files = ModelFiles::read(folder)?;
+        let tokenizer_file = folder.join("tokenizer.json");
+        let chosen_template = options.chat_template.as_deref();
         let (tokenizer, template) = match options.tokenizer_optional && !tokenizer_file.exists() {
             true => (Tokenizer::of_bytes()?, chosen_template.or(Some(PLAIN_TEMPLATE))),
             false => (Tokenizer::read(&tokenizer_file)?, chosen_template),

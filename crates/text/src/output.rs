@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use paceline_core::{Delta, EndReason, Output, Part, TokenId, TokenMask};
 
+use crate::masks::MaskBuilder;
 use crate::reasoning::Thinking;
-use crate::steering::Steering;
 use crate::stops::{StopScanner, StopStrings};
 use crate::tools::CallParser;
 use crate::{OutputRules, Phase, Tokenizer, Utf8Stream};
@@ -13,7 +13,7 @@ use crate::{OutputRules, Phase, Tokenizer, Utf8Stream};
 pub struct TextOutput {
     tokenizer: Arc<Tokenizer>,
     rules: Arc<OutputRules>,
-    steering: Steering,
+    masks: MaskBuilder,
     characters: Utf8Stream,
     /// A space before the first word is only the tokenizer's spelling.
     drops_space: bool,
@@ -24,21 +24,21 @@ pub struct TextOutput {
 
 impl TextOutput {
     pub fn new(tokenizer: &Arc<Tokenizer>, rules: &Arc<OutputRules>, prompt: &[TokenId]) -> Self {
-        let reading = &rules.reading;
-        let is_free = reading.has_free_text();
+        let parsing = &rules.parsing;
+        let is_free = parsing.has_free_text();
         // An unfinished character has at most three bytes, and so at most three tokens.
         let tail: Vec<u8> =
             prompt[prompt.len().saturating_sub(3)..].iter().flat_map(|&token| tokenizer.bytes(token)).collect();
-        let thinking = reading.thinking.as_ref().map(|rules| Thinking::new(rules, is_free));
+        let thinking = parsing.thinking.as_ref().map(|rules| Thinking::new(rules, is_free));
         Self {
             tokenizer: Arc::clone(tokenizer),
             rules: Arc::clone(rules),
-            steering: Steering::new(rules, thinking.as_ref()),
+            masks: MaskBuilder::new(rules, thinking.as_ref()),
             characters: Utf8Stream::after(&tail),
-            drops_space: reading.new_text && is_free && tokenizer.pads_first_word(),
+            drops_space: parsing.new_text && is_free && tokenizer.pads_first_word(),
             thinking,
             scanner: StopScanner::default(),
-            calls: reading.calls.as_ref().map(CallParser::new),
+            calls: parsing.calls.as_ref().map(CallParser::new),
         }
     }
 
@@ -46,10 +46,10 @@ impl TextOutput {
         let is_marker = || {
             let text = self.tokenizer.bytes(token);
             self.thinking.as_ref().is_some_and(|thinking| thinking.awaits(&text))
-                || self.rules.reading.calls.as_ref().is_some_and(|calls| calls.format.markers().contains(&text))
+                || self.rules.parsing.calls.as_ref().is_some_and(|calls| calls.format.markers().contains(&text))
         };
         let is_wanted = self.rules.show_control_tokens || !self.tokenizer.is_control(token) || is_marker();
-        is_wanted && (!is_end || self.rules.include_stop && self.rules.reading.has_free_text())
+        is_wanted && (!is_end || self.rules.include_stop && self.rules.parsing.has_free_text())
     }
 
     /// What `token` adds to the answer.
@@ -64,7 +64,7 @@ impl TextOutput {
         let Some(thinking) = &mut self.thinking else { return text };
         let was_thinking = thinking.phase() == Phase::Thinking;
         let answer = thinking.push(token, &text, delta);
-        if was_thinking && thinking.phase() == Phase::Answer && self.rules.reading.grammar.is_some() {
+        if was_thinking && thinking.phase() == Phase::Answer && self.rules.parsing.grammar.is_some() {
             // The grammar begins with the next token, so it has not checked what follows the marker in this one.
             self.characters = Utf8Stream::default();
             return String::new();
@@ -81,7 +81,8 @@ impl TextOutput {
 
     /// `by_model` is false for a reply that was cut off.
     fn finish(&mut self, by_model: bool, delta: &mut Delta) -> EndReason {
-        let (mut text, mut rest) = (String::new(), String::new());
+        let mut text = String::new();
+        let mut rest = String::new();
         self.scanner.flush(&mut text);
         self.characters.flush(&mut rest);
         text += &match &mut self.thinking {
@@ -96,18 +97,18 @@ impl TextOutput {
 
 impl Output for TextOutput {
     fn push(&mut self, token: TokenId, delta: &mut Delta) -> Option<EndReason> {
-        let Some(is_end) = self.steering.is_end(token) else { return Some(EndReason::Error) };
+        let Some(is_end) = self.masks.is_end(token) else { return Some(EndReason::Error) };
         let answer = self.answer_in(token, is_end, delta);
         self.scanner.append(&answer);
 
         let rules = &*self.rules;
         // A stop string would cut short what the grammar promises.
         let in_checked_call =
-            rules.reading.grammar.is_some() && self.calls.as_ref().is_some_and(CallParser::is_in_call);
+            rules.parsing.grammar.is_some() && self.calls.as_ref().is_some_and(CallParser::is_in_call);
         let stops =
-            if rules.reading.has_free_text() && !in_checked_call { &rules.stop_strings } else { StopStrings::NONE };
+            if rules.parsing.has_free_text() && !in_checked_call { &rules.stop_strings } else { StopStrings::NONE };
         let mut text = String::new();
-        if self.steering.may_stop()
+        if self.masks.may_stop()
             && let Some(stop) = self.scanner.cut_at_stop(stops, rules.include_stop, &mut text)
         {
             delta.stop_string = Some(stop.to_owned());
@@ -120,7 +121,7 @@ impl Output for TextOutput {
         if is_end || delta.stop_string.is_some() || self.calls.as_ref().is_some_and(CallParser::is_full) {
             return Some(self.finish(true, delta));
         }
-        self.steering.advance(token, self.thinking.as_ref());
+        self.masks.advance(token, self.thinking.as_ref());
         None
     }
 
@@ -129,10 +130,10 @@ impl Output for TextOutput {
     }
 
     fn mask(&self) -> Option<TokenMask> {
-        self.steering.mask()
+        self.masks.mask()
     }
 
     fn failure(&self) -> Option<String> {
-        self.steering.failure()
+        self.masks.failure()
     }
 }

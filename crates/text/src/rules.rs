@@ -19,12 +19,12 @@ pub struct OutputRules {
     /// No stop string or stop token ends a sequence until it has this many tokens.
     pub min_tokens: usize,
     pub vocab_size: usize,
-    pub reading: Reading,
+    pub parsing: ReplyParsing,
 }
 
 /// What a reply may hold beside free text.
 #[derive(Default)]
-pub struct Reading {
+pub struct ReplyParsing {
     pub thinking: Option<ThinkingRules>,
     pub calls: Option<CallRules>,
     /// For all that comes after the thinking.
@@ -33,10 +33,10 @@ pub struct Reading {
     pub new_text: bool,
 }
 
-impl Reading {
+impl ReplyParsing {
     /// Whether the answer, apart from any calls, may be any text.
     pub(crate) fn has_free_text(&self) -> bool {
-        self.grammar.is_none() || self.calls.as_ref().is_some_and(|calls| calls.amid_text)
+        self.grammar.is_none() || self.calls.as_ref().is_some_and(|calls| calls.allows_text)
     }
 }
 

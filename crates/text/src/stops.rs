@@ -109,7 +109,9 @@ mod tests {
             stops in prop::collection::vec("[abé]{1,5}", 0..6),
         ) {
             let sorted: StopStrings = stops.iter().cloned().collect();
-            let (mut scanner, mut text, mut seen) = (StopScanner::default(), String::new(), String::new());
+            let mut scanner = StopScanner::default();
+            let mut text = String::new();
+            let mut seen = String::new();
             for piece in &pieces {
                 seen.push_str(piece);
                 scanner.append(piece);

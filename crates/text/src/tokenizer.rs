@@ -50,19 +50,19 @@ impl Tokenizer {
     /// `add_special_tokens` adds what the tokenizer puts around a text, such as a first token. A text of
     /// more than `limit` tokens is refused, and one that is far longer without tokenising all of it.
     pub fn encode(&self, text: &str, add_special_tokens: bool, limit: usize) -> Result<Vec<TokenId>, TextError> {
-        self.encode_marked(text, None, add_special_tokens, limit)
+        self.encode_with_sentinel(text, None, add_special_tokens, limit)
     }
 
-    /// Drops every `mark` after control tokens have been looked for, so a marked one stays text.
-    pub(crate) fn encode_marked(
+    /// Drops every `sentinel` after control tokens have been looked for, so one that holds it stays text.
+    pub(crate) fn encode_with_sentinel(
         &self,
         text: &str,
-        mark: Option<char>,
+        sentinel: Option<char>,
         add_special_tokens: bool,
         limit: usize,
     ) -> Result<Vec<TokenId>, TextError> {
         Cancellation::check()?;
-        let encode = |text: &str, add_special_tokens| ids(self.run_pipeline(text, mark, add_special_tokens));
+        let encode = |text: &str, add_special_tokens| ids(self.run_pipeline(text, sentinel, add_special_tokens));
         let tokens = if text.len() <= long_text::PART_BYTES {
             encode(text, add_special_tokens)?
         } else {
@@ -91,11 +91,16 @@ impl Tokenizer {
         })
     }
 
-    fn run_pipeline(&self, text: &str, mark: Option<char>, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
-        let Some(mark) = mark else { return self.inner.encode_fast(text, add_special_tokens) };
+    fn run_pipeline(
+        &self,
+        text: &str,
+        sentinel: Option<char>,
+        add_special_tokens: bool,
+    ) -> tokenizers::Result<Encoding> {
+        let Some(sentinel) = sentinel else { return self.inner.encode_fast(text, add_special_tokens) };
         let mut splits = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         splits.normalize(|split| {
-            split.filter(|letter| letter != mark);
+            split.filter(|letter| letter != sentinel);
             Ok(())
         })?;
         if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
@@ -109,7 +114,8 @@ impl Tokenizer {
     pub(crate) fn spell(&self, text: &str) -> Option<Vec<TokenId>> {
         ["", "\n"].into_iter().find_map(|before| {
             let mut tokens = self.encode(&format!("{before}{text}"), false, usize::MAX).ok()?;
-            let (mut rest, mut first) = (text.as_bytes(), tokens.len());
+            let mut rest = text.as_bytes();
+            let mut first = tokens.len();
             while !rest.is_empty() {
                 first = first.checked_sub(1)?;
                 rest = rest.strip_suffix(&*self.bytes(tokens[first]))?;

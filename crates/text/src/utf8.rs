@@ -52,7 +52,8 @@ mod tests {
     use super::*;
 
     fn read(earlier: &[u8], pieces: &[impl AsRef<[u8]>]) -> String {
-        let (mut stream, mut text) = (Utf8Stream::after(earlier), String::new());
+        let mut stream = Utf8Stream::after(earlier);
+        let mut text = String::new();
         pieces.iter().for_each(|piece| stream.push(piece.as_ref(), &mut text));
         stream.flush(&mut text);
         text

@@ -1,7 +1,7 @@
 //! What each API with messages is translated into.
 
 use paceline_core::TokenId;
-use paceline_text::{Chat, Ending, Phase, Reading};
+use paceline_text::{Chat, Ending, Phase, ReplyParsing};
 use serde_json::{Map, Value};
 
 use super::{Constraint, Dialect, Fields, Limit, ParsedRequest, PromptInput, Thinking, Tools, grammar};
@@ -46,7 +46,7 @@ impl Conversation {
             logprobs: None,
             echo: false,
             default_max_tokens: None,
-            reading: Reading { thinking, calls, grammar: None, new_text: self.ending == Ending::NewTurn },
+            parsing: ReplyParsing { thinking, calls, grammar: None, new_text: self.ending == Ending::NewTurn },
             grammar,
         })
     }

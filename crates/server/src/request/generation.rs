@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use paceline_engine::{Prompt, Request};
-use paceline_text::{Grammar, OutputRules, Reading};
+use paceline_text::{Grammar, OutputRules, ReplyParsing};
 
 use super::presentation::Presentation;
 use super::reply_size::Listing;
@@ -30,8 +30,8 @@ pub struct ParsedRequest {
     pub echo: bool,
     /// `None` fills the context.
     pub default_max_tokens: Option<usize>,
-    pub reading: Reading,
-    /// Goes into `reading` once it is compiled.
+    pub parsing: ReplyParsing,
+    /// Goes into `parsing` once it is compiled.
     pub grammar: Option<PendingGrammar>,
 }
 
@@ -74,7 +74,7 @@ impl Generation {
         listing.fit(&mut prompts, choices, parsed.dialect.max_tokens.iter().all(|name| fields.raw(name).is_none()))?;
         let max_tokens = prompts.iter().map(|prompt| prompt.max_tokens).min().unwrap_or(0);
         let rules =
-            OutputRules { reading: parsed.reading, ..output_rules(fields, service, &parsed.dialect, max_tokens)? };
+            OutputRules { parsing: parsed.parsing, ..output_rules(fields, service, &parsed.dialect, max_tokens)? };
         let [tenant, user] = tenancy::names(fields, arrival.key_name.as_deref())?;
         let request = Request {
             reply_id,
@@ -93,7 +93,7 @@ impl Generation {
     }
 
     pub fn set_grammar(&mut self, grammar: Arc<Grammar>) {
-        Arc::get_mut(&mut self.rules).expect("rules that no output has yet").reading.grammar = Some(grammar);
+        Arc::get_mut(&mut self.rules).expect("rules that no output has yet").parsing.grammar = Some(grammar);
     }
 
     pub fn prompt_of(&self, choice: usize) -> &PromptInput {

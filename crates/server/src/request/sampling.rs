@@ -1,7 +1,7 @@
 //! The fields that say how tokens are chosen, and what stops them.
 
 use paceline_core::{Sampling, TokenId};
-use paceline_text::{OutputRules, Reading, StopStrings};
+use paceline_text::{OutputRules, ReplyParsing, StopStrings};
 
 use super::{Dialect, Fields, token_ids};
 use crate::Service;
@@ -78,7 +78,7 @@ pub fn output_rules(
         stop_tokens,
         eos_tokens,
         vocab_size,
-        reading: Reading::default(),
+        parsing: ReplyParsing::default(),
     })
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use paceline_text::{CallRules, Grammar, GrammarSource, Shape};
+use paceline_text::{CallRules, Grammar, GrammarSource, StructuredOutput};
 use serde_json::{Value, json};
 
 use super::{Fields, refuse_any};
@@ -15,7 +15,7 @@ const COMPILE_TIME: Duration = Duration::from_secs(5);
 pub struct Constraint {
     /// The field that it came from.
     param: String,
-    shape: Shape,
+    shape: StructuredOutput,
 }
 
 /// For chat and text completions.
@@ -100,27 +100,27 @@ fn from_format(format: &Fields) -> Result<Option<Constraint>, ApiError> {
     Ok(Some(Constraint { param: format.path("").trim_end_matches('.').to_owned(), shape }))
 }
 
-fn read_shape(holder: &Fields, name: &str, kind: &str) -> Result<Option<Shape>, ApiError> {
+fn read_shape(holder: &Fields, name: &str, kind: &str) -> Result<Option<StructuredOutput>, ApiError> {
     Ok(match kind {
         "json_object" => holder.flag(name)?.then(any_object),
-        "regex" => holder.string(name)?.map(Shape::Regex),
-        "grammar" => holder.string(name)?.map(Shape::Lark),
+        "regex" => holder.string(name)?.map(StructuredOutput::Regex),
+        "grammar" => holder.string(name)?.map(StructuredOutput::Lark),
         "choice" => match holder.get::<Vec<String>>(name, "a list of strings")? {
             Some(choices) if choices.is_empty() => return Err(holder.wrong(name, "a list of at least one string")),
-            choices => choices.map(Shape::Choice),
+            choices => choices.map(StructuredOutput::Choice),
         },
         _ => {
             let given = holder.value(name)?;
             match given.as_str().map(serde_json::from_str) {
                 None if given.is_null() => None,
-                None if given.is_object() || given.is_boolean() => Some(Shape::Json(given)),
-                Some(Ok(schema @ Value::Object(_))) => Some(Shape::Json(schema)),
+                None if given.is_object() || given.is_boolean() => Some(StructuredOutput::Json(given)),
+                Some(Ok(schema @ Value::Object(_))) => Some(StructuredOutput::Json(schema)),
                 _ => return Err(holder.wrong(name, "a JSON schema")),
             }
         }
     })
 }
 
-fn any_object() -> Shape {
-    Shape::Json(json!({"type": "object"}))
+fn any_object() -> StructuredOutput {
+    StructuredOutput::Json(json!({"type": "object"}))
 }

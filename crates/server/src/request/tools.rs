@@ -157,14 +157,14 @@ impl Tools {
     /// held to their schemas.
     pub fn rules(&mut self, format: &'static dyn ToolFormat, streamed: bool, shaped_answer: bool) -> Option<CallRules> {
         let mut tools = std::mem::take(&mut self.callable);
-        let amid_text = !self.is_required() && !shaped_answer;
-        tools.iter_mut().for_each(|tool| tool.strict |= !amid_text);
+        let allows_text = !self.is_required() && !shaped_answer;
+        tools.iter_mut().for_each(|tool| tool.strict |= !allows_text);
         (self.mode != Mode::None && !tools.is_empty()).then(|| CallRules {
             format,
             tools: tools.into(),
-            several: self.parallel,
+            parallel: self.parallel,
             streamed,
-            amid_text,
+            allows_text,
         })
     }
 

@@ -3,7 +3,7 @@
 use axum::response::Response;
 use paceline_core::TokenId;
 use paceline_engine::Update;
-use paceline_text::{Reading, Tokenizer, Utf8Stream};
+use paceline_text::{ReplyParsing, Tokenizer, Utf8Stream};
 use serde::Serialize;
 
 use super::generate::generate;
@@ -46,7 +46,7 @@ fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
         logprobs,
         echo,
         default_max_tokens,
-        reading: Reading::default(),
+        parsing: ReplyParsing::default(),
         grammar,
     })
 }

@@ -9,7 +9,7 @@ use paceline_core::TokenId;
 use serde_json::{Map, Value};
 
 use self::reshape::Reshaper;
-use crate::control::{ControlTokens, unused_marks};
+use crate::control::{ControlTokens, unused_sentinels};
 use crate::template::fuel_for;
 use crate::{ModelText, Phase, TextError};
 
@@ -64,28 +64,28 @@ impl ModelText {
         let mut all_text = serde_json::to_string(&(&chat.messages, &chat.tools)).unwrap_or_default();
         let fuel = fuel_for(chat.messages.len(), all_text.len());
         all_text += &serde_json::to_string(&chat.variables).unwrap_or_default();
-        let mut marks = unused_marks(&all_text);
-        let mut next_mark =
-            || marks.next().ok_or_else(|| invalid("the messages use the reserved code points U+FDD0 to U+FDEF"));
+        let mut sentinels = unused_sentinels(&all_text);
+        let mut next_sentinel =
+            || sentinels.next().ok_or_else(|| invalid("the messages use the reserved code points U+FDD0 to U+FDEF"));
 
         self.tools.fit_ids(&mut chat.messages);
         let in_use = |tokens: &&ControlTokens| {
             tokens.occur_in(&chat.messages) || tokens.occur_in(chat.tools.as_deref().unwrap_or_default())
         };
-        let mut control_mark = None;
+        let mut control_sentinel = None;
         if let Some(control_tokens) = self.control_tokens.as_ref().filter(in_use) {
-            let mark = *control_mark.insert(next_mark()?);
-            chat.untrusted().for_each(|value| control_tokens.mark(value, mark));
+            let sentinel = *control_sentinel.insert(next_sentinel()?);
+            chat.untrusted().for_each(|value| control_tokens.escape(value, sentinel));
         }
         chat.messages.iter_mut().for_each(name_thinking);
 
         let mut continued = None;
-        let mut end_mark = None;
+        let mut end_sentinel = None;
         let last = chat.messages.last_mut().filter(|_| chat.ending == Ending::InsideLastMessage);
         if let Some(Value::String(text)) = last.and_then(|message| message.get_mut("content")) {
             continued = Some(text.clone());
             // The space shows whether the template trims the text.
-            text.extend([*end_mark.insert(next_mark()?), ' ']);
+            text.extend([*end_sentinel.insert(next_sentinel()?), ' ']);
         }
         let reshaper = Reshaper {
             renderer: &self.templates.renderer(&self.variables(chat.variables), chat.tools.is_some())?,
@@ -95,9 +95,9 @@ impl ModelText {
             fuel,
         };
         let rendered = reshaper.render(&chat.messages)?;
-        let text = end_mark.map_or(Ok(&*rendered), |mark| up_to(&rendered, mark))?;
+        let text = end_sentinel.map_or(Ok(&*rendered), |sentinel| up_to(&rendered, sentinel))?;
         Ok(ChatPrompt {
-            tokens: self.tokenizer.encode_marked(text, control_mark, chat.add_special_tokens, limit)?,
+            tokens: self.tokenizer.encode_with_sentinel(text, control_sentinel, chat.add_special_tokens, limit)?,
             phase: self
                 .reasoning
                 .as_ref()
@@ -127,9 +127,9 @@ fn name_thinking(message: &mut Value) {
     fields.insert("reasoning_content".into(), thinking);
 }
 
-fn up_to(prompt: &str, end_mark: char) -> Result<&str, TextError> {
+fn up_to(prompt: &str, end_sentinel: char) -> Result<&str, TextError> {
     let (before, after) = prompt
-        .rsplit_once(end_mark)
+        .rsplit_once(end_sentinel)
         .ok_or_else(|| invalid("the chat template leaves out the last message, so it cannot be continued"))?;
     Ok(if after.starts_with(' ') { before } else { before.trim_end() })
 }

@@ -11,7 +11,7 @@ use super::placeholders::{Item, Placeholders};
 use super::probes::{self, NAMES, PLAINEST, PROBES, Turn};
 use super::rewrites::Rewrite;
 use crate::TextError;
-use crate::control::MARKS;
+use crate::control::SENTINELS;
 use crate::message;
 use crate::template::{Failure, Renderer, SAMPLE_FUEL};
 use crate::tools::ToolSupport;
@@ -126,7 +126,7 @@ impl Reshaper<'_> {
 
     fn explain(&self, problem: Problem, messages: &[Value], placeholders: &Placeholders) -> String {
         let name = |index: usize| {
-            let letters = message::text(&messages[index]).chars().filter(|letter| !MARKS.contains(letter));
+            let letters = message::text(&messages[index]).chars().filter(|letter| !SENTINELS.contains(letter));
             let start: String = letters.take(QUOTED_LETTERS).collect();
             format!("messages[{index}] ({}: {start:?})", message::role(&messages[index]))
         };

@@ -178,7 +178,8 @@ fn move_systems(messages: Vec<Value>, start: usize) -> Vec<Value> {
             Some(last) if last_was_system && takes_text(&next) => {
                 append(last, BLANK_LINE, text(&next));
                 next["content"] = last["content"].take();
-                (*last, last_was_system) = (next, false);
+                *last = next;
+                last_was_system = false;
             }
             _ => {
                 turns.push(if is_moved { message::new("user", text(&next)) } else { next });

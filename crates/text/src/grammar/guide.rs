@@ -21,7 +21,7 @@ const MASK_TIME_AHEAD: Duration = Duration::from_secs(2);
 
 /// What a grammar allows after some text.
 #[derive(Clone)]
-pub struct Allowed {
+pub struct AllowedTokens {
     pub words: Vec<u32>,
     /// No token is allowed.
     pub is_empty: bool,
@@ -29,9 +29,10 @@ pub struct Allowed {
     pub is_whole: bool,
 }
 
-impl Allowed {
+impl AllowedTokens {
     pub(super) fn after(matcher: &mut Matcher, vocab_size: usize) -> anyhow::Result<Self> {
-        let (mut tokens, end) = (matcher.compute_mask_or_eos()?, vocab_size as u32);
+        let mut tokens = matcher.compute_mask_or_eos()?;
+        let end = vocab_size as u32;
         let is_whole = tokens.is_allowed(end);
         tokens.disallow_token(end);
         Ok(Self { is_whole, is_empty: tokens.is_zero(), words: tokens.as_slice().to_vec() })
@@ -47,7 +48,7 @@ pub struct Guide {
     /// `None` before the first token.
     matcher: Arc<Mutex<Option<Matcher>>>,
     /// Set before the mask that is made from it.
-    next: Arc<OnceLock<Result<Allowed, String>>>,
+    next: Arc<OnceLock<Result<AllowedTokens, String>>>,
 }
 
 impl Guide {
@@ -56,15 +57,20 @@ impl Guide {
     }
 
     /// Goes to the grammar's start. `words` turns what it allows into the mask.
-    pub fn begin(&mut self, words: impl FnOnce(&Allowed) -> Vec<u32>) -> TokenMask {
+    pub fn begin(&mut self, words: impl FnOnce(&AllowedTokens) -> Vec<u32>) -> TokenMask {
         let (mask, promise) = TokenMask::promised(self.grammar.vocab_size);
         promise.keep(words(&self.grammar.first));
-        (self.matcher, self.next) = (Arc::default(), Arc::new(Ok(self.grammar.first.clone()).into()));
+        self.matcher = Arc::default();
+        self.next = Arc::new(Ok(self.grammar.first.clone()).into());
         mask
     }
 
     /// Returns at once. If the grammar fails, the mask allows no token.
-    pub fn advance(&mut self, token: TokenId, words: impl FnOnce(&Allowed) -> Vec<u32> + Send + 'static) -> TokenMask {
+    pub fn advance(
+        &mut self,
+        token: TokenId,
+        words: impl FnOnce(&AllowedTokens) -> Vec<u32> + Send + 'static,
+    ) -> TokenMask {
         let (mask, promise) = TokenMask::promised(self.grammar.vocab_size);
         self.next = Arc::default();
         let grammar = Arc::clone(&self.grammar);
@@ -73,24 +79,24 @@ impl Guide {
         let work = Box::new(move || {
             // The sequence may have ended meanwhile.
             let Some(next) = next.upgrade() else { return };
-            let allowed = grammar.credit.spend(|| {
+            let allowed = grammar.mask_time.spend(|| {
                 let mut matcher = matcher.lock();
                 let matcher = matcher.get_or_insert_with(|| grammar.start.lock().clone());
                 matcher.consume_token(token.0)?;
-                Allowed::after(matcher, grammar.vocab_size)
+                AllowedTokens::after(matcher, grammar.vocab_size)
             });
             if let Ok(allowed) = next.get_or_init(|| allowed.map_err(cause)) {
                 promise.keep(words(allowed));
             }
         });
         let grammar = Arc::clone(&self.grammar);
-        let is_slow = Box::new(move || grammar.credit.was_slow.load(Relaxed));
+        let is_slow = Box::new(move || grammar.mask_time.was_slow.load(Relaxed));
         self.grammar.workers.run(Job { client: Arc::clone(&self.grammar.client), is_slow, work });
         mask
     }
 
     /// `None` if the grammar has failed. Once a token has been drawn with the newest mask, this does not wait.
-    pub fn allowed(&self) -> Option<&Allowed> {
+    pub fn allowed(&self) -> Option<&AllowedTokens> {
         self.next.wait().as_ref().ok()
     }
 
@@ -101,13 +107,13 @@ impl Guide {
 
 /// The time that a request's masks take.
 #[derive(Default)]
-pub struct TimeCredit {
+pub struct MaskTime {
     /// How far they are ahead of what they may take.
     ahead: Mutex<Duration>,
     was_slow: AtomicBool,
 }
 
-impl TimeCredit {
+impl MaskTime {
     fn spend<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
         ensure!(*self.ahead.lock() <= MASK_TIME_AHEAD, "it is too complex, and takes over {MASK_TIME:?} for a token");
         let started = Instant::now();

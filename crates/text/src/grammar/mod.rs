@@ -3,7 +3,6 @@
 mod guide;
 mod lark;
 pub(crate) mod schema;
-mod source;
 mod vocabulary;
 mod workers;
 
@@ -12,40 +11,30 @@ use std::sync::Arc;
 use llguidance::api::TopLevelGrammar;
 use llguidance::{Matcher, ParserFactory};
 use parking_lot::Mutex;
-use serde_json::Value;
 
-use self::guide::TimeCredit;
-pub(crate) use self::guide::{Allowed, Guide};
+use self::guide::MaskTime;
+pub(crate) use self::guide::{AllowedTokens, Guide};
 pub(crate) use self::lark::{Source, literal};
 use self::workers::Workers;
-use crate::{CallRules, Cancellation, ModelText, Tokenizer};
+use crate::{Cancellation, ModelText, Tokenizer};
 
 /// The compiler recurses for each property and each reference. Only the pages that it touches take memory.
 pub const COMPILE_STACK_BYTES: usize = 256 << 20;
-/// Each optional property of an object takes four.
-const MAX_OPEN_WAYS: usize = 8200;
+/// The parser keeps four items for each optional property of an object, and a schema may have 2,000.
+const MAX_EARLEY_ITEMS: usize = 8200;
 const TRIAL_TOKENS: usize = 3;
 /// The most of the library's message that is passed on, since it may quote the whole grammar.
 const MAX_CAUSE_BYTES: usize = 240;
 
-/// What an answer must look like.
-#[derive(Clone, Debug)]
-pub enum Shape {
-    Json(Value),
-    Regex(String),
-    Choice(Vec<String>),
-    Lark(String),
-}
-
 /// A grammar that is written out, and not compiled yet.
-pub struct GrammarSource(TopLevelGrammar);
+pub struct GrammarSource(pub(crate) TopLevelGrammar);
 
 /// One request's compiled grammar.
 pub struct Grammar {
     /// Its clones share what the lexer has learnt.
     start: Mutex<Matcher>,
-    first: Allowed,
-    credit: TimeCredit,
+    first: AllowedTokens,
+    mask_time: MaskTime,
     workers: Workers,
     /// Whose turn its masks take on the workers.
     client: Arc<str>,
@@ -59,11 +48,6 @@ pub(crate) struct Compiler {
 }
 
 impl ModelText {
-    /// A grammar for a reply that is an `answer`, or is `calls`. An error says why it cannot be used.
-    pub fn write_grammar(&self, answer: Option<Shape>, calls: Option<&CallRules>) -> Result<GrammarSource, String> {
-        source::write(answer, calls, self).map(GrammarSource)
-    }
-
     /// This may take minutes, and needs [`COMPILE_STACK_BYTES`]. `vocab_size` is the model's, and never changes.
     pub fn compile_source(
         &self,
@@ -80,7 +64,8 @@ impl Compiler {
     fn new(tokenizer: &Arc<Tokenizer>, vocab_size: usize) -> anyhow::Result<Self> {
         let mut factory = ParserFactory::new_simple(&vocabulary::environment(tokenizer, vocab_size))?;
         let limits = factory.quiet().limits_mut();
-        (limits.verbose_errors, limits.max_items_in_row) = (false, MAX_OPEN_WAYS);
+        limits.verbose_errors = false;
+        limits.max_items_in_row = MAX_EARLEY_ITEMS;
         Ok(Self { factory, workers: Workers::start()?, vocab_size })
     }
 
@@ -88,20 +73,20 @@ impl Compiler {
         let vocab_size = self.vocab_size;
         let mut matcher = Matcher::new(Ok(self.factory.create_parser(source)?));
         Cancellation::check()?;
-        let first = Allowed::after(&mut matcher, vocab_size)?;
+        let first = AllowedTokens::after(&mut matcher, vocab_size)?;
         try_out(matcher.clone(), first.clone(), vocab_size)?;
         let workers = self.workers.clone();
-        Ok(Grammar { start: Mutex::new(matcher), first, credit: TimeCredit::default(), workers, client, vocab_size })
+        Ok(Grammar { start: Mutex::new(matcher), first, mask_time: MaskTime::default(), workers, client, vocab_size })
     }
 }
 
 /// Takes a few steps, so that most grammars that would fail during a reply are refused before it.
-fn try_out(mut matcher: Matcher, mut allowed: Allowed, vocab_size: usize) -> anyhow::Result<()> {
+fn try_out(mut matcher: Matcher, mut allowed: AllowedTokens, vocab_size: usize) -> anyhow::Result<()> {
     for _ in 0..TRIAL_TOKENS {
         Cancellation::check()?;
         let Some(index) = allowed.words.iter().position(|&word| word != 0) else { break };
         matcher.consume_token(32 * index as u32 + allowed.words[index].trailing_zeros())?;
-        allowed = Allowed::after(&mut matcher, vocab_size)?;
+        allowed = AllowedTokens::after(&mut matcher, vocab_size)?;
     }
     Ok(())
 }

@@ -95,7 +95,8 @@ fn the_library_gets_little_at_a_time_and_nothing_of_a_text_that_cannot_fit() {
 
 #[test]
 fn tokenising_stops_within_a_part_of_a_cancellation() {
-    let (cancellation, bytes) = (Cancellation::default(), Cell::new(0));
+    let cancellation = Cancellation::default();
+    let bytes = Cell::new(0);
     let cancel = |part: &str| {
         cancellation.cancel();
         bytes.set(bytes.get() + part.len());

@@ -62,7 +62,8 @@ impl Markers {
 
     /// `continued` is the text of the message that the prompt ends inside.
     pub fn phase_after(&self, prompt: &str, continued: Option<&str>) -> Phase {
-        let (ReasoningFormat { open, close }, prompt) = (self.format, prompt.trim_end());
+        let ReasoningFormat { open, close } = self.format;
+        let prompt = prompt.trim_end();
         match continued.filter(|text| !text.trim().is_empty()) {
             Some(text) if text.rfind(open) > text.rfind(close) => Phase::Thinking,
             Some(_) => Phase::Answer,
@@ -152,7 +153,8 @@ impl Thinking {
     }
 
     fn split(&mut self, text: &str, is_last: bool, delta: &mut Delta) -> String {
-        let (mut reasoning, mut answer) = (String::new(), String::new());
+        let mut reasoning = String::new();
+        let mut answer = String::new();
         self.splitter.push(text, &mut reasoning, &mut answer);
         if is_last {
             self.splitter.finish(&mut reasoning, &mut answer);

@@ -1,4 +1,4 @@
-//! Parts text into thinking and answer. It drops only the markers and the white space next to them.
+//! Splits text into thinking and answer. It drops only the markers and the white space next to them.
 
 use super::{Phase, ReasoningFormat};
 use crate::marker::MarkerScanner;
@@ -47,7 +47,9 @@ impl Splitter {
                     let answered = answer.len();
                     if self.scanner.push(letter, self.format.open, answer) {
                         self.scanner.take();
-                        (self.phase, self.has_thought, self.after_marker) = (Phase::Thinking, true, true);
+                        self.phase = Phase::Thinking;
+                        self.has_thought = true;
+                        self.after_marker = true;
                     } else if answer.len() > answered {
                         self.scanner.release(answer);
                         self.phase = Phase::Answer;
@@ -56,7 +58,8 @@ impl Splitter {
                 Phase::Thinking => {
                     if self.scanner.push(letter, self.format.close, reasoning) {
                         self.scanner.take();
-                        (self.phase, self.after_marker) = (Phase::Answer, self.trims_answer);
+                        self.phase = Phase::Answer;
+                        self.after_marker = self.trims_answer;
                     }
                 }
                 Phase::Answer => answer.push(letter),
@@ -78,8 +81,9 @@ mod tests {
     use crate::reasoning::THINK;
 
     fn split<'a>(start: Phase, pieces: impl IntoIterator<Item = &'a str>) -> (String, String) {
-        let (mut splitter, mut reasoning, mut answer) =
-            (Splitter::new(THINK, start, true), String::new(), String::new());
+        let mut splitter = Splitter::new(THINK, start, true);
+        let mut reasoning = String::new();
+        let mut answer = String::new();
         pieces.into_iter().for_each(|piece| splitter.push(piece, &mut reasoning, &mut answer));
         splitter.finish(&mut reasoning, &mut answer);
         (reasoning, answer)

@@ -10,7 +10,7 @@ use super::limits;
 use super::objects::Method;
 use super::print::{float_in, float_text};
 use super::strings::indentation;
-use crate::control::MARKS;
+use crate::control::SENTINELS;
 
 pub fn tojson(state: &mut State, value: &Value, arguments: &[Value]) -> Result<Value, Error> {
     let [ensure_ascii, indent, separators, sort_keys] =
@@ -123,8 +123,8 @@ impl Json<'_> {
             return out.push_str(&quoted);
         }
         for letter in quoted.chars() {
-            // Marks must reach the tokenizer as they are.
-            if letter > '~' && !MARKS.contains(&letter) {
+            // Sentinels must reach the tokenizer as they are.
+            if letter > '~' && !SENTINELS.contains(&letter) {
                 letter.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
             } else {
                 out.push(letter);

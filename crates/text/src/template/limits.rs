@@ -6,7 +6,7 @@ use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::arguments::invalid;
-use super::objects::{Generator, Given, Method};
+use super::objects::{Generator, Method, RequestValue};
 
 /// Twice the largest request body.
 const MAX_TEXT_BYTES: usize = 32 << 20;
@@ -102,7 +102,7 @@ impl Size {
         self.items += 1;
         self.bytes += BYTES_PER_ITEM + value.as_str().map_or(0, str::len);
         check_kept(self.bytes).and(check_depth(depth))?;
-        let Some(object) = value.as_object().filter(|object| object.downcast_ref::<Given>().is_none()) else {
+        let Some(object) = value.as_object().filter(|object| object.downcast_ref::<RequestValue>().is_none()) else {
             return Ok(());
         };
         let mut add = |item: Value| self.add(&item, depth + 1);

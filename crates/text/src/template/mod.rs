@@ -27,11 +27,11 @@ use serde_json::{Map, Value};
 
 pub use self::json::dumps;
 pub use self::limits::{SAMPLE_FUEL, fuel_for};
-use self::objects::Given;
+use self::objects::RequestValue;
 use self::program::Program;
 use self::sources::{DEFAULT, TOOL_USE};
 use crate::TextError;
-use crate::files::Files;
+use crate::files::ModelFiles;
 
 pub struct Templates {
     environment: Environment<'static>,
@@ -55,7 +55,7 @@ impl From<Failure> for TextError {
 
 impl Templates {
     /// `chosen` is a file or a template, and replaces the model's own.
-    pub fn new(files: &Files, chosen: Option<&str>) -> Result<Self> {
+    pub fn new(files: &ModelFiles, chosen: Option<&str>) -> Result<Self> {
         let (origin, sources) = sources::find(files, chosen)?;
         let compile = |wanted: &'static str| {
             let found = sources.iter().rfind(|(name, _)| name == wanted);
@@ -108,8 +108,8 @@ impl Renderer<'_> {
         add_generation_prompt: bool,
         fuel: u64,
     ) -> Result<String, Failure> {
-        let messages = Given::list(messages);
-        let tools = tools.map_or_else(|| ().into(), Given::list);
+        let messages = RequestValue::list(messages);
+        let tools = tools.map_or_else(|| ().into(), RequestValue::list);
         let variables = context! { messages, tools, add_generation_prompt, ..self.variables.clone() };
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(fuel));

@@ -12,20 +12,21 @@ use super::arguments;
 
 /// To minijinja, namespaces, loops and macros are maps as well.
 pub fn is_dict(value: &Value) -> bool {
-    value.downcast_object_ref::<IndexMap<Value, Value>>().is_some() || value.downcast_object_ref::<Given>().is_some()
+    value.downcast_object_ref::<IndexMap<Value, Value>>().is_some()
+        || value.downcast_object_ref::<RequestValue>().is_some()
 }
 
 /// A message or a tool of the request. It does not count towards the size of a template's own values.
 #[derive(Debug)]
-pub struct Given(Value);
+pub struct RequestValue(Value);
 
-impl Given {
+impl RequestValue {
     pub fn list(items: &[serde_json::Value]) -> Value {
         items.iter().map(|item| Value::from_object(Self(Serde(item).into()))).collect()
     }
 }
 
-impl Object for Given {
+impl Object for RequestValue {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         self.0.as_object()?.get_value(key)
     }

@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Error, Output, State, Value};
 
 use super::limits;
 use super::objects::{Method, View};
-use crate::control::MARKS;
+use crate::control::SENTINELS;
 
 pub fn emit(output: &mut Output, state: &mut State, value: &Value) -> Result<(), Error> {
     let text =
@@ -83,8 +83,8 @@ fn write_quoted(out: &mut String, text: &str) {
             _ if letter == quote || matches!(letter, '\\' | '\n' | '\r' | '\t') => {
                 write!(out, "{}", letter.escape_default())
             }
-            // Marks must reach the tokenizer as they are.
-            _ if is_printable(letter) || MARKS.contains(&letter) => out.write_char(letter),
+            // Sentinels must reach the tokenizer as they are.
+            _ if is_printable(letter) || SENTINELS.contains(&letter) => out.write_char(letter),
             code @ ..0x100 => write!(out, "\\x{code:02x}"),
             code @ ..0x10000 => write!(out, "\\u{code:04x}"),
             code => write!(out, "\\U{code:08x}"),

@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use paceline_core::read_text_file;
 use serde_json::Value;
 
-use crate::files::Files;
+use crate::files::ModelFiles;
 
 pub const DEFAULT: &str = "default";
 pub const TOOL_USE: &str = "tool_use";
 
 /// Where the templates come from, and each one's name and source.
-pub fn find(files: &Files, chosen: Option<&str>) -> Result<(String, Vec<(String, String)>)> {
+pub fn find(files: &ModelFiles, chosen: Option<&str>) -> Result<(String, Vec<(String, String)>)> {
     let from_file =
         |path: &Path| anyhow::Ok((path.display().to_string(), vec![(DEFAULT.into(), read_text_file(path)?)]));
     let own_file = files.folder.join("chat_template.jinja");

@@ -15,7 +15,7 @@ pub struct CallGrammar<'a> {
     /// `None` if a reply may have only one call.
     pub separator: Option<&'a str>,
     /// Whether calls stand in free text. Whatever the parser would take for the start of a call must then go on as one.
-    pub amid_text: bool,
+    pub allows_text: bool,
 }
 
 impl CallGrammar<'_> {

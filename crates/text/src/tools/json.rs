@@ -7,7 +7,7 @@ pub enum Scanned {
     More,
     Whole,
     /// The character has no place here, and was not taken.
-    Foreign,
+    Invalid,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl JsonCopier {
         &self.pending
     }
 
-    /// Appends to `json` what `letter` settles. It appends nothing for a letter that is foreign.
+    /// Appends to `json` what `letter` settles. It appends nothing for a letter that is invalid.
     pub fn push(&mut self, letter: char, json: &mut String) -> Scanned {
         let settled = json.len();
         let taken = match self.quote {
@@ -69,7 +69,7 @@ impl JsonCopier {
             Some(()) => Scanned::More,
             None => {
                 json.truncate(settled);
-                Scanned::Foreign
+                Scanned::Invalid
             }
         }
     }
@@ -159,7 +159,7 @@ mod tests {
 
     fn copy(mut copier: JsonCopier, text: &str) -> Option<String> {
         let mut json = String::new();
-        let is_taken = text.chars().all(|letter| copier.push(letter, &mut json) != Scanned::Foreign);
+        let is_taken = text.chars().all(|letter| copier.push(letter, &mut json) != Scanned::Invalid);
         (is_taken && copier.is_whole()).then_some(json)
     }
 

@@ -25,9 +25,9 @@ pub struct CallRules {
     pub format: &'static dyn ToolFormat,
     pub tools: Arc<[Tool]>,
     /// If not, the reply ends with its first call.
-    pub several: bool,
+    pub parallel: bool,
     /// Whether a call is sent while it is written, and not only when it is whole.
     pub streamed: bool,
     /// Whether the reply may be free text around any number of calls.
-    pub amid_text: bool,
+    pub allows_text: bool,
 }

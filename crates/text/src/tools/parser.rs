@@ -74,7 +74,7 @@ impl CallParser {
 
     /// Whether the reply has the only call that it may have. Nothing after that is read.
     pub fn is_full(&self) -> bool {
-        self.calls > 0 && !self.rules.several
+        self.calls > 0 && !self.rules.parallel
     }
 
     pub fn is_in_call(&self) -> bool {
@@ -186,7 +186,9 @@ impl CallParser {
             if self.marked && opener.strip_prefix(begun).is_some_and(|rest| rest.starts_with(letter)) {
                 // The first marker opened nothing, but this one may.
                 self.text.extend(self.held.drain(..start));
-                (self.state, self.marked, self.in_prose) = (State::Tag(0), false, true);
+                self.state = State::Tag(0);
+                self.marked = false;
+                self.in_prose = true;
                 self.held.push(letter);
                 return true;
             }
@@ -230,7 +232,7 @@ impl CallParser {
     fn read_call(&mut self, letter: char, delta: &mut Delta) -> bool {
         let Some(reader) = &mut self.reader else { return false };
         let scanned = reader.push(letter, &self.rules.tools, &mut self.call);
-        if scanned == Scanned::Foreign {
+        if scanned == Scanned::Invalid {
             return false;
         }
         self.call.has_all_arguments |= scanned == Scanned::Whole;
@@ -269,13 +271,17 @@ impl CallParser {
     fn end_call(&mut self, delta: &mut Delta) {
         self.send(delta);
         self.calls += usize::from(take(&mut self.call).has_all_arguments);
-        (self.reader, self.is_sent, self.in_prose) = (None, false, false);
+        self.reader = None;
+        self.is_sent = false;
+        self.in_prose = false;
     }
 
     fn give_up(&mut self) {
         let call = take(&mut self.call);
         self.calls += usize::from(take(&mut self.is_sent) && call.has_all_arguments);
         self.text += &take(&mut self.held);
-        (self.state, self.reader, self.in_prose) = (State::Text, None, true);
+        self.state = State::Text;
+        self.reader = None;
+        self.in_prose = true;
     }
 }

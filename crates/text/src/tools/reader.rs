@@ -48,7 +48,7 @@ impl CallReader for ObjectReader {
         let offered = |name: &String| is_offered(tools, name);
         let before = self.json.len();
         let scanned = self.copier.push(letter, &mut self.json);
-        if scanned == Scanned::Foreign {
+        if scanned == Scanned::Invalid {
             return scanned;
         }
         if self.copier.depth() == 2 && !std::mem::replace(&mut self.has_nested, true) {
@@ -59,9 +59,9 @@ impl CallReader for ObjectReader {
             call.has_all_arguments = self.copier.depth() == 1;
         } else if call.name.is_none() && scanned == Scanned::Whole {
             let Some((name, arguments)) = name_and_arguments(&self.json).filter(|(name, _)| offered(name)) else {
-                return Scanned::Foreign;
+                return Scanned::Invalid;
             };
-            let Some(arguments) = arguments.or(self.is_marked.then(|| "{}".into())) else { return Scanned::Foreign };
+            let Some(arguments) = arguments.or(self.is_marked.then(|| "{}".into())) else { return Scanned::Invalid };
             call.name = Some(name);
             call.arguments = arguments;
         }

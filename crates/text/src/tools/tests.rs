@@ -19,7 +19,7 @@ fn parser(format: Format, streamed: bool) -> CallParser {
     let parameters = json!({"properties": properties, "$defs": {"place": {"type": "object"}}});
     let tool = |(name, parameters): (&str, Value)| Tool { name: name.into(), parameters, strict: false };
     let tools = [("f", parameters), ("g", Value::Null)].map(tool).into();
-    CallParser::new(&CallRules { format, tools, several: true, streamed, amid_text: true })
+    CallParser::new(&CallRules { format, tools, parallel: true, streamed, allows_text: true })
 }
 
 fn run<'a>(mut parser: CallParser, pieces: impl IntoIterator<Item = &'a str>, by_model: bool) -> Vec<Part> {
@@ -144,7 +144,8 @@ fn a_streamed_call_that_breaks_keeps_its_valid_start_and_does_not_count() {
         (&Hermes, r#"<tool_call>{"name": "f", "arguments": {"a": 12"#, r#"f({"a": 12)"#),
         (&QwenXml, "<function=f>\n<parameter=text>\na <", r#"f({"text": "a <)"#),
     ] {
-        let (mut parser, mut delta) = (parser(format, true), Delta::default());
+        let mut parser = parser(format, true);
+        let mut delta = Delta::default();
         parser.push(text, &mut delta);
         assert!(!parser.finish(true, &mut delta));
         assert_eq!(show(delta.parts), expected);

@@ -38,7 +38,7 @@ impl ToolFormat for Hermes {
     fn write_grammar(&self, grammar: &mut CallGrammar) -> Result<String, String> {
         grammar.add_object_rule("arguments")?;
         let close = grammar.marker(CLOSE);
-        if grammar.amid_text {
+        if grammar.allows_text {
             grammar.add_text_rule(ANY_TEXT);
             let opened = grammar.text_up_to("opened", OPEN);
             return Ok(format!(r#"({opened} "\n"? object "\n"? {close})* TEXT?"#));

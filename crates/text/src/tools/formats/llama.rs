@@ -36,7 +36,7 @@ impl ToolFormat for Llama {
     fn write_grammar(&self, grammar: &mut CallGrammar) -> Result<String, String> {
         grammar.add_object_rule("parameters")?;
         let calls = grammar.calls("object");
-        if !grammar.amid_text {
+        if !grammar.allows_text {
             return Ok(calls);
         }
         // A reply that starts with `{` would be parsed as a call, so it must be one.

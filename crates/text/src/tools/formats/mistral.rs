@@ -78,7 +78,7 @@ impl ToolFormat for Mistral {
                 "tool".into()
             }
         };
-        if grammar.amid_text {
+        if grammar.allows_text {
             grammar.add_text_rule(ANY_TEXT);
             return Ok(format!("({} {after_opener})* TEXT?", grammar.text_up_to("opened", OPEN)));
         }
@@ -103,14 +103,14 @@ impl CallReader for NamedReader {
         if call.name.is_none() && letter != '{' {
             let fits = self.head.len() < MAX_HEAD_BYTES && letter != '\n';
             self.head.push(letter);
-            return if fits { Scanned::More } else { Scanned::Foreign };
+            return if fits { Scanned::More } else { Scanned::Invalid };
         }
         if call.name.is_none() {
             let head = self.head.trim_end();
             let head = head.strip_suffix(ARGUMENTS).unwrap_or(head);
             let name = head.split_once(ID).map_or(head, |(name, _)| name);
             if !is_offered(tools, name) {
-                return Scanned::Foreign;
+                return Scanned::Invalid;
             }
             call.name = Some(name.into());
         }

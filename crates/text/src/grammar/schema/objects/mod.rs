@@ -14,7 +14,7 @@ use super::cases::Case;
 use super::rule::{Goal, Id, Kinds, Rule, extend};
 use super::strings::ANY_KEY;
 
-/// The parser keeps four ways open for each.
+/// Each takes four of the parser's items, which `MAX_EARLEY_ITEMS` limits.
 const MAX_OPTIONAL: usize = 2000;
 
 #[derive(Default)]

@@ -71,7 +71,7 @@ impl ToolFormat for QwenXml {
         })?;
         let function = literal(FUNCTION_OPEN);
         let rest = format!(r#"tool {} "\n" {}"#, literal(FUNCTION_CLOSE), grammar.marker(CLOSE));
-        if grammar.amid_text {
+        if grammar.allows_text {
             grammar.add_text_rule(ANY_TEXT);
             let opened = grammar.text_up_to("opened", OPEN);
             let bare = grammar.text_up_to("bare", FUNCTION_OPEN);

@@ -51,15 +51,16 @@ impl CallReader for FunctionReader {
     fn push(&mut self, letter: char, tools: &[Tool], call: &mut PartialCall) -> Scanned {
         match &mut self.state {
             State::Name | State::Key if letter == '\n' || self.markup.len() > MAX_MARKUP_BYTES => {
-                return Scanned::Foreign;
+                return Scanned::Invalid;
             }
             State::Name if letter == '>' => {
                 let name = std::mem::take(&mut self.markup);
                 let Some(index) = tools.iter().position(|tool| tool.name == name) else {
-                    return Scanned::Foreign;
+                    return Scanned::Invalid;
                 };
                 call.name = Some(name);
-                (self.tool, self.state) = (index, State::Opened);
+                self.tool = index;
+                self.state = State::Opened;
             }
             State::Key if letter == '>' => self.begin_value(&tools[self.tool], &mut call.arguments),
             State::Name | State::Key => self.markup.push(letter),
@@ -96,7 +97,7 @@ impl FunctionReader {
                 return Scanned::Whole;
             }
             tag if FUNCTION_CLOSE.starts_with(tag) => {}
-            tag if call.has_all_arguments || !PARAMETER_OPEN.starts_with(tag) => return Scanned::Foreign,
+            tag if call.has_all_arguments || !PARAMETER_OPEN.starts_with(tag) => return Scanned::Invalid,
             PARAMETER_OPEN => (self.state, self.markup) = (State::Key, String::new()),
             _ => {}
         }
@@ -111,7 +112,7 @@ impl FunctionReader {
     }
 
     fn read_value(&mut self, letter: char, tool: &Tool, arguments: &mut String) -> Scanned {
-        let State::Value { writer, is_at_start } = &mut self.state else { return Scanned::Foreign };
+        let State::Value { writer, is_at_start } = &mut self.state else { return Scanned::Invalid };
         if std::mem::take(is_at_start) && letter == '\n' {
             return Scanned::More;
         }
@@ -121,8 +122,8 @@ impl FunctionReader {
             match if is_quoted { Boundary::None } else { boundary(&self.markup, tool) } {
                 Boundary::Undecided => break,
                 Boundary::None if writer.push(self.markup.remove(0), arguments) => {}
-                Boundary::None => return Scanned::Foreign,
-                _ if !writer.finish(arguments) => return Scanned::Foreign,
+                Boundary::None => return Scanned::Invalid,
+                _ if !writer.finish(arguments) => return Scanned::Invalid,
                 Boundary::Function => {
                     arguments.push('}');
                     return Scanned::Whole;

@@ -141,7 +141,8 @@ impl<'a> PlainString<'a> {
             let kinds = kind.as_array().map_or(&[][..], Vec::as_slice);
             let may_be_null = matches!(kinds, [null, string] | [string, null] if null == "null" && string == "string");
             let length = |key| schema.get(key).map_or(Some(None), |length: &Value| length.as_u64().map(Some));
-            let (min_length, max_length) = (length("minLength")?.unwrap_or(0), length("maxLength")?);
+            let min_length = length("minLength")?.unwrap_or(0);
+            let max_length = length("maxLength")?;
             return (kind == "string" || may_be_null).then_some(Self {
                 may_be_null,
                 choices: Vec::new(),

@@ -50,13 +50,13 @@ impl ValueWriter {
     pub fn push(&mut self, letter: char, json: &mut String) -> bool {
         match self {
             Self::String => escape(letter.encode_utf8(&mut [0; 4]), json),
-            Self::Container(copier) => return copier.push(letter, json) != Scanned::Foreign,
+            Self::Container(copier) => return copier.push(letter, json) != Scanned::Invalid,
             Self::Checked => json.push(letter),
             Self::Undecided { types, text, container } => {
                 text.push(letter);
                 let may_begin = letter.is_whitespace() || letter == '[' && types.array || letter == '{' && types.object;
                 container.take_if(|(copier, copied)| {
-                    copier.depth() == 0 && !may_begin || copier.push(letter, copied) == Scanned::Foreign
+                    copier.depth() == 0 && !may_begin || copier.push(letter, copied) == Scanned::Invalid
                 });
                 // Where a string is allowed too, only the end shows whether the text is JSON.
                 if text.len() > MAX_UNDECIDED_BYTES && !(types.string && container.is_some()) {

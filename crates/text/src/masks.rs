@@ -1,14 +1,14 @@
-//! Which tokens may come next in one sequence: its grammar, its cap on thinking and its least length, together.
+//! Which tokens may come next in one sequence: its grammar, its cap on thinking and its minimum length, together.
 
 use std::sync::Arc;
 
 use paceline_core::{TokenId, TokenMask};
 
-use crate::grammar::{Allowed, Guide};
+use crate::grammar::{AllowedTokens, Guide};
 use crate::reasoning::Thinking;
 use crate::{OutputRules, Phase};
 
-pub struct Steering {
+pub struct MaskBuilder {
     rules: Arc<OutputRules>,
     guide: Option<Guide>,
     /// Whether the guide has seen every token of the answer. It has not while the model opens its thinking, or thinks.
@@ -20,19 +20,19 @@ pub struct Steering {
     mask: Option<TokenMask>,
 }
 
-impl Steering {
+impl MaskBuilder {
     pub fn new(rules: &Arc<OutputRules>, thinking: Option<&Thinking>) -> Self {
-        let mut steering = Self {
+        let mut builder = Self {
             rules: Arc::clone(rules),
-            guide: rules.reading.grammar.as_ref().map(Guide::new),
+            guide: rules.parsing.grammar.as_ref().map(Guide::new),
             guided: false,
             tokens: 0,
             opener: None,
             without_stops: None,
             mask: None,
         };
-        steering.mask = steering.next_mask(None, thinking);
-        steering
+        builder.mask = builder.next_mask(None, thinking);
+        builder
     }
 
     pub fn mask(&self) -> Option<TokenMask> {
@@ -65,7 +65,8 @@ impl Steering {
     }
 
     fn next_mask(&mut self, last: Option<TokenId>, thinking: Option<&Thinking>) -> Option<TokenMask> {
-        let (vocab_size, may_stop) = (self.rules.vocab_size, self.may_stop());
+        let vocab_size = self.rules.vocab_size;
+        let may_stop = self.may_stop();
         self.opener = thinking.and_then(Thinking::next_opener);
         if let Some(thinking) = thinking.filter(|thinking| thinking.phase() == Phase::Thinking) {
             self.guided = false;
@@ -82,8 +83,9 @@ impl Steering {
             self.guided = false;
             return Some(TokenMask::only(opener, vocab_size));
         }
-        let (rules, opener) = (Arc::clone(&self.rules), self.opener);
-        let words = move |allowed: &Allowed| mask_words(allowed, &rules, may_stop, opener);
+        let rules = Arc::clone(&self.rules);
+        let opener = self.opener;
+        let words = move |allowed: &AllowedTokens| mask_words(allowed, &rules, may_stop, opener);
         Some(match (last, std::mem::replace(&mut self.guided, true)) {
             (Some(last), true) => guide.advance(last, words),
             _ => guide.begin(words),
@@ -96,7 +98,7 @@ impl Steering {
 }
 
 /// What the grammar allows, with the tokens that may end the reply or open the thinking.
-fn mask_words(allowed: &Allowed, rules: &OutputRules, may_stop: bool, opener: Option<TokenId>) -> Vec<u32> {
+fn mask_words(allowed: &AllowedTokens, rules: &OutputRules, may_stop: bool, opener: Option<TokenId>) -> Vec<u32> {
     let ends: &[TokenId] = match (allowed.is_whole, allowed.is_empty) {
         // The token only ends the reply and is not shown, so any will do.
         (true, true) if rules.eos_tokens.is_empty() => return vec![u32::MAX; allowed.words.len()],
