@@ -9,7 +9,6 @@ mod control;
 mod defaults;
 mod files;
 mod grammar;
-mod long_text;
 mod marker;
 mod masks;
 mod message;
@@ -92,7 +91,10 @@ pub enum TextError {
     /// Unless it is `exact`, the count is a lower bound.
     #[error("the text has {}{tokens} tokens, which is too many", if *exact { "" } else { "at least " })]
     TooLong { tokens: usize, exact: bool },
-    #[error("the text goes on for more than {} bytes without the end of a word", long_text::MAX_UNBROKEN_BYTES)]
+    #[error(
+        "the text goes on for more than {} bytes without the end of a word",
+        tokenizer::long_text::MAX_UNBROKEN_BYTES
+    )]
     Unbroken,
     #[error("{0}")]
     Invalid(String),

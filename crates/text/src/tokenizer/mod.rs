@@ -1,5 +1,7 @@
 //! Text to tokens and back, over the `tokenizers` library.
 
+pub(crate) mod long_text;
+
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -8,7 +10,7 @@ use anyhow::{Context, anyhow};
 use paceline_core::{TokenId, read_text_file};
 use tokenizers::{Decoder, Encoding, Model, OffsetType, PreTokenizer, Token};
 
-use crate::long_text::{self, LongestTokens};
+use self::long_text::LongestTokens;
 use crate::pieces::PieceDecoder;
 use crate::{Cancellation, TextError};
 

@@ -5,7 +5,8 @@
 
 use paceline_core::TokenId;
 
-use crate::{Cancellation, TextError, Tokenizer};
+use super::Tokenizer;
+use crate::{Cancellation, TextError};
 
 /// The least size of a part.
 pub const PART_BYTES: usize = 32 << 10;
