@@ -136,6 +136,12 @@ def test_arguments_have_no_unlisted_keys_at_any_depth(served, parser):
     assert arguments(served, parser, schema, n=16) == [{"bed": {"crop": "leek"}}] * 16
 
 
+@pytest.mark.parametrize("length", [10, 11, 100, 100_000])
+def test_an_xml_string_may_have_any_limit_on_its_length(served, length):
+    schema = record(text={"type": "string", "minLength": 1, "maxLength": length})
+    assert count_valid(arguments(served, "qwen3_coder", schema), schema)
+
+
 def test_the_limit_on_optional_properties_is_exact(served):
     def optional(count):
         return {"type": "object", "properties": {f"p{index}": {"type": "null"} for index in range(count)}}

@@ -11,8 +11,6 @@ use crate::tools::tool::Tool;
 
 /// No tag that could end a value early stands inside it.
 const WITHOUT_TAGS: &str = r"~/(?s:.*)(<\/parameter>|<\/function>|<parameter=)(?s:.*)/";
-/// The largest count that Lark's regexes are given. A longer bound is beyond any context.
-const MAX_LENGTH: u64 = 1 << 30;
 
 /// What stands between a function's tags.
 pub fn parameters(tool: &Tool, source: &mut Source) -> Result<String, String> {
@@ -44,7 +42,7 @@ pub fn parameters(tool: &Tool, source: &mut Source) -> Result<String, String> {
 fn bare_text(string: &PlainString) -> String {
     let mut alternatives: Vec<String> = string.choices.iter().map(|choice| literal(choice)).collect();
     if alternatives.is_empty() {
-        let most = string.max_length.map_or_else(String::new, |most| most.min(MAX_LENGTH).to_string());
+        let most = string.max_length.map_or_else(String::new, |most| most.to_string());
         alternatives.push(format!("/(?s:.{{{},{most}}})/ & {WITHOUT_TAGS}", string.min_length));
     }
     if string.may_be_null {

@@ -5,6 +5,8 @@ use serde_json::Value;
 /// The parser runs between steps, so it looks no further into a schema than this.
 const MAX_BRANCHES: usize = 64;
 const MAX_ENUM_VALUES: usize = 256;
+/// llguidance's lexer gives up on bare text that is both counted further and kept free of tags.
+const MAX_COUNTED_LENGTH: u64 = 10;
 const ANNOTATIONS: [&str; 8] =
     ["title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"];
 
@@ -143,7 +145,8 @@ impl<'a> PlainString<'a> {
             let length = |key| schema.get(key).map_or(Some(None), |length: &Value| length.as_u64().map(Some));
             let min_length = length("minLength")?.unwrap_or(0);
             let max_length = length("maxLength")?;
-            return (kind == "string" || may_be_null).then_some(Self {
+            let is_countable = min_length.max(max_length.unwrap_or(0)) <= MAX_COUNTED_LENGTH;
+            return (is_countable && (kind == "string" || may_be_null)).then_some(Self {
                 may_be_null,
                 choices: Vec::new(),
                 min_length,
