@@ -26,7 +26,7 @@ pub fn add_to(environment: &mut Environment<'static>) {
         let config = Config::new().custom(PosixCustom::new()).lenient(true);
         // Python's `now` has no time zone, and counts microseconds.
         let format = format.replace("%Z", "").replace("%z", "").replace("%f", "%6f");
-        let text = BrokenDownTime::from(&jiff::Zoned::now()).to_string_with_config(&config, format);
+        let text = BrokenDownTime::from(&jiff::ZonedDateTime::now()).to_string_with_config(&config, format);
         text.map_err(|error| invalid(error.to_string()))
     });
     environment.add_function("joiner", minijinja_contrib::globals::joiner);
