@@ -1,3 +1,4 @@
+use candle_core::DType;
 use paceline_core::{BlockId, BlockTable, CacheKind, TokenId};
 use paceline_kernels::{Activation, Heads, Isa, PositionScaling, Processor, Setup, Token};
 use serde_json::json;

@@ -49,7 +49,7 @@ pub fn for_answer(schema: &Value, size: &mut Size) -> Result<Value, String> {
     rewrite(schema, Use::Answer, size)
 }
 
-/// Arguments are an object. An object that just lists its keys gets no others, which the function would not take.
+/// Arguments are an object.
 pub fn for_arguments(parameters: &Value, size: &mut Size) -> Result<Value, String> {
     size.add(parameters)?;
     let mut schema = parameters.as_object().cloned().unwrap_or_default();

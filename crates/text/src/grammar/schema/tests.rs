@@ -94,7 +94,7 @@ fn conditions_and_dependencies_hold() {
 #[test]
 fn not_rules_out_just_what_it_names() {
     check(json!({"not": {"enum": ["no", 0, null]}}), &[r#""n""#, r#""nor""#, "0.5", "[]"], &[r#""no""#, "0.0", "null"]);
-    check(json!({"properties": {"a": {"not": {}}}}), &[r#"{"b": 1}"#], &[r#"{"a": 1}"#]);
+    check(json!({"properties": {"a": {"not": {}}}, "additionalProperties": true}), &[r#"{"b": 1}"#], &[r#"{"a": 1}"#]);
     check(json!({"type": "integer", "minimum": 0, "maximum": 9, "not": {"multipleOf": 3}}), &["8"], &["0", "9"]);
 }
 
@@ -153,9 +153,16 @@ fn a_listed_key_cannot_come_again_with_escapes() {
 
 #[test]
 fn optional_properties_are_counted() {
-    let schema = json!({"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2, "maxProperties": 2});
+    let schema = json!({"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2, "maxProperties": 2,
+        "additionalProperties": true});
     let left_out = [r#"{"b": 1}"#, r#"{"a": 1, "b": 1, "c": 1}"#, r#"{"x": 1, "x": 1}"#];
     check(schema, &[r#"{"a": 1, "c": 1}"#, r#"{"b": 1, "x": 1}"#], &left_out);
+}
+
+#[test]
+fn an_answer_has_only_listed_keys_if_it_lists_any() {
+    check(json!({"properties": {"a": {}}}), &[r#"{"a": 1}"#], &[r#"{"a": 1, "b": 1}"#]);
+    check(json!({"properties": {}}), &[r#"{"b": 1}"#], &[]);
 }
 
 #[test]

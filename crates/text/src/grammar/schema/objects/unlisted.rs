@@ -31,8 +31,10 @@ impl Rewriter<'_> {
 
     /// Keys that are named one by one, as in an `enum` under `propertyNames`, are added to the listed ones.
     pub(super) fn write_unlisted(&mut self, members: &mut Members, sizes: Sizes) -> Result<Map<String, Value>, String> {
-        let is_closed =
-            self.purpose == Use::Arguments && members.listing.is_some() && sizes.least <= members.listed.len() as u64;
+        // A small model that may add keys often does so until it runs out of tokens. Empty `properties` mean no
+        // arguments, but any answer.
+        let lists_keys = members.listing.is_some() && (self.purpose == Use::Arguments || !members.listed.is_empty());
+        let is_closed = lists_keys && sizes.least <= members.listed.len() as u64;
         let mut regions = Vec::new();
         let mut names = Vec::new();
         for region in self.regions(members)?.into_iter().filter(|region| region.is_invited || !is_closed) {
