@@ -32,7 +32,8 @@ struct AddNorm {
 
     // Adds to the block's row of the residual. `values` start as zeros, and end as that row through the norm.
     __device__ void apply(float4 (&values)[TURNS], int width) const {
-        size_t row = size_t(blockIdx.x) * width;
+        // A 64-bit offset would spill a register. The host makes sure that this one fits.
+        unsigned row = blockIdx.x * width;
         float4 sums[TURNS] = {};
         float squares = 0;
         for_own_columns(width, [&](int turn, int at) { sums[turn] = load4(residual + row + at); });
@@ -44,12 +45,13 @@ struct AddNorm {
                 width, [&](int turn, int at) { values[turn] = values[turn] * factor * load4(delta_norm.weight + at); });
             squares = 0;
         }
-        for_own_columns(width, [&](int turn, int at) {
+        for_own_columns(width, [&](int turn, int) {
             sums[turn] = sums[turn] + values[turn];
             squares += sum_of_squares(sums[turn]);
-            values[turn] = sums[turn] * load4(norm.weight + at);
         });
         if (delta) for_own_columns(width, [&](int turn, int at) { store4(residual + row + at, sums[turn]); });
+        // The weights are loaded after that store, since the 64 registers of a thread have no room for both.
+        for_own_columns(width, [&](int turn, int at) { values[turn] = sums[turn] * load4(norm.weight + at); });
         float factor = norm.factor(across_block(squares, 0.0f, Sum()), width);
         for_own_columns(width, [&](int turn, int) { values[turn] = values[turn] * factor; });
     }

@@ -12,4 +12,9 @@
 STREAM(matmul_stream_8, Element, 1, 3)
 STREAM(matmul_stream_16, Element, 2, 2)
 STREAM(matmul_fp8_stream_8, unsigned char, 1, 2)
+// Before sm_90, this one needs more registers than two blocks would leave it.
+#if __CUDA_ARCH__ >= 900
 STREAM(matmul_fp8_stream_16, unsigned char, 2, 2)
+#else
+STREAM(matmul_fp8_stream_16, unsigned char, 2, 1)
+#endif

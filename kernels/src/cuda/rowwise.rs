@@ -60,6 +60,9 @@ pub fn add_norm(context: &Context, to: Inputs, input: AddNorm) -> Result<()> {
     if width > MAX_NORM_WIDTH {
         bail!("the hidden size is {width}; on a GPU it may be at most {MAX_NORM_WIDTH}");
     }
+    if u32::try_from(rows * width).is_err() {
+        bail!("a step of {rows} tokens is more than the norm can address; try a smaller --max-num-batched-tokens");
+    }
     let params = Argument::of(AddNormParams {
         residual: address(input.residual, DType::F32, &[rows, width])?,
         delta: input.delta.map_or(Ok(0), |delta| address(delta, context.setup.dtype, &[rows, width]))?,
