@@ -1,4 +1,5 @@
 // The candidate `fp8_cores`: the tiled matmul on FP8 tensor cores, whose inputs are rounded to FP8 too.
+// It is also compiled for sm_120 itself, since the PTX for sm_89 spills a register there.
 
 #include "tiled.cuh"
 
