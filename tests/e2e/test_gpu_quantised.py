@@ -33,7 +33,8 @@ def slow(*values):
 )
 def test_the_reference_in_chunks_and_from_the_prefix_cache(tmp_path, name, gpu):
     report, cases = tmp_path / "kernels", cases_of(name)
-    # In bfloat16, one token of the 90-token case jumps by 0.4 with the order of the sums, as at a tie in the router.
+    # At one token of the 90-token case, two experts' scores lie 0.024 apart, and bfloat16's rounding can swap them.
+    # test_gpu_candidates.py has this model in bfloat16.
     flags = [*SMALL, "--dtype", "float16"] if "moe" in name else SMALL
     with serving(DATA / f"tiny-{name}", *flags, binary=SIMULATED, GPU_SIM_REPORT=str(report), **gpu) as server:
         at_start = len(report.read_text())
