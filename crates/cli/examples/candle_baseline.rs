@@ -70,7 +70,8 @@ fn tokens_per_second(model: &Llama, config: &Config, dtype: DType, prompt: usize
         (0..prompt).map(|position| (1000 + 37 * position) % config.vocab_size).map(|id| id as u32).collect();
     let started = Instant::now();
     let first = next(&ids, 0)?;
-    let (prompt_time, started) = (started.elapsed(), Instant::now());
+    let prompt_time = started.elapsed();
+    let started = Instant::now();
     (prompt..prompt + decoded).try_fold(first, |token, position| next(&[token], position))?;
     Ok(if decoded == 0 {
         prompt as f64 / prompt_time.as_secs_f64()

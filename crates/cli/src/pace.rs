@@ -113,7 +113,8 @@ impl PaceFlags {
 
 pub fn warn_if_out_of_reach(pace: Pace, costs: &CostModel) {
     let time = |tokens| costs.predict(Work::new(0, tokens, 1)).unwrap_or_default();
-    let (rate, ttft) = (time(1).as_secs_f64().recip(), time(SHORT_PROMPT));
+    let rate = time(1).as_secs_f64().recip();
+    let ttft = time(SHORT_PROMPT);
     if let Some(target) = pace.tokens_per_second.filter(|&target| target >= rate) {
         tracing::warn!(
             "the --tps-target of {target} cannot be met: one user alone gets about {rate:.0} tokens/s on this hardware; \

@@ -26,7 +26,8 @@ pub fn run(flags: &Serve) -> Result<ExitCode> {
         flags.kv_offload_bytes == 0 || !flags.no_enable_prefix_caching,
         "--kv-offload-gb (--kv-offloading-size) keeps cached prefixes, so it cannot go with --no-enable-prefix-caching",
     );
-    let (started, options) = (Instant::now(), flags.http.options()?);
+    let started = Instant::now();
+    let options = flags.http.options()?;
     // A port that is taken shows before a long download, but nothing listens until the model can answer.
     let cannot_listen = || format!("cannot listen on {}:{} (--host, --port)", flags.host, flags.port);
     let socket = bind(&flags.host, flags.port).with_context(cannot_listen)?;
@@ -53,7 +54,9 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 }
 
 fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
-    let (model, pace, processor) = (flags.model()?, flags.pace.pace()?, flags.device.open()?);
+    let model = flags.model()?;
+    let pace = flags.pace.pace()?;
+    let processor = flags.device.open()?;
     let random_weights = flags.load_format == LoadFormat::Dummy;
     let files = if random_weights { Files::WithoutWeights } else { Files::All };
     let (folder, config) = flags.files.find(model, files)?;
@@ -67,12 +70,14 @@ fn load(flags: &Serve, runtime: &Handle) -> Result<Service> {
         let text = scope.spawn(|| ModelText::load(&folder, &text_options));
         (ModelRunner::load(&folder, &config, &options), text.join())
     });
-    let (mut runner, text) =
-        (runner?, text.map_err(|_| anyhow!("the tokenizer in {} cannot be loaded", folder.display()))??);
+    let mut runner = runner?;
+    let text = text.map_err(|_| anyhow!("the tokenizer in {} cannot be loaded", folder.display()))??;
 
     let cache = runner.cache_shape();
-    let (pool_tokens, context_len) = (cache.tokens(), fit_context(options.context_len, cache, flags)?);
-    let (names, dtype) = (flags.names(model), runner.dtype_name());
+    let pool_tokens = cache.tokens();
+    let context_len = fit_context(options.context_len, cache, flags)?;
+    let names = flags.names(model);
+    let dtype = runner.dtype_name();
     tracing::info!("{model}: {dtype} on {processor}, a context of {context_len} tokens, a KV pool of {pool_tokens}");
     report_offload(cache, flags)?;
     if random_weights {

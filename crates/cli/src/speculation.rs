@@ -33,7 +33,8 @@ pub fn parse(text: &str) -> Result<Speculation, String> {
     };
     let usual = Speculation::default();
     let drafts = count("num_speculative_tokens", MOST_TOKENS)?.unwrap_or(usual.drafts);
-    let (shortest, longest) = (count("prompt_lookup_min", MOST_TOKENS)?, count("prompt_lookup_max", MOST_TOKENS)?);
+    let shortest = count("prompt_lookup_min", MOST_TOKENS)?;
+    let longest = count("prompt_lookup_max", MOST_TOKENS)?;
     let largest_batch = count("disable_by_batch_size", LARGEST_BATCH)?;
     if let Some(key) = fields.keys().next() {
         return Err(format!(

@@ -90,7 +90,9 @@ mod tests {
 
     #[test]
     fn it_answers_as_a_plain_map_does_whichever_entries_are_hot() {
-        let (mut rng, mut map, mut plain) = (StdRng::seed_from_u64(0), HotMap::default(), BTreeMap::new());
+        let mut rng = StdRng::seed_from_u64(0);
+        let mut map = HotMap::default();
+        let mut plain = BTreeMap::new();
         for value in 0..2000 {
             let key = rng.random_range(0..20u8);
             match rng.random_range(0..4) {

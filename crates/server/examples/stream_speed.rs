@@ -84,7 +84,8 @@ async fn client(address: SocketAddr, route: &str) -> std::io::Result<usize> {
     let body = json!({"messages": messages, "input": messages, "max_tokens": TOKENS, "max_output_tokens": TOKENS, "stream": true});
     let body = body.to_string();
     let head = format!("POST {route} HTTP/1.1\r\nHost: m\r\nConnection: close\r\nContent-Length: {}", body.len());
-    let (socket, request) = (TcpStream::connect(address).await?, format!("{head}\r\n\r\n{body}"));
+    let socket = TcpStream::connect(address).await?;
+    let request = format!("{head}\r\n\r\n{body}");
     socket.writable().await?;
     assert_eq!(socket.try_write(request.as_bytes())?, request.len());
 
@@ -121,7 +122,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let clients = Builder::new_current_thread().enable_all().build()?;
     for route in ["/v1/chat/completions", "/v1/responses", "/v1/messages"] {
-        let (started, cpu_before) = (Instant::now(), cpu_seconds());
+        let started = Instant::now();
+        let cpu_before = cpu_seconds();
         let replies: Vec<_> = (0..CLIENTS).map(|_| clients.spawn(client(address, route))).collect();
         for reply in replies {
             let events = clients.block_on(reply)??;
@@ -129,7 +131,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         let tokens = (CLIENTS * TOKENS) as f64;
         let cpu = cpu_seconds().zip(cpu_before).map_or(f64::NAN, |(after, before)| after - before);
-        let (rate, micros) = (tokens / started.elapsed().as_secs_f64(), cpu / tokens * 1e6);
+        let rate = tokens / started.elapsed().as_secs_f64();
+        let micros = cpu / tokens * 1e6;
         println!("{route}: {rate:.0} tokens/s to {CLIENTS} clients, {micros:.1} µs of CPU for each token");
     }
     Ok(())

@@ -47,7 +47,9 @@ impl Server {
     /// Serves until it is dropped.
     pub fn start(runtime: Runtime, socket: TcpSocket, service: Service, options: HttpOptions) -> io::Result<Self> {
         let listener = runtime.block_on(async { socket.listen(BACKLOG) })?;
-        let (address, service, closing) = (listener.local_addr()?, Arc::new(service), watch::Sender::new(false));
+        let address = listener.local_addr()?;
+        let service = Arc::new(service);
+        let closing = watch::Sender::new(false);
         runtime.spawn(accept(listener, Gate::router(&service, &options), options, service.overload, closing.clone()));
         Ok(Self { runtime, service, address, closing })
     }
@@ -60,7 +62,8 @@ impl Server {
     pub fn signals(&self) -> io::Result<mpsc::Receiver<()>> {
         let (_context, (sender, receiver)) = (self.runtime.enter(), mpsc::channel());
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let (mut signals, sender) = (signal(kind)?, sender.clone());
+            let mut signals = signal(kind)?;
+            let sender = sender.clone();
             self.runtime.spawn(async move { while signals.recv().await.is_some() && sender.send(()).is_ok() {} });
         }
         let mut hangups = signal(SignalKind::hangup())?;
@@ -101,7 +104,8 @@ impl Server {
     }
 
     fn drain(&self, stops: &mpsc::Receiver<()>, grace: Duration) -> Result<(), Failure> {
-        let (engine, deadline) = (&self.service.engine, Instant::now() + grace);
+        let engine = &self.service.engine;
+        let deadline = Instant::now() + grace;
         engine.drain();
         tracing::info!(requests = engine.check()?, "draining for up to {grace:?}; another signal stops at once");
         while let requests @ 1.. = engine.check()? {

@@ -73,7 +73,8 @@ impl ServedModel {
     pub(crate) fn name_for(&self, asked: Option<&str>) -> Result<&str, ApiError> {
         let found = self.names.iter().find(|name| asked.is_none_or(|asked| asked == *name));
         found.map(String::as_str).ok_or_else(|| {
-            let (asked, served) = (excerpt(asked.unwrap_or_default()), self.names.join("`, `"));
+            let asked = excerpt(asked.unwrap_or_default());
+            let served = self.names.join("`, `");
             ApiError::not_found(format!("the model `{asked}` does not exist; this server has `{served}`"))
                 .about("model")
                 .with_code("model_not_found")

@@ -19,11 +19,13 @@ fn smollm2_agrees_with_candle_transformers_llama_in_float32() {
     assert_eq!(ours.len(), 8);
 
     let config: LlamaConfig = serde_json::from_slice(&std::fs::read(folder.join("config.json")).unwrap()).unwrap();
-    let (config, bytes) = (config.into_config(false), std::fs::read(folder.join("model.safetensors")).unwrap());
+    let config = config.into_config(false);
+    let bytes = std::fs::read(folder.join("model.safetensors")).unwrap();
     let llama =
         Llama::load(VarBuilder::from_buffered_safetensors(bytes, DType::F32, &Device::Cpu).unwrap(), &config).unwrap();
     let mut cache = Cache::new(true, DType::F32, &config, &Device::Cpu).unwrap();
-    let (mut input, mut position) = (prompt, 0);
+    let mut input = prompt;
+    let mut position = 0;
     for sampled in ours {
         let logits =
             llama.forward(&Tensor::new(vec![input.clone()], &Device::Cpu).unwrap(), position, &mut cache).unwrap();

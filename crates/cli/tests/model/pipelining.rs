@@ -63,7 +63,8 @@ fn drafts_save_steps_and_leave_the_reply_as_it_was() {
     let mut runner = tiny(512);
     let mut scheduler = Scheduler::new(scheduling(64), runner.cache_shape(), Default::default());
     let sequence = SequenceId { request: scheduler.add(&request(1), Duration::ZERO).unwrap(), choice: 0 };
-    let (mut reply, mut steps) = (Vec::new(), 0);
+    let mut reply = Vec::new();
+    let mut steps = 0;
     while scheduler.is_live(sequence) {
         let right = solo[reply.len()..].iter().take(steps % 5).map(|sampled| sampled.token);
         scheduler.propose(sequence, &right.chain([TokenId(287); 2]).collect::<Vec<_>>());

@@ -36,7 +36,9 @@ pub struct Solo {
 
 impl Solo {
     pub fn new(salt: &str, prompt: &[TokenId], seed: u64, reply_len: usize) -> Self {
-        let (root, mut tokens, mut entries) = (hash(salt), prompt.to_vec(), Vec::new());
+        let root = hash(salt);
+        let mut tokens = prompt.to_vec();
+        let mut entries = Vec::new();
         for position in 0..prompt.len() + reply_len {
             let before = entries.last().copied().unwrap_or(root);
             if position >= prompt.len() {

@@ -107,7 +107,8 @@ fn evicted_blocks_come_back_from_host_memory_and_count_as_cached() {
         let mut chat = Conversation::new(0);
         chat.turn(&mut world, 600, EndReason::Stop);
         one_offs(&mut world);
-        let (computed, restored_before) = (world.computed_tokens(), restored(&world));
+        let computed = world.computed_tokens();
+        let restored_before = restored(&world);
         assert_eq!(chat.turn(&mut world, 10, EndReason::Stop), 0);
         assert!(world.computed_tokens() - computed <= 16 + 10 + 20 && restored(&world) - restored_before >= 38);
     }

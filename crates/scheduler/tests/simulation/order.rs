@@ -25,7 +25,8 @@ fn behind_a_flood_another_tenant_or_user_gets_the_next_free_slot() {
         for mut world in worlds(FOUR_SLOTS, 1 << 14) {
             let flood: Vec<_> = (0..100).map(|kind| add(&mut world, &of("loud", "", request(kind, 10, 40)))).collect();
             (0..turns).for_each(|_| _ = world.turn());
-            let (arrived, other) = (world.now, add(&mut world, &of(tenant, user, request(999, 10, 40))));
+            let arrived = world.now;
+            let other = add(&mut world, &of(tenant, user, request(999, 10, 40)));
             world.finish();
             let next_of_flood = flood.iter().map(|&id| started(&world, id)).filter(|&at| at > arrived).min().unwrap();
             assert!(started(&world, other) <= next_of_flood, "{turns} {tenant}");
@@ -45,7 +46,8 @@ fn tenants_share_by_tokens_however_many_requests_or_users_they_bring() {
             let own = world.ended.values().filter(|timeline| *timeline.tenant == *tenant);
             own.map(|timeline| timeline.prompt_tokens + timeline.output_tokens()).sum::<usize>()
         };
-        let (large, small) = (tokens("large"), tokens("small"));
+        let large = tokens("large");
+        let small = tokens("small");
         // Up to a round of large requests has not ended yet.
         assert!(large > 500 && large.abs_diff(small) <= 4 * 60, "{large} {small}");
     }

@@ -31,8 +31,10 @@ fn world(pace: Pace, overlap: bool) -> World {
         let work = vec![Work::new(position, tokens, 1); rows].into_iter().sum();
         costs.learn(work, Duration::from_secs_f64(true_seconds(work)));
     }
-    let (config, cache) = (Config { max_running: 64, pace, ..CONFIG }, CacheShape::new(4096, 16));
-    let (mut world, mut noise) = (World::with_costs(config, cache, overlap, costs), StdRng::seed_from_u64(1));
+    let config = Config { max_running: 64, pace, ..CONFIG };
+    let cache = CacheShape::new(4096, 16);
+    let mut world = World::with_costs(config, cache, overlap, costs);
+    let mut noise = StdRng::seed_from_u64(1);
     world.step_time = Box::new(move |work| Duration::from_secs_f64(true_seconds(work) * noise.random_range(0.9..1.1)));
     world
 }
@@ -45,8 +47,12 @@ struct Outcome {
 
 /// A minute of random arrivals, of 50 to 150 tokens in and 20 to 60 out.
 fn traffic(pace: Pace, overlap: bool, rate: f64) -> Outcome {
-    let (mut world, mut rng, mut refused) = (world(pace, overlap), StdRng::seed_from_u64(2), 0);
-    let (mut arrival, mut kind, minute) = (Duration::ZERO, 0, Duration::from_secs(60));
+    let mut world = world(pace, overlap);
+    let mut rng = StdRng::seed_from_u64(2);
+    let mut refused = 0;
+    let mut arrival = Duration::ZERO;
+    let mut kind = 0;
+    let minute = Duration::from_secs(60);
     while arrival < minute {
         while world.now < arrival && world.turn() {}
         world.now = world.now.max(arrival);
@@ -94,7 +100,8 @@ fn at_twice_capacity_nearly_all_that_are_accepted_are_on_target_and_goodput_hold
 
 #[test]
 fn a_flood_that_is_mostly_refused_does_not_get_another_tenant_refused() {
-    let (mut world, mut accepted) = (world(REJECT, false), 0);
+    let mut world = world(REJECT, false);
+    let mut accepted = 0;
     for turn in 0..2000 {
         let _ = world.add(&Request { tenant: "loud".into(), ..request(turn, 100, 40) }, 40);
         if turn % 100 == 99 {
@@ -206,7 +213,9 @@ fn the_shares_of_requests_add_up_to_the_time_of_the_steps() {
         add(&mut world, &request(9000 + kind, 1000, 3));
         world.finish();
     });
-    let (mut busy, mut by_kind, mut on_cached) = (Duration::ZERO, Duration::ZERO, Duration::ZERO);
+    let mut busy = Duration::ZERO;
+    let mut by_kind = Duration::ZERO;
+    let mut on_cached = Duration::ZERO;
     for event in &world.events {
         if let Event::Stepped { time, spent, .. } = event {
             (busy, by_kind, on_cached) =

@@ -36,13 +36,17 @@ fn prompt() -> impl Strategy<Value = Prompt> {
 
 fn action() -> impl Strategy<Value = Action> {
     let rarely = || prop::bool::weighted(0.15);
-    let (prompts, seeds) = (prop::collection::vec(prompt(), 1..3), prop::collection::vec(0..2u64, 1..3));
+    let prompts = prop::collection::vec(prompt(), 1..3);
+    let seeds = prop::collection::vec(0..2u64, 1..3);
     let standing = (prop::sample::select(&[Tier::Priority, Tier::Default, Tier::Flex][..]), -1..2i64, "[ab]?", "[cd]?");
     let add = (prompts, seeds, rarely(), rarely(), rarely(), standing, 1..30usize).prop_map(
         |(prompts, seeds, scored, salted, penalised, (tier, priority, tenant, user), stop_after)| {
             let sampling = Sampling { presence_penalty: f32::from(penalised), ..Sampling::default() };
-            let (score_prompt, cache_salt) = (scored.then_some(0), salted.to_string());
-            let (tenant, user, reply_id) = (tenant.into(), user.into(), "".into());
+            let score_prompt = scored.then_some(0);
+            let cache_salt = salted.to_string();
+            let tenant = tenant.into();
+            let user = user.into();
+            let reply_id = "".into();
             Action::Add {
                 request: Box::new(Request {
                     prompts,

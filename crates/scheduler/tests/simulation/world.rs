@@ -48,7 +48,8 @@ impl World {
 
     pub fn with_costs(config: Config, cache: CacheShape, overlap: bool, costs: CostModel) -> Self {
         let (now, choices, ended, events, in_flight) = Default::default();
-        let (scheduler, device) = (Scheduler::new(config, cache, costs), Device::new(cache));
+        let scheduler = Scheduler::new(config, cache, costs);
+        let device = Device::new(cache);
         Self {
             scheduler,
             now,

@@ -58,7 +58,8 @@ impl Gate {
 }
 
 async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
-    let (at, request_id) = (Instant::now(), request_id(request.headers()));
+    let at = Instant::now();
+    let request_id = request_id(request.headers());
     let mut entry = gate.access_log.then(|| Entry::new(&request, &request_id, at));
     let mut response = match gate.admit(&request) {
         Ok(key_name) => {

@@ -141,7 +141,8 @@ impl<F: Format> Choices<F> {
 
     fn choice(&mut self, update: &mut Update) -> Choice<F::Content> {
         let generation = &self.context.generation;
-        let (format, with_ids) = (&mut self.formats[update.choice], generation.presentation.token_ids);
+        let format = &mut self.formats[update.choice];
+        let with_ids = generation.presentation.token_ids;
         let first = format.is_none();
         // The scores are lent to each choice of their prompt in turn.
         let scores = &mut self.prompt_scores[update.choice / generation.request.seeds.len()];

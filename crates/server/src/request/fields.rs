@@ -108,7 +108,10 @@ impl<'a> Fields<'a> {
 
 /// A value follows a comma or an opening bracket outside a string.
 fn check_size(json: &[u8]) -> Result<(), String> {
-    let (mut values, mut depth, mut in_string, mut bytes) = (0, 0usize, false, json.iter());
+    let mut values = 0;
+    let mut depth = 0usize;
+    let mut in_string = false;
+    let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),

@@ -110,7 +110,8 @@ fn seeds(fields: &Fields, service: &Service, choices: usize) -> Result<Vec<u64>,
 
 /// Checks that a prompt and its reply fit the model.
 fn fit(input: &PromptInput, fields: &Fields, service: &Service, parsed: &ParsedRequest) -> Result<Prompt, ApiError> {
-    let (prompt_len, context_len) = (input.tokens.len(), service.model.context_len);
+    let prompt_len = input.tokens.len();
+    let context_len = service.model.context_len;
     if prompt_len == 0 {
         return Err(ApiError::field(parsed.param, "is empty; the model needs at least one token to go on from"));
     }

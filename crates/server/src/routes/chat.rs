@@ -28,7 +28,8 @@ pub async fn render(incoming: Incoming) -> Result<Response, ApiError> {
 }
 
 fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
-    let (wanted, top) = (fields.flag("logprobs")?, fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0));
+    let wanted = fields.flag("logprobs")?;
+    let top = fields.count("top_logprobs", 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
     if top > 0 && !wanted {
         return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true"));
     }
@@ -79,8 +80,11 @@ impl Format for ChatFormat {
     type Content = Content;
 
     fn content(&mut self, update: &Update, first: bool, context: &Context) -> Content {
-        let (generation, tokenizer) = (&context.generation, &context.service.text.tokenizer);
-        let (stream, text, reasoning) = (generation.presentation.stream, update.delta.text(), update.delta.reasoning());
+        let generation = &context.generation;
+        let tokenizer = &context.service.text.tokenizer;
+        let stream = generation.presentation.stream;
+        let text = update.delta.text();
+        let reasoning = update.delta.reasoning();
         let tool_calls: Vec<Value> =
             update.delta.parts.iter().filter_map(|part| self.call(part, update.choice, context)).collect();
         // Some clients take any content in a chunk for the end of the thinking.

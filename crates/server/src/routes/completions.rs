@@ -35,10 +35,12 @@ fn read(fields: &Fields, service: &Service) -> Result<ParsedRequest, ApiError> {
     // Routers add chat's `logprobs: false` to every request.
     let logprobs =
         if fields.raw("logprobs") == Some("false") { None } else { fields.count("logprobs", 0..=MAX_TOP_LOGPROBS)? };
-    let (echo, prompts) = (fields.flag("echo")?, completion_prompts(fields, service)?);
+    let echo = fields.flag("echo")?;
+    let prompts = completion_prompts(fields, service)?;
     refuse_calls(fields, "tools", "tool_choice", " by /v1/completions")?;
     let grammar = grammar(service, response_format(fields)?, None)?;
-    let (dialect, default_max_tokens) = (Dialect::COMPLETIONS, Some(DEFAULT_MAX_TOKENS));
+    let dialect = Dialect::COMPLETIONS;
+    let default_max_tokens = Some(DEFAULT_MAX_TOKENS);
     Ok(ParsedRequest {
         dialect,
         param: "prompt",
@@ -70,7 +72,8 @@ impl Format for TextFormat {
     type Content = Content;
 
     fn content(&mut self, update: &Update, first: bool, context: &Context) -> Content {
-        let (generation, tokenizer) = (&context.generation, &*context.service.text.tokenizer);
+        let generation = &context.generation;
+        let tokenizer = &*context.service.text.tokenizer;
         let echoed = (first && generation.presentation.echo).then(|| generation.prompt_of(update.choice));
         let mut text = echoed.map_or_else(String::new, |prompt| prompt_text(prompt, tokenizer));
         let logprobs = generation.request.sampling.logprobs.map(|_| {
@@ -103,7 +106,8 @@ impl TextFormat {
         let spelt: usize = lengths.iter().sum();
         self.offset = prompt.text.as_ref().map_or(spelt, |text| text.chars().count());
         // What the tokenizer put before the text, such as a first token, takes no room in it.
-        let (added, mut begun) = (spelt.saturating_sub(self.offset), 0usize);
+        let added = spelt.saturating_sub(self.offset);
+        let mut begun = 0usize;
         let scores = [None].into_iter().chain(update.prompt_scores.iter().map(Some));
         for ((&token, scores), length) in prompt.tokens.iter().zip(scores).zip(lengths) {
             logprobs.push(token, scores, begun.saturating_sub(added), tokenizer);
@@ -115,7 +119,8 @@ impl TextFormat {
 /// A character that token ids leave unfinished is left to the completion.
 fn prompt_text(prompt: &PromptInput, tokenizer: &Tokenizer) -> String {
     prompt.text.clone().unwrap_or_else(|| {
-        let (mut stream, mut text) = (Utf8Stream::default(), String::new());
+        let mut stream = Utf8Stream::default();
+        let mut text = String::new();
         prompt.tokens.iter().for_each(|&token| stream.push(&tokenizer.bytes(token), &mut text));
         text
     })

@@ -51,7 +51,9 @@ pub async fn request(
 
 fn window(text: &str) -> Result<Duration, ApiError> {
     parse_time_or_seconds(text).filter(|window| (SHORTEST_WINDOW..=LONGEST_WINDOW).contains(window)).ok_or_else(|| {
-        let (shortest, longest, text) = (SHORTEST_WINDOW.as_secs(), LONGEST_WINDOW.as_secs() / 60, excerpt(text));
+        let shortest = SHORTEST_WINDOW.as_secs();
+        let longest = LONGEST_WINDOW.as_secs() / 60;
+        let text = excerpt(text);
         ApiError::field("window", format!("must be a time from {shortest}s to {longest}m, such as 10s; it is `{text}`"))
     })
 }

@@ -112,7 +112,8 @@ impl Server {
 
     /// With an API key, unless it is empty.
     pub fn send_as(&self, key: &str, method: &str, path: &str, body: &Value) -> Call {
-        let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        let mut socket = TcpStream::connect(self.address).unwrap();
+        let body = body.to_string();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         let headers = format!("x-api-key: {key}\r\nContent-Length: {}", body.len());
         socket.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).unwrap();
@@ -224,7 +225,8 @@ impl Call {
     }
 
     pub fn answer(mut self) -> Answer {
-        let (mut headers, mut body) = (String::new(), String::new());
+        let mut headers = String::new();
+        let mut body = String::new();
         while !headers.ends_with("\r\n\r\n") {
             assert!(self.0.read_line(&mut headers).unwrap() > 0, "the connection closed");
         }

@@ -80,7 +80,8 @@ fn time_to_first_token_includes_the_queue() {
     let _first = server.pause_in_step(|| server.complete("a", 3, false));
     let _second = server.complete("b", 3, false);
     server.await_metrics(GAUGES, [1.0, 1.0]);
-    let (sent, third) = (Instant::now(), server.complete("c", 1, false));
+    let sent = Instant::now();
+    let third = server.complete("c", 1, false);
     server.await_metrics(GAUGES, [1.0, 2.0]);
     std::thread::sleep(Duration::from_millis(200));
     server.model.set(|model| model.paused = false);

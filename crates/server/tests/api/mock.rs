@@ -76,7 +76,9 @@ impl Runner for MockRunner {
         let mut settings = self.controls.settings.lock();
         settings.steps_begun += 1;
         self.controls.changed.wait_while(&mut settings, |settings| settings.paused);
-        let (fault, script, step_time) = (settings.fault.take(), settings.script.clone(), settings.step_time);
+        let fault = settings.fault.take();
+        let script = settings.script.clone();
+        let step_time = settings.step_time;
         let extra_tokens = settings.extra_tokens;
         drop(settings);
         std::thread::sleep(step_time);

@@ -12,7 +12,8 @@ fn reasoning_tokens(reply: &Value) -> &Value {
 fn thinking_is_split_off_counted_and_timed() {
     for (template, thought) in [(QWEN, THOUGHT), (R1, THOUGHT.strip_prefix("<think>\n").unwrap())] {
         for server in servers(template) {
-            let (script, count) = (format!("{thought}\n\nYes."), server.tokens(thought).len());
+            let script = format!("{thought}\n\nYes.");
+            let count = server.tokens(thought).len();
             let reply = server.check(&script, json!({"token_timings": true}), "Hm, a < b.|Yes.||stop");
             assert_eq!(reasoning_tokens(&reply), count);
             assert_eq!(reply["timings"]["first_visible_ms"], reply["timings"]["tokens"][count]["ms"]);

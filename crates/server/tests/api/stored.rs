@@ -25,7 +25,8 @@ fn a_conversation_goes_on_from_a_response_or_its_items() {
     assert_eq!(server.prompt(RESPONSES, json!({"previous_response_id": second["id"], "input": "c"})), expected);
     let user = |text| json!({"role": "user", "content": text});
     let refer = |item: &Value| json!({"type": "item_reference", "id": item["id"]});
-    let (thought, untyped) = (refer(&first["output"][0]), json!({"id": second["output"][0]["id"]}));
+    let thought = refer(&first["output"][0]);
+    let untyped = json!({"id": second["output"][0]["id"]});
     let input = [user("a"), thought, refer(&first["output"][1]), user("b"), untyped, user("c")];
     assert_eq!(server.prompt(RESPONSES, json!({"input": input})), expected);
 }
@@ -45,7 +46,8 @@ fn a_response_is_only_there_for_its_own_key_and_only_if_stored() {
             server.send_as(key, "DELETE", &path, &Value::Null).answer().status,
         ]
     };
-    let (stored, unstored) = (post("own", json!({})).json(), post("own", json!({"store": false})).json());
+    let stored = post("own", json!({})).json();
+    let unstored = post("own", json!({"store": false})).json();
     assert_eq!(unstored["store"], false);
     for (key, response) in [("other", &stored), ("", &stored), ("own", &unstored)] {
         assert_eq!(statuses(key, response), [400, 404, 404, 404]);

@@ -25,7 +25,8 @@ fn offer(more: Value) -> Value {
 
 #[test]
 fn each_format_is_detected_parsed_and_forced() {
-    let (both, first) = (r#"||f{"a": 1}g{}|tool_calls"#, r#"||f{"a": 1}|tool_calls"#);
+    let both = r#"||f{"a": 1}g{}|tool_calls"#;
+    let first = r#"||f{"a": 1}|tool_calls"#;
     let json_object = json!({"response_format": {"type": "json_object"}});
     for (template, calls) in TWO_CALLS {
         for server in servers(template) {
@@ -70,7 +71,8 @@ fn text_around_calls_is_kept_and_what_is_no_call_is_content() {
 #[test]
 fn arguments_stream_in_each_api_and_a_broken_call_is_never_reported_as_done() {
     let server = server(QWEN);
-    let (start, messages) = (r#"<tool_call>{"name": "f", "arguments": "#, json!([{"role": "user", "content": "Hi"}]));
+    let start = r#"<tool_call>{"name": "f", "arguments": "#;
+    let messages = json!([{"role": "user", "content": "Hi"}]);
     let chat = offer(json!({"messages": messages}));
     let response = json!({"input": "Hi", "tools": [{"type": "function", "name": "f"}], "stream": true});
     let message =

@@ -67,7 +67,10 @@ fn split(mut message: Value, path: &str, tools: &mut ToolList) -> Result<Vec<Val
         Value::Array(blocks) => blocks,
         other => return Err(ApiError::wrong(&format!("{path}.content"), "a string or a list of blocks", &other)),
     };
-    let (mut messages, mut texts, mut thoughts, mut calls) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut messages = Vec::new();
+    let mut texts = Vec::new();
+    let mut thoughts = Vec::new();
+    let mut calls = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
         let path = format!("{path}.content[{index}]");
         let string = |key| required_string(block, key, &path);
@@ -95,8 +98,8 @@ fn split(mut message: Value, path: &str, tools: &mut ToolList) -> Result<Vec<Val
         }
     }
     if messages.is_empty() || !texts.is_empty() {
-        let (content, reasoning) =
-            (texts.join(PART_SEPARATOR), (!thoughts.is_empty()).then(|| thoughts.join(PART_SEPARATOR)));
+        let content = texts.join(PART_SEPARATOR);
+        let reasoning = (!thoughts.is_empty()).then(|| thoughts.join(PART_SEPARATOR));
         messages.push(json!({"role": role, "content": content, "reasoning": reasoning, "tool_calls": calls}));
     }
     Ok(messages)

@@ -76,7 +76,8 @@ impl Writer for MessageWriter {
         changes.into_iter().for_each(|change| self.send_change(change, events));
         if let Some(timeline) = timeline {
             let delta = json!({"stop_reason": self.stop_reason(), "stop_sequence": self.blocks.stop_string});
-            let (usage, timings) = (self.usage(), self.context.timings(&timeline));
+            let usage = self.usage();
+            let timings = self.context.timings(&timeline);
             send(json!({"type": "message_delta", "delta": delta, "usage": usage, "timings": timings}), events);
             send(json!({"type": "message_stop", "timings": timings}), events);
         }

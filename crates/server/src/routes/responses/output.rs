@@ -117,7 +117,8 @@ impl Writer for ResponseWriter {
 
     fn fail(&mut self, error: ApiError, events: &mut Events) {
         self.begin(events);
-        let (mut response, error) = (self.blank.clone(), &error.body()["error"]);
+        let mut response = self.blank.clone();
+        let error = &error.body()["error"];
         let code = if error["type"] == "server_error" { "server_error" } else { "invalid_prompt" };
         response["status"] = "failed".into();
         response["error"] = json!({"code": code, "message": error["message"]});

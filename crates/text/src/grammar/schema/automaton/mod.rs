@@ -21,7 +21,7 @@ const NOTHING: Term = 0;
 const ANYTHING: Term = 1;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Form {
+enum Node {
     Or(Vec<Term>),
     And(Vec<Term>),
     Not(Term),
@@ -38,7 +38,7 @@ enum Form {
 type Ranges = Vec<(char, char)>;
 
 pub struct Automaton {
-    forms: IndexSet<Form>,
+    nodes: IndexSet<Node>,
     classes: IndexSet<Ranges>,
     loops: Vec<Term>,
     patterns: HashMap<Id, Term>,
@@ -48,7 +48,7 @@ pub struct Automaton {
 impl Default for Automaton {
     fn default() -> Self {
         Self {
-            forms: [Form::Or(Vec::new()), Form::And(Vec::new())].into(),
+            nodes: [Node::Or(Vec::new()), Node::And(Vec::new())].into(),
             classes: IndexSet::new(),
             loops: Vec::new(),
             patterns: HashMap::new(),
@@ -66,20 +66,20 @@ impl Automaton {
         let mut term = self.build(tree, ANYTHING, work)?;
         if !tree.properties().look_set_prefix().contains(Look::Start) {
             let any = self.class(vec![('\0', char::MAX)]);
-            term = self.repeat(term, |this, again| Ok(this.add(Form::Char(any, again))))?;
+            term = self.repeat(term, |this, again| Ok(this.add(Node::Char(any, again))))?;
         }
         self.patterns.insert(id, term);
         Ok(term)
     }
 
     pub fn exactly(&mut self, text: &str, work: &mut Work) -> Result<Term, String> {
-        let end = self.add(Form::End);
+        let end = self.add(Node::End);
         self.build(&Hir::literal(text.as_bytes()), end, work)
     }
 
     pub fn at_least(&mut self, characters: u64, work: &mut Work) -> Result<Term, String> {
         let any = self.class(vec![('\0', char::MAX)]);
-        (0..characters).try_fold(ANYTHING, |next, _| self.check(work).map(|()| self.add(Form::Char(any, next))))
+        (0..characters).try_fold(ANYTHING, |next, _| self.check(work).map(|()| self.add(Node::Char(any, next))))
     }
 
     pub fn or(&mut self, terms: Vec<Term>) -> Term {
@@ -91,11 +91,11 @@ impl Automaton {
     }
 
     pub fn not(&mut self, term: Term) -> Term {
-        match self.forms[term] {
+        match self.nodes[term] {
             _ if term == NOTHING => ANYTHING,
             _ if term == ANYTHING => NOTHING,
-            Form::Not(inner) => inner,
-            _ => self.add(Form::Not(term)),
+            Node::Not(inner) => inner,
+            _ => self.add(Node::Not(term)),
         }
     }
 
@@ -113,9 +113,9 @@ impl Automaton {
         let mut parts = Vec::new();
         let decisive = if is_and { NOTHING } else { ANYTHING };
         for term in terms {
-            match (&self.forms[term], is_and) {
+            match (&self.nodes[term], is_and) {
                 _ if term == decisive => return decisive,
-                (Form::And(inner), true) | (Form::Or(inner), false) => parts.extend(inner),
+                (Node::And(inner), true) | (Node::Or(inner), false) => parts.extend(inner),
                 _ => parts.push(term),
             }
         }
@@ -123,12 +123,12 @@ impl Automaton {
         parts.dedup();
         match parts[..] {
             [only] => only,
-            _ => self.add(if is_and { Form::And(parts) } else { Form::Or(parts) }),
+            _ => self.add(if is_and { Node::And(parts) } else { Node::Or(parts) }),
         }
     }
 
-    fn add(&mut self, form: Form) -> Term {
-        self.forms.insert_full(form).0
+    fn add(&mut self, node: Node) -> Term {
+        self.nodes.insert_full(node).0
     }
 
     fn class(&mut self, ranges: Ranges) -> usize {
@@ -136,7 +136,7 @@ impl Automaton {
     }
 
     fn check(&self, work: &mut Work) -> Result<(), String> {
-        if self.forms.len() > MAX_TERMS { Err(TOO_COMPLEX.into()) } else { work.spend(2) }
+        if self.nodes.len() > MAX_TERMS { Err(TOO_COMPLEX.into()) } else { work.spend(2) }
     }
 
     fn repeat(
@@ -146,7 +146,7 @@ impl Automaton {
     ) -> Result<Term, String> {
         let index = self.loops.len();
         self.loops.push(NOTHING);
-        let again = self.add(Form::Loop(index));
+        let again = self.add(Node::Loop(index));
         let body = body(self, again)?;
         self.loops[index] = self.or(vec![body, next]);
         Ok(again)
@@ -167,9 +167,9 @@ impl Automaton {
             HirKind::Empty => Ok(next),
             HirKind::Literal(bytes) => String::from_utf8_lossy(&bytes.0).chars().try_rfold(next, |next, character| {
                 let class = self.class(vec![(character, character)]);
-                self.check(work).map(|()| self.add(Form::Char(class, next)))
+                self.check(work).map(|()| self.add(Node::Char(class, next)))
             }),
-            HirKind::Class(class) => self.class_of(class, work).map(|class| self.add(Form::Char(class, next))),
+            HirKind::Class(class) => self.class_of(class, work).map(|class| self.add(Node::Char(class, next))),
             HirKind::Look(look) => self.assertion(*look).map(|seen| self.and(vec![seen, next])),
             HirKind::Capture(group) => self.build(&group.sub, next, work),
             HirKind::Concat(parts) => parts.iter().try_rfold(next, |next, part| self.build(part, next, work)),
@@ -210,19 +210,19 @@ impl Automaton {
                 );
             }
         };
-        Ok(self.add(Form::After(class)))
+        Ok(self.add(Node::After(class)))
     }
 
     fn assertion(&mut self, look: Look) -> Result<Term, String> {
         let word = self.class(vec![('0', '9'), ('A', 'Z'), ('_', '_'), ('a', 'z')]);
         let newline = self.class(vec![('\n', '\n')]);
-        let forms = match look {
-            Look::Start => vec![Form::Start],
-            Look::End => vec![Form::End],
-            Look::StartLF => vec![Form::Start, Form::After(newline)],
-            Look::EndLF => vec![Form::End, Form::Char(newline, ANYTHING)],
+        let nodes = match look {
+            Look::Start => vec![Node::Start],
+            Look::End => vec![Node::End],
+            Look::StartLF => vec![Node::Start, Node::After(newline)],
+            Look::EndLF => vec![Node::End, Node::Char(newline, ANYTHING)],
             Look::WordAscii | Look::WordUnicode | Look::WordAsciiNegate | Look::WordUnicodeNegate => {
-                let sides = vec![self.add(Form::After(word)), self.add(Form::Char(word, ANYTHING))];
+                let sides = vec![self.add(Node::After(word)), self.add(Node::Char(word, ANYTHING))];
                 let either = self.or(sides.clone());
                 let both = self.and(sides);
                 let not_both = self.not(both);
@@ -235,7 +235,7 @@ impl Automaton {
             }
             _ => return Err(r"the only assertions are ^, $, \b, \B and look-arounds".into()),
         };
-        let terms = forms.into_iter().map(|form| self.add(form)).collect();
+        let terms = nodes.into_iter().map(|node| self.add(node)).collect();
         Ok(self.or(terms))
     }
 
@@ -254,26 +254,26 @@ impl Automaton {
             let ranges = &self.classes[class];
             character.is_some_and(|c| ranges.get(ranges.partition_point(|range| range.1 < c)).is_some_and(|r| r.0 <= c))
         };
-        Ok(match self.forms[term].clone() {
-            Form::Char(class, next) => when(is_in(class, around.1), next),
-            Form::After(class) => when(is_in(class, around.0), ANYTHING),
-            Form::Start => when(around.0.is_none(), ANYTHING),
-            Form::End => when(around.1.is_none(), ANYTHING),
-            Form::Not(inner) => self.read(inner, around, entered, work).map(|inner| self.not(inner))?,
-            Form::Loop(index) if entered.contains(&index) => NOTHING,
-            Form::Loop(index) => {
+        Ok(match self.nodes[term].clone() {
+            Node::Char(class, next) => when(is_in(class, around.1), next),
+            Node::After(class) => when(is_in(class, around.0), ANYTHING),
+            Node::Start => when(around.0.is_none(), ANYTHING),
+            Node::End => when(around.1.is_none(), ANYTHING),
+            Node::Not(inner) => self.read(inner, around, entered, work).map(|inner| self.not(inner))?,
+            Node::Loop(index) if entered.contains(&index) => NOTHING,
+            Node::Loop(index) => {
                 work.spend(entered.len() / 8)?;
                 entered.push(index);
                 let rest = self.read(self.loops[index], around, entered, work)?;
                 entered.pop();
                 rest
             }
-            Form::Or(parts) | Form::And(parts) => {
-                let is_and = matches!(self.forms[term], Form::And(_));
+            Node::Or(parts) | Node::And(parts) => {
+                let is_and = matches!(self.nodes[term], Node::And(_));
                 let parts = parts.into_iter().map(|part| self.read(part, around, entered, work));
                 let parts = parts.collect::<Result<_, _>>()?;
                 let joined = self.join(parts, is_and);
-                if let Form::Or(parts) | Form::And(parts) = &self.forms[joined] {
+                if let Node::Or(parts) | Node::And(parts) = &self.nodes[joined] {
                     work.spend(parts.len())?;
                 }
                 joined

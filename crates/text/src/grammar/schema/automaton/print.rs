@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir};
 
 use super::super::size::Work;
-use super::{Automaton, Form, TOO_COMPLEX, Term};
+use super::{Automaton, Node, TOO_COMPLEX, Term};
 
 const MAX_STATES: usize = 4000;
 const MAX_BYTES: usize = 64 << 10;
@@ -60,20 +60,20 @@ impl Automaton {
         let mut looks_back = false;
         while let Some(term) = unseen.pop() {
             work.spend(2)?;
-            match &self.forms[term] {
+            match &self.nodes[term] {
                 _ if !seen.insert(term) => {}
-                Form::Or(parts) | Form::And(parts) => unseen.extend(parts),
-                Form::Not(inner) => unseen.push(*inner),
-                Form::Loop(index) => unseen.push(self.loops[*index]),
-                Form::Char(class, next) => {
+                Node::Or(parts) | Node::And(parts) => unseen.extend(parts),
+                Node::Not(inner) => unseen.push(*inner),
+                Node::Loop(index) => unseen.push(self.loops[*index]),
+                Node::Char(class, next) => {
                     classes.insert(*class);
                     unseen.push(*next);
                 }
-                Form::After(class) => {
+                Node::After(class) => {
                     classes.insert(*class);
                     looks_back = true;
                 }
-                Form::Start | Form::End => {}
+                Node::Start | Node::End => {}
             }
         }
         let mut letters = vec![ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)])];
