@@ -117,6 +117,12 @@ def test_each_client_understands_its_errors(server, claude):
     assert refused.value.param == "previous_response_id"
 
 
+def test_a_number_keeps_its_last_digit(tiny):
+    tools = [{"type": "function", "name": "f", "parameters": {"properties": {"x": {"default": 100.36273961604083}}}}]
+    made = tiny.json("/v1/responses", {"input": "a", "tools": tools, "max_output_tokens": 1})
+    assert made["tools"] == tiny.json(f"/v1/responses/{made['id']}")["tools"] == tools
+
+
 def test_the_client_goes_on_from_a_stored_response(server):
     responses, fields = server.client.responses, {"model": "m", "max_output_tokens": 8, "temperature": 0}
     first = responses.create(input=[QUESTION], **fields)
