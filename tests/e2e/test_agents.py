@@ -117,10 +117,10 @@ def test_each_client_understands_its_errors(server, claude):
     assert refused.value.param == "previous_response_id"
 
 
-def test_a_number_keeps_its_last_digit(tiny):
+def test_a_number_keeps_its_last_digit(server):
     tools = [{"type": "function", "name": "f", "parameters": {"properties": {"x": {"default": 100.36273961604083}}}}]
-    made = tiny.json("/v1/responses", {"input": "a", "tools": tools, "max_output_tokens": 1})
-    assert made["tools"] == tiny.json(f"/v1/responses/{made['id']}")["tools"] == tools
+    made = server.json("/v1/responses", {"input": "a", "tools": tools, "max_output_tokens": 1})
+    assert made["tools"] == server.json(f"/v1/responses/{made['id']}")["tools"] == tools
 
 
 def test_the_client_goes_on_from_a_stored_response(server):
