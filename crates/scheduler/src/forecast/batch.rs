@@ -34,6 +34,9 @@ struct Model {
     has_first_token: bool,
     /// Those of its blocks that other sequences hold already.
     shared_blocks: usize,
+    /// The blocks that it holds while it runs, and the position at which their number can next change.
+    blocks: usize,
+    recount_at: usize,
 }
 
 impl Model {
@@ -84,7 +87,7 @@ impl<'a> ModelBatch<'a> {
             model.prefill = Prefill { position: sequence.len() + sequence.draws_in_flight - 1, remaining: 1 };
         }
         if !is_prompt_done || model.outputs > 0 {
-            self.held_blocks += self.blocks(&model);
+            self.count_blocks(&mut model);
             self.running.push(model);
         }
     }
@@ -143,7 +146,6 @@ impl<'a> ModelBatch<'a> {
         let mut running = std::mem::take(&mut self.running);
         let mut chunks = chunks.into_iter();
         running.retain_mut(|model| self.advance(model, chunks.next().expect("a chunk for each") * steps));
-        self.held_blocks = running.iter().map(|model| self.blocks(model)).sum();
         self.running = running;
     }
 
@@ -152,13 +154,26 @@ impl<'a> ModelBatch<'a> {
         let position = model.prefill.position + tokens;
         if tokens < model.prefill.remaining {
             model.prefill = Prefill { position, remaining: model.prefill.remaining - tokens };
-            return true;
+        } else {
+            // Its last known input, and each one after that, yields a token.
+            model.outputs = model.outputs.saturating_sub(tokens - model.prefill.remaining + 1);
+            model.prefill = Prefill { position, remaining: 1 };
+            self.note_first_token(model);
+            if model.outputs == 0 {
+                self.held_blocks -= model.blocks;
+                return false;
+            }
         }
-        // Its last known input, and each one after that, yields a token.
-        model.outputs = model.outputs.saturating_sub(tokens - model.prefill.remaining + 1);
-        model.prefill = Prefill { position, remaining: 1 };
-        self.note_first_token(model);
-        model.outputs > 0
+        if position >= model.recount_at {
+            self.count_blocks(model);
+        }
+        true
+    }
+
+    fn count_blocks(&mut self, model: &mut Model) {
+        let blocks = self.blocks(model);
+        self.held_blocks = self.held_blocks - std::mem::replace(&mut model.blocks, blocks) + blocks;
+        model.recount_at = (model.prefill.position + 1).next_multiple_of(self.real.cache.shape().block_size);
     }
 
     fn note_first_token(&mut self, model: &mut Model) {
@@ -177,6 +192,8 @@ impl<'a> ModelBatch<'a> {
             streams: sequence.streams(),
             has_first_token: false,
             shared_blocks: sequence.context.expected_shared_blocks(),
+            blocks: 0,
+            recount_at: 0,
         }
     }
 
@@ -238,7 +255,7 @@ impl Batch for ModelBatch<'_> {
         let mut model = self.waiting(head.id);
         model.precedence.class = head.class(model.precedence.class);
         self.queue.admit(head.id);
-        self.held_blocks += self.blocks(&model);
+        self.count_blocks(&mut model);
         self.running.insert(self.index_of(model.rank()), model);
         self.effort += EFFORT_OF_ADMISSION;
     }
@@ -248,7 +265,7 @@ impl Batch for ModelBatch<'_> {
             return Err(CannotPreempt);
         }
         let mut model = self.running.pop().expect("a running sequence");
-        self.held_blocks -= self.blocks(&model);
+        self.held_blocks -= std::mem::take(&mut model.blocks);
         // With a rate to hold, the rules sum the batch's work anew after each preemption.
         self.effort += EFFORT_OF_ADMISSION + self.real.admission.pacer.gap.map_or(0, |_| self.running.len());
         let len = model.prefill.end();
