@@ -147,7 +147,8 @@ def main() -> None:
 
     with tempfile.NamedTemporaryFile("r") as log:
         flags = [f"--kv-cache-tokens={POOL}", f"--max-model-len={CONTEXT}", "--threads=1", *flags]
-        flags += ["--chat-template", TEMPLATE, "--request-log", log.name]
+        # Stored responses grow up to their limit by design, so the run must reach that limit early.
+        flags += ["--response-store-gb=0.002", "--chat-template", TEMPLATE, "--request-log", log.name]
         with running(paceline_command(options.binary, options.model, flags)) as server:
             seen, memory = asyncio.run(soak(server, options.requests, options.connections))
             time.sleep(2)
