@@ -19,6 +19,7 @@ mod memory;
 mod number;
 pub mod oracle;
 mod ptx;
+mod tensor_map;
 
 pub use device::{
     CaptureMode, Collective, CollectiveKind, Communicator, Config, Defect, Device, Gemm, GemmOptions, Handle,
@@ -28,3 +29,4 @@ pub use error::{Error, Result, Status};
 pub use exec::Shape;
 pub use machine::Counters;
 pub use number::{Float, Rounding};
+pub use tensor_map::TensorMap;

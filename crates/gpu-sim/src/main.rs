@@ -13,7 +13,8 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     let config = Config::from_env()?;
     let mut failed = 0;
     for case in &cases {
-        match case.run(config.clone()) {
+        let own = case.architecture().ok().filter(|_| std::env::var_os("GPU_SIM_ARCH").is_none());
+        match case.run(Config { arch: config.arch.max(own.unwrap_or(0)), ..config.clone() }) {
             Ok(()) => println!("pass {}", case.name()),
             Err(error) => {
                 println!("FAIL {}: {error}", case.name());

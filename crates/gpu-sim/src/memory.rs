@@ -12,9 +12,10 @@ pub const MAX_DEVICES: usize = 16;
 const DEVICE_BITS: u32 = 21;
 /// Where an allocation starts in its slot: aligned to CUDA's promised 256 bytes and no more.
 const START: u64 = (1 << 33) + 256;
-/// The generic addresses of shared and local memory.
+/// The generic addresses of shared and local memory, and of the parameters.
 pub const SHARED_WINDOW: u64 = 1 << 32;
 pub const LOCAL_WINDOW: u64 = 2 << 32;
+pub const PARAM_WINDOW: u64 = 3 << 32;
 
 /// Zeroed bytes that cost nothing until they are touched.
 pub struct Pages(NonNull<u8>, usize, Owner);

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::number::little_endian;
-use crate::{Config, Device, Float, LEGACY_STREAM, Shape};
+use crate::ptx::Module;
+use crate::tensor_map::DATA_TYPES;
+use crate::{Config, Device, Float, LEGACY_STREAM, Shape, TensorMap};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -38,6 +40,11 @@ impl Case {
         read(&self.folder.join(field(object, key, Value::as_str)?))
     }
 
+    /// The oldest architecture that runs it.
+    pub fn architecture(&self) -> Result<u32> {
+        Ok(Module::scan(&String::from_utf8(self.file(&self.fields, "ptx")?)?)?.target)
+    }
+
     pub fn run(&self, config: Config) -> Result {
         let mut device = Device::new(config)?;
         let module = device.load_module(&String::from_utf8(self.file(&self.fields, "ptx")?)?)?;
@@ -53,9 +60,10 @@ impl Case {
         for param in field(&self.fields, "params", Value::as_array)? {
             arguments.push(match field(param, "type", Value::as_str)? {
                 "i32" => (field(param, "value", Value::as_i64)? as i32).to_le_bytes().to_vec(),
+                "i64" => field(param, "value", Value::as_i64)?.to_le_bytes().to_vec(),
                 "f32" => (field(param, "value", Value::as_f64)? as f32).to_le_bytes().to_vec(),
                 "null_ptr" => vec![0; 8],
-                "ptr" => {
+                kind @ ("ptr" | "tensor_map") => {
                     let bytes = self.file(param, "file")?;
                     let address = device.allocate(bytes.len())?;
                     match field(param, "role", Value::as_str)? {
@@ -66,7 +74,7 @@ impl Case {
                         }
                         other => return Err(format!("cases.json: unknown role {other}").into()),
                     }
-                    address.to_le_bytes().to_vec()
+                    if kind == "ptr" { address.to_le_bytes().to_vec() } else { tensor_map(&param["encode"], address)? }
                 }
                 other => return Err(format!("cases.json: unknown parameter type {other}").into()),
             });
@@ -82,6 +90,24 @@ impl Case {
         }
         Ok(())
     }
+}
+
+fn tensor_map(encode: &Value, address: u64) -> Result<Vec<u8>> {
+    let number = |key, names: &[&str]| field(encode, key, |value| names.iter().position(|name| value == name));
+    let list = |key: &str| serde_json::from_value::<Vec<u64>>(encode[key].clone());
+    if encode["interleave"] != "NONE" || list("elementStrides")?.iter().any(|&stride| stride != 1) {
+        return Err("interleaved tensors and strides of elements are not implemented".into());
+    }
+    let map = TensorMap {
+        address,
+        data_type: number("tensorDataType", &DATA_TYPES.map(|(name, ..)| name))? as u32,
+        sizes: list("globalDim")?,
+        strides: list("globalStrides")?,
+        box_sizes: list("boxDim")?,
+        swizzle: number("swizzle", &["NONE", "32B", "64B", "128B"])? as u32,
+        fills_with_nan: number("oobFill", &["NONE", "NAN_REQUEST_ZERO_FMA"])? == 1,
+    };
+    Ok(map.encode()?.to_vec())
 }
 
 fn compare(param: &Value, got: &[u8], want: &[u8]) -> Result {

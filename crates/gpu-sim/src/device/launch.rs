@@ -34,6 +34,12 @@ impl Device {
         let ptx = Module::scan(text)?;
         let arch = self.config.arch;
         ensure!(ptx.target <= arch, InvalidPtx, "the PTX is for sm_{}, and the device is sm_{arch}", ptx.target);
+        ensure!(
+            !ptx.is_for_target_only || ptx.target == arch,
+            InvalidPtx,
+            "the PTX is for sm_{}a, and the device is sm_{arch}",
+            ptx.target
+        );
         let newest = self.config.newest_ptx();
         ensure!(
             ptx.version <= newest,

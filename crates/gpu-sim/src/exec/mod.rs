@@ -1,13 +1,19 @@
-//! Runs a kernel: one block after another, and in a block one warp at a time, from barrier to barrier.
+//! Runs a kernel: one block after another, and in a block one warp at a time, until it has to wait.
 
+mod barrier;
 mod warp;
 
-use warp::{Flow, Waiting};
+use warp::Flow;
 
 use crate::Result;
 use crate::isa::{Kernel, Preset};
-use crate::machine::{Counters, Machine, Mask, SharedMemory, Tracker, Waited, WarpMemory, lanes};
+use crate::machine::{
+    AsyncGroups, Barriers, Counters, Machine, Mask, SharedMemory, Tracker, Waited, WarpMemory, lanes,
+};
 use crate::memory::GlobalMemory;
+
+/// Warps that only poll for this many rounds wait for ever. A kernel may look a few times and then do something else.
+const MAX_IDLE_ROUNDS: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -67,8 +73,15 @@ impl Interpreter {
                 error.at(format_args!("kernel {name}, PTX line {line}, block {block:?}, warp {warp}"))
             };
             shared.start_block(kernel.static_shared_bytes + shape.dynamic_shared_bytes);
+            if kernel.is_pipelined {
+                shared.start_pipelined(warp_count);
+            }
+            let barriers = &mut Barriers::default();
+            let mut idle_rounds = 0;
             for (index, (flow, memory)) in warps.iter_mut().enumerate() {
                 flow.start(Mask::MAX >> (32 * index + 32).saturating_sub(shape.threads()));
+                memory.products = AsyncGroups::default();
+                memory.stores = AsyncGroups::default();
                 memory.waited = 0;
                 memory.triggered_early = false;
                 for &(row, axis) in &kernel.block_index_rows {
@@ -76,11 +89,13 @@ impl Interpreter {
                 }
             }
             loop {
+                let events = barriers.events;
                 for (index, (flow, warp)) in warps.iter_mut().enumerate() {
-                    shared.start_turn();
+                    shared.start_turn(index);
                     let mut machine = Machine {
                         warp,
                         shared,
+                        barriers,
                         global,
                         params,
                         counters: counters.as_deref_mut(),
@@ -88,15 +103,18 @@ impl Interpreter {
                     };
                     flow.run(&kernel.code, &mut machine).map_err(|error| place(error, index, flow.current))?;
                 }
-                let Some(first) = warps.iter().position(|(flow, _)| !flow.groups.is_empty()) else { break };
-                check_barrier(&warps[first..]).map_err(|error| place(error, first, warps[first].0.groups[0].next))?;
-                shared.pass_barrier();
-                let waited = warps.iter().any(|(flow, memory)| memory.waited != 0 && !flow.groups.is_empty());
-                for (flow, memory) in warps.iter_mut() {
-                    flow.pass_barrier();
-                    memory.waited |= if waited { Mask::MAX } else { 0 };
+                if warps.iter().all(|(flow, _)| flow.groups.is_empty()) {
+                    break;
+                }
+                let has_moved = barrier::open_barriers(warps, shared, barriers) || barriers.events != events;
+                idle_rounds = if has_moved { 0 } else { idle_rounds + 1 };
+                if idle_rounds > MAX_IDLE_ROUNDS {
+                    let (error, warp) = barrier::deadlock(warps, barriers);
+                    return Err(place(error, warp, warps[warp].0.current));
                 }
             }
+            barriers.check_byte_counts().map_err(|error| place(error, 0, warps[0].0.current))?;
+            std::mem::take(barriers).end_block(shared);
             if let Some(tracker) = &mut tracker {
                 // The next kernel starts only when every block has let it, so the latest block decides.
                 tracker.waited = tracker.waited.max(how_block_waited(warps));
@@ -121,6 +139,7 @@ fn how_block_waited(warps: &[(Flow, WarpMemory)]) -> Waited {
 }
 
 fn prepare_warp(memory: &mut WarpMemory, index: usize, Launch { kernel, shape, .. }: &Launch) {
+    memory.index = index;
     memory.registers.resize(kernel.rows.max(memory.registers.len()), [0; 32]);
     memory.local.resize(32 * kernel.local_bytes, 0xff);
     memory.committed_groups = [0; 32];
@@ -136,17 +155,4 @@ fn prepare_warp(memory: &mut WarpMemory, index: usize, Launch { kernel, shape, .
             Preset::Block(_) => continue,
         };
     }
-}
-
-/// Every thread that has not exited stands at a barrier now, and it must be the same one.
-fn check_barrier(warps: &[(Flow, WarpMemory)]) -> Result {
-    let waiting = warps[0].0.groups[0].waiting;
-    let same = warps.iter().flat_map(|(flow, _)| &flow.groups).all(|group| group.waiting == waiting);
-    ensure!(same, LaunchTimeout, "deadlock: the block's threads wait at different barriers");
-    if let Waiting::AtBarrier { threads: Some(expected), .. } = waiting {
-        let arrived = 32 * warps.iter().filter(|(flow, _)| !flow.groups.is_empty()).count() as u64;
-        ensure!(expected <= arrived, LaunchTimeout, "deadlock: a barrier expects {expected} threads, of {arrived}");
-        ensure!(expected == arrived, IllegalInstruction, "unknown instruction: a barrier for a part of the block");
-    }
-    Ok(())
 }

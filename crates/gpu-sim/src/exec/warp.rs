@@ -3,7 +3,7 @@
 
 use crate::Result;
 use crate::isa::{Action, Instruction};
-use crate::machine::{Machine, Mask, lanes};
+use crate::machine::{Machine, Mask, NAMED_BARRIERS, lanes};
 
 /// More jumps than this between two barriers count as an endless loop.
 const MAX_JUMPS: u32 = 1 << 24;
@@ -13,6 +13,8 @@ pub enum Waiting {
     No,
     /// Waiting for the other lanes to reach a warp-level instruction.
     ForLanes,
+    /// An mbarrier was not ready, so the other warps get their turns.
+    Polling,
     AtBarrier {
         id: u64,
         threads: Option<u64>,
@@ -47,15 +49,24 @@ impl Flow {
         }
     }
 
+    pub fn is_polling(&self) -> bool {
+        self.groups.iter().any(|group| group.waiting == Waiting::Polling)
+    }
+
+    fn wake(&mut self, from: Waiting) {
+        self.groups.iter_mut().filter(|group| group.waiting == from).for_each(|group| group.waiting = Waiting::No);
+    }
+
     fn add(&mut self, next: usize, mask: Mask, waiting: Waiting) {
         if mask != 0 {
             self.groups.push(Group { next, mask, waiting });
         }
     }
 
-    /// Runs until every lane has exited or stands at a barrier.
+    /// Runs until every lane has exited or has to wait.
     pub fn run(&mut self, code: &[Instruction], machine: &mut Machine) -> Result {
         self.jumps = 0;
+        self.wake(Waiting::Polling);
         let ready = |group: &&Group| group.waiting == Waiting::No;
         while let Some(next) = self.groups.iter().filter(ready).map(|group| group.next).min() {
             let mut mask = 0;
@@ -66,7 +77,9 @@ impl Flow {
             });
             self.run_group(code, machine, next, mask)?;
         }
-        if let Some(stuck) = self.groups.iter().find(|group| group.waiting == Waiting::ForLanes) {
+        if let Some(stuck) = self.groups.iter().find(|group| group.waiting == Waiting::ForLanes)
+            && !self.is_polling()
+        {
             self.current = stuck.next;
             bail!(LaunchTimeout, "deadlock: lanes {:#010x} wait for others of their warp that never come", stuck.mask);
         }
@@ -85,6 +98,7 @@ impl Flow {
             if active == 0 {
                 continue;
             }
+            machine.warp.products.check_unused(&instruction.registers)?;
             match instruction.action {
                 Action::Run(ref op) => op(machine, active)?,
                 Action::Together { members, ref op } => {
@@ -99,6 +113,13 @@ impl Flow {
                     machine.shared.sync_warp();
                     machine.warp.waited |= if machine.warp.waited & active == 0 { 0 } else { active };
                 }
+                Action::Poll { done, ref op } => {
+                    op(machine, active)?;
+                    if machine.holds((done, true)) & active != 0 {
+                        self.add(next, mask, Waiting::Polling);
+                        return Ok(());
+                    }
+                }
                 Action::Jump(target) => {
                     self.jumps += 1;
                     let endless = self.jumps > MAX_JUMPS || machine.shared.is_overdue();
@@ -112,14 +133,14 @@ impl Flow {
                 }
                 Action::Barrier { id, threads } => {
                     let value = |row| machine.get(row)[active.trailing_zeros() as usize] & 0xffff_ffff;
+                    ensure!(value(id) < NAMED_BARRIERS as u64, IllegalInstruction, "illegal operand: no such barrier");
                     self.add(self.current, active, Waiting::AtBarrier { id: value(id), threads: threads.map(value) });
                     self.add(next, mask & !active, Waiting::No);
                     return Ok(());
                 }
                 Action::Exit => {
                     // A warp-level instruction does not wait for lanes that have exited.
-                    let waiting = self.groups.iter_mut().filter(|group| group.waiting == Waiting::ForLanes);
-                    waiting.for_each(|group| group.waiting = Waiting::No);
+                    self.wake(Waiting::ForLanes);
                     self.add(next, mask & !active, Waiting::No);
                     return Ok(());
                 }

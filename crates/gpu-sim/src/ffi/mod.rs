@@ -16,6 +16,7 @@ mod nccl;
 mod nvml;
 mod peers;
 mod stream;
+mod tensor_map;
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};

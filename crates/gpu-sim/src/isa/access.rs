@@ -3,7 +3,7 @@
 use super::decoder::{Decoder, Int, Type};
 use crate::Result;
 use crate::machine::{Access, Machine, Mask, Op, RegisterId, WarpRegister, lanes, op};
-use crate::memory::{LOCAL_WINDOW, SHARED_WINDOW};
+use crate::memory::{LOCAL_WINDOW, PARAM_WINDOW, SHARED_WINDOW};
 use crate::number::{Float, Rounding, little_endian};
 use crate::ptx::{Operand, Space};
 
@@ -20,6 +20,7 @@ fn window(space: Space) -> u64 {
     match space {
         Space::Shared => SHARED_WINDOW,
         Space::Local => LOCAL_WINDOW,
+        Space::Param => PARAM_WINDOW,
         _ => 0,
     }
 }
@@ -64,6 +65,7 @@ impl Address {
         let space_of = |lane: usize| match addresses[lane] >> 32 << 32 {
             SHARED_WINDOW => Space::Shared,
             LOCAL_WINDOW => Space::Local,
+            PARAM_WINDOW => Space::Param,
             _ => Space::Global,
         };
         let alike = lanes(*mask).filter(|&lane| space_of(lane) == space_of(first)).fold(0, |all, lane| all | 1 << lane);
@@ -287,7 +289,7 @@ pub fn atomic(d: &mut Decoder) -> Result<Op> {
 }
 
 pub fn convert_address(d: &mut Decoder) -> Result<Op> {
-    let space = d.take(Space::named).filter(|&space| space != Space::Param).ok_or_else(|| d.unknown())?;
+    let space = d.take(Space::named).ok_or_else(|| d.unknown())?;
     d.require(&["u64"])?;
     let shift = if d.flag("to") { window(space).wrapping_neg() } else { window(space) };
     d.map(move |[address]| address.wrapping_add(shift))

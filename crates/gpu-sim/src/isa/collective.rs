@@ -1,8 +1,10 @@
 //! Barriers, and the instructions in which lanes exchange values.
 
+use super::tensor::whole_warp;
 use super::{Action, Decoder};
 use crate::Result;
 use crate::machine::{Machine, Mask, Op, RegisterId, lanes, op};
+use crate::ptx::Operand;
 
 /// What a lane gets from one that takes no part: undefined on a GPU, and here a NaN in every format.
 const UNDEFINED: u64 = 0x7fff_7fff;
@@ -24,18 +26,47 @@ fn together(members: RegisterId, f: impl Fn(&mut Machine, Mask) + Send + Sync + 
 }
 
 pub fn barrier(d: &mut Decoder) -> Result<Action> {
-    d.require(&["sync"])?;
-    if d.flag("warp") {
+    let waits = d.require(&["sync", "arrive"])? == "sync";
+    if waits && d.flag("warp") {
         let [members] = d.operands()?;
         return Ok(together(d.source(members)?, |_, _| {}));
     }
     d.flag("cta");
     d.flag("aligned");
+    d.symbols.is_pipelined |= d.statement.operands.len() == 2;
     match &d.statement.operands[..] {
-        [id] => Ok(Action::Barrier { id: d.source(id)?, threads: None }),
-        [id, threads] => Ok(Action::Barrier { id: d.source(id)?, threads: Some(d.source(threads)?) }),
+        [id] if waits => Ok(Action::Barrier { id: d.source(id)?, threads: None }),
+        [id, threads] if waits => Ok(Action::Barrier { id: d.source(id)?, threads: Some(d.source(threads)?) }),
+        [id, _] => arrive(d, id),
         _ => Err(d.unknown()),
     }
+}
+
+fn arrive(d: &mut Decoder, id: &Operand) -> Result<Action> {
+    let id = d.source(id)?;
+    let op = op(move |machine, mask| {
+        let id = machine.get(id)[mask.trailing_zeros() as usize] as u32 as usize;
+        machine.barriers.events += 1;
+        let Some(arrivals) = machine.barriers.named.get_mut(id) else {
+            bail!(IllegalInstruction, "illegal operand: no such barrier")
+        };
+        arrivals.threads += 32;
+        machine.shared.release(&mut arrivals.knowledge);
+        Ok(())
+    });
+    Ok(whole_warp(d, op))
+}
+
+/// The lowest lane is elected.
+pub fn elect(d: &mut Decoder) -> Result<Action> {
+    d.require(&["sync"])?;
+    let [targets, members] = d.operands()?;
+    let (leader, Some(is_leader)) = d.target_pair(targets)? else { return Err(d.unknown()) };
+    Ok(together(d.source(members)?, move |machine, mask| {
+        let first = mask.trailing_zeros();
+        machine.set(leader, &[first.into(); 32], mask);
+        machine.set(is_leader, &std::array::from_fn(|lane| (lane == first as usize).into()), mask);
+    }))
 }
 
 pub fn shuffle(d: &mut Decoder) -> Result<Action> {

@@ -1,7 +1,7 @@
 //! `cp.async` and its waits. A copy lands only when its own thread waits for it.
 
 use super::access::{Address, skip_hints};
-use super::{Decoder, Preset, dependency};
+use super::{Decoder, Preset, bulk, mbarrier};
 use crate::Result;
 use crate::machine::{Access, AsyncCopy, Machine, Mask, Op, RegisterId, lanes, op};
 use crate::ptx::{Operand, Space};
@@ -9,7 +9,10 @@ use crate::ptx::{Operand, Space};
 pub fn decode(d: &mut Decoder) -> Result<Op> {
     d.require(&["async"])?;
     if d.flag("bulk") {
-        return dependency::prefetch_range(d);
+        return bulk::decode(d);
+    }
+    if d.flag("mbarrier") {
+        return mbarrier::arrive_after_copies(d);
     }
     match d.require(&["ca", "cg", "commit_group", "wait_group", "wait_all"])? {
         "commit_group" => Ok(op(|machine, mask| {

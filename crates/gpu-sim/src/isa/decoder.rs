@@ -77,13 +77,20 @@ pub struct Symbols<'a> {
     pub rows: usize,
     pub presets: HashMap<Preset, RegisterId>,
     pub addresses: HashMap<&'a str, (Space, u64)>,
+    pub is_pipelined: bool,
     /// The row for results that are thrown away.
     sink: RegisterId,
 }
 
 impl Symbols<'_> {
     pub fn new(registers: usize) -> Self {
-        Self { rows: registers + 1, presets: HashMap::new(), addresses: HashMap::new(), sink: registers }
+        Self {
+            rows: registers + 1,
+            presets: HashMap::new(),
+            addresses: HashMap::new(),
+            is_pipelined: false,
+            sink: registers,
+        }
     }
 }
 
@@ -92,6 +99,7 @@ pub struct Decoder<'a, 'k> {
     pub statement: &'a Statement<'a>,
     pub symbols: &'a mut Symbols<'k>,
     modifiers: Vec<&'a str>,
+    registers: Vec<RegisterId>,
     /// The type taken last, which decides how literals are read.
     literal_type: Type,
 }
@@ -112,7 +120,14 @@ fn special_register(name: &str) -> Option<Preset> {
 impl<'a, 'k> Decoder<'a, 'k> {
     pub fn new(statement: &'a Statement<'a>, symbols: &'a mut Symbols<'k>) -> Self {
         let mut modifiers: Vec<_> = statement.opcode.split('.').collect();
-        Self { name: modifiers.remove(0), statement, symbols, modifiers, literal_type: Type::Int(Int::new(32, false)) }
+        Self {
+            name: modifiers.remove(0),
+            statement,
+            symbols,
+            modifiers,
+            registers: Vec::new(),
+            literal_type: Type::Int(Int::new(32, false)),
+        }
     }
 
     pub fn run(mut self, decode: fn(&mut Self) -> Result<Action>) -> Result<Instruction> {
@@ -121,7 +136,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
         if !self.modifiers.is_empty() {
             return Err(self.unknown());
         }
-        Ok(Instruction { guard, action, line: self.statement.line })
+        Ok(Instruction { guard, action, registers: self.registers, line: self.statement.line })
     }
 
     pub fn unknown(&self) -> Box<Error> {
@@ -192,7 +207,7 @@ impl<'a, 'k> Decoder<'a, 'k> {
 
     pub fn source(&mut self, operand: &Operand) -> Result<RegisterId> {
         let preset = match operand {
-            Operand::Register(row) => return Ok(*row),
+            Operand::Register(_) => return self.target(operand),
             Operand::Name(name) => match special_register(name) {
                 Some(preset) => preset,
                 None => Preset::Constant(self.variable(name)?.1),
@@ -206,6 +221,11 @@ impl<'a, 'k> Decoder<'a, 'k> {
     }
 
     pub fn target(&mut self, operand: &Operand) -> Result<RegisterId> {
+        self.accumulator(operand).inspect(|&row| self.registers.push(row))
+    }
+
+    /// A target that may be used again while a `wgmma` still adds to it.
+    pub fn accumulator(&mut self, operand: &Operand) -> Result<RegisterId> {
         match operand {
             Operand::Register(row) => Ok(*row),
             Operand::Name("_") => Ok(self.symbols.sink),

@@ -1,6 +1,7 @@
 //! The instruction set. A kernel is decoded once, each instruction into a closure over its registers.
 
 mod access;
+mod bulk;
 mod collective;
 mod convert;
 mod copy_async;
@@ -9,7 +10,9 @@ mod dependency;
 mod float;
 mod integer;
 mod logic;
+mod mbarrier;
 mod tensor;
+mod warpgroup;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -27,6 +30,11 @@ pub enum Action {
         members: RegisterId,
         op: Op,
     },
+    /// Sets the predicate `done`. Where that is false, the other warps run first.
+    Poll {
+        done: RegisterId,
+        op: Op,
+    },
     Jump(usize),
     Barrier {
         id: RegisterId,
@@ -39,6 +47,8 @@ pub struct Instruction {
     /// A predicate, and whether it is negated.
     pub guard: Option<(RegisterId, bool)>,
     pub action: Action,
+    /// All that it names, but for the accumulators of a `wgmma`.
+    pub registers: Vec<RegisterId>,
     pub line: u32,
 }
 
@@ -63,6 +73,8 @@ pub struct Kernel {
     pub params: Vec<Range<usize>>,
     pub static_shared_bytes: usize,
     pub local_bytes: usize,
+    /// Whether it has barriers for a part of the block, or uses the async proxy.
+    pub is_pipelined: bool,
     pub max_threads: Option<u32>,
     /// How many blocks of `max_threads` the kernel asks to fit a multiprocessor.
     pub min_blocks: u32,
@@ -106,7 +118,8 @@ impl Kernel {
             let instruction = Decoder::new(statement, &mut symbols).run(action);
             code.push(instruction.map_err(|error| error.at(format_args!("kernel {name}, PTX line {line}")))?);
         }
-        code.push(Instruction { guard: None, action: Action::Exit, line: code.last().map_or(0, |last| last.line) });
+        let line = code.last().map_or(0, |last| last.line);
+        code.push(Instruction { guard: None, action: Action::Exit, registers: Vec::new(), line });
 
         let presets: Vec<_> = symbols.presets.into_iter().map(|(preset, row)| (row, preset)).collect();
         let block_index = |&(row, preset)| if let Preset::Block(axis) = preset { Some((row, axis)) } else { None };
@@ -119,6 +132,7 @@ impl Kernel {
             params,
             static_shared_bytes,
             local_bytes,
+            is_pipelined: symbols.is_pipelined,
             max_threads: entry.max_threads,
             min_blocks: entry.min_blocks.unwrap_or(1).max(1),
             required_block: entry.required_block,
@@ -143,14 +157,14 @@ fn action(d: &mut Decoder) -> Result<Action> {
         "redux" => return collective::reduce(d),
         "mma" => return tensor::mma(d),
         "ldmatrix" => return tensor::load_matrix(d),
+        "stmatrix" => return tensor::store_matrix(d),
+        "wgmma" => return warpgroup::decode(d),
+        "setmaxnreg" => return warpgroup::set_register_limit(d),
+        "mbarrier" => return mbarrier::decode(d),
+        "elect" => return collective::elect(d),
         "activemask" => collective::active_mask(d),
         "trap" => Ok(op(|_, _| bail!(LaunchFailed, "trap: the kernel aborted"))),
-        // Every write is visible at once.
-        "membar" | "fence" => {
-            d.one_of(&["sc", "acq_rel"]);
-            d.require(&["cta", "gl", "gpu", "sys"])?;
-            Ok(op(|_, _| Ok(())))
-        }
+        "membar" | "fence" => mbarrier::fence(d),
         "ld" => access::load(d),
         "st" => access::store(d),
         "atom" | "red" => access::atomic(d),

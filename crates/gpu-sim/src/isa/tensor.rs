@@ -1,4 +1,4 @@
-//! `mma` and `ldmatrix`. In their fragments, lane `4 * group + member` holds a part of row or column `group`.
+//! `mma`, `ldmatrix` and `stmatrix`. In their fragments, lane `4 * group + member` holds a part of row or column `group`.
 
 use super::access::Address;
 use super::{Action, Decoder, Preset};
@@ -7,12 +7,12 @@ use crate::machine::{Machine, Mask, Op, RegisterId, op};
 use crate::number::{Float, little_endian};
 use crate::ptx::Space;
 
-fn whole_warp(d: &mut Decoder, op: Op) -> Action {
+pub fn whole_warp(d: &mut Decoder, op: Op) -> Action {
     Action::Together { members: d.preset(Preset::Constant(Mask::MAX.into())), op }
 }
 
 #[inline(always)]
-fn check_whole(mask: Mask) -> Result {
+pub fn check_whole(mask: Mask) -> Result {
     ensure!(mask == Mask::MAX, IllegalInstruction, "partial warp: lanes {:#010x} miss a matrix instruction", !mask);
     Ok(())
 }
@@ -144,5 +144,34 @@ pub fn load_matrix(d: &mut Decoder) -> Result<Action> {
             Ok(())
         },
     );
+    Ok(whole_warp(d, op))
+}
+
+/// The reverse of `load_matrix`.
+pub fn store_matrix(d: &mut Decoder) -> Result<Action> {
+    d.require_all(&["sync", "aligned", "m8n8", "b16"])?;
+    d.require(&["shared", "shared::cta"])?;
+    let count = usize::from(d.require(&["x1", "x2", "x4"])?.as_bytes()[1] - b'0');
+    let transposed = d.flag("trans");
+    let [address, sources] = d.operands()?;
+    let sources = d.vector(sources, count, Decoder::source)?;
+    let address = Address::decode(d, address, Space::Shared)?;
+    let givers = Mask::MAX >> (32 - 8 * count);
+    let op = op(move |machine, mask| {
+        check_whole(mask)?;
+        let addresses = address.resolve(machine, givers, 16)?;
+        for lane in 0..8 * count {
+            let words = machine.get(sources[lane / 8]);
+            let bytes: [u8; 16] = std::array::from_fn(|byte| {
+                let (row, column) = if transposed { (byte / 2, lane % 8) } else { (lane % 8, byte / 2) };
+                words[4 * row + column / 2].to_le_bytes()[column % 2 * 2 + byte % 2]
+            });
+            machine.shared.write(addresses[lane] as usize, bytes, lane, false)?;
+        }
+        if let Some(counters) = &mut machine.counters {
+            counters.shared_access(&addresses, givers, 16);
+        }
+        Ok(())
+    });
     Ok(whole_warp(d, op))
 }

@@ -1,10 +1,14 @@
 //! What a kernel asks of the tensor cores and of memory.
 
-use super::{Mask, WarpRegister, lanes};
+use std::ops::Range;
+
+use super::{Access, Mask, WarpRegister, lanes};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     pub mma: u64,
+    pub wgmma: u64,
+    pub bulk_copies: u64,
     pub global_bytes_read: u64,
     pub global_sector_bytes_read: u64,
     pub global_bytes_written: u64,
@@ -45,6 +49,15 @@ impl Counters {
 
     pub(crate) fn global_write(&mut self, addresses: &WarpRegister, mask: Mask, len: usize) {
         self.global_bytes_written += footprint(addresses, mask, |_| len as u64).0;
+    }
+
+    pub(crate) fn global_range(&mut self, access: Access, Range { start, end }: Range<u64>) {
+        if access == Access::Write {
+            self.global_bytes_written += end - start;
+        } else {
+            self.global_bytes_read += end - start;
+            self.global_sector_bytes_read += (end.div_ceil(SECTOR) - start / SECTOR) * SECTOR;
+        }
     }
 
     /// A phase serves 128 bytes: a warp of words, half a warp of 8-byte or a quarter of 16-byte accesses. It takes

@@ -1,14 +1,18 @@
 //! What an instruction can reach: one warp's registers, and memory.
 
+mod barriers;
 mod counters;
 mod footprint;
+mod groups;
 mod overlap;
 mod shared;
 
+pub use barriers::{Barriers, NAMED_BARRIERS};
 pub use counters::Counters;
 pub use footprint::{ByteSet, Footprint};
+pub use groups::AsyncGroups;
 pub use overlap::{Access, InFlight, Tracker, Waited};
-pub use shared::SharedMemory;
+pub use shared::{CHUNK, Knowledge, Landing, SharedMemory};
 
 use crate::Result;
 use crate::memory::GlobalMemory;
@@ -40,11 +44,16 @@ pub struct AsyncCopy {
 
 #[derive(Default)]
 pub struct WarpMemory {
+    /// Its place in the block.
+    pub index: usize,
     pub registers: Vec<WarpRegister>,
     /// The lanes' local memories, one after another.
     pub local: Vec<u8>,
     pub copies: Vec<AsyncCopy>,
     pub committed_groups: [u32; 32],
+    /// Its `wgmma`s, and its bulk copies to global memory.
+    pub products: AsyncGroups,
+    pub stores: AsyncGroups,
     /// The lanes that have run `griddepcontrol.wait`, or have synchronised with one that has.
     pub waited: Mask,
     /// Whether a lane let the next kernel start before it had waited.
@@ -54,6 +63,7 @@ pub struct WarpMemory {
 pub struct Machine<'a, 't> {
     pub warp: &'a mut WarpMemory,
     pub shared: &'a mut SharedMemory,
+    pub barriers: &'a mut Barriers,
     pub global: &'a mut GlobalMemory,
     pub params: &'a [u8],
     pub counters: Option<&'a mut Counters>,
@@ -66,6 +76,21 @@ impl Machine<'_, '_> {
     pub fn track(&mut self, access: Access, addresses: &WarpRegister, len: usize, mask: Mask) -> Result {
         let Some(tracker) = &mut self.tracker else { return Ok(()) };
         tracker.note(access, addresses, len as u64, mask, self.warp.waited)
+    }
+
+    /// Notes and counts a bulk copy's access.
+    pub fn track_range(&mut self, access: Access, start: u64, len: usize, lane: usize) -> Result {
+        let end = start + len as u64;
+        if let Some(counters) = &mut self.counters {
+            counters.global_range(access, start..end);
+        }
+        let mut at = start;
+        while at < end && self.tracker.is_some() {
+            let piece = (64 - at % 64).min(end - at);
+            self.track(access, &[at; 32], piece as usize, 1 << lane)?;
+            at += piece;
+        }
+        Ok(())
     }
 
     #[inline(always)]

@@ -13,6 +13,9 @@ pub use statement::{Operand, Statement};
 
 use crate::Result;
 
+const FROM_SM_90: [&str; 6] =
+    ["griddepcontrol.", "cp.async.bulk.", "stmatrix.", "elect.", "mbarrier.try_wait.", "fence.proxy.async"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Space {
     Param,
@@ -88,6 +91,8 @@ pub struct Module {
     pub version: (u32, u32),
     /// The number in `.target sm_80`.
     pub target: u32,
+    /// As with `sm_90a`, which no later device runs.
+    pub is_for_target_only: bool,
     /// The offset and line at which each kernel's parameters start.
     entries: HashMap<String, (usize, u32)>,
     pub variables: Vec<Variable>,
@@ -95,8 +100,14 @@ pub struct Module {
 
 impl Module {
     pub fn scan(text: &str) -> Result<Self> {
-        let mut module =
-            Self { text: text.to_owned(), version: (0, 0), target: 0, entries: HashMap::new(), variables: Vec::new() };
+        let mut module = Self {
+            text: text.to_owned(),
+            version: (0, 0),
+            target: 0,
+            is_for_target_only: false,
+            entries: HashMap::new(),
+            variables: Vec::new(),
+        };
         let mut lexer = Lexer::new(text, 1);
         module.scan_tokens(&mut lexer).map_err(|error| error.at(format_args!("PTX line {}", lexer.line)))?;
         ensure!(module.target != 0, InvalidPtx, "the module is not PTX with a `.target`");
@@ -118,7 +129,8 @@ impl Module {
                 }
                 ".target" => {
                     let name = lexer.take();
-                    let target = name.strip_prefix("sm_").and_then(|number| number.parse().ok());
+                    self.is_for_target_only = name.ends_with('a');
+                    let target = name.strip_prefix("sm_").and_then(|number| number.trim_end_matches('a').parse().ok());
                     self.target = target.ok_or_else(|| error!(InvalidPtx, "this device cannot run target {name}"))?;
                 }
                 ".entry" => {
@@ -132,7 +144,10 @@ impl Module {
                     let available = self.target >= 89 || !(word.contains(".e4m3") || word.contains(".e5m2"));
                     ensure!(available, InvalidPtx, "`{word}` needs sm_89, and the target is sm_{}", self.target);
                 }
-                word if word.starts_with("griddepcontrol.") || word.starts_with("cp.async.bulk.") => {
+                word if word.starts_with("wgmma.") || word.starts_with("setmaxnreg.") => {
+                    ensure!(self.target == 90 && self.is_for_target_only, InvalidPtx, "`{word}` needs sm_90a");
+                }
+                word if FROM_SM_90.iter().any(|start| word.starts_with(start)) => {
                     ensure!(
                         self.target >= 90,
                         InvalidPtx,

@@ -160,6 +160,10 @@ fn operand<'a>(lexer: &mut Lexer<'a>, scopes: &[Scope]) -> Result<Operand<'a>> {
         }
         "[" => {
             let address = operand(lexer, scopes)?;
+            if lexer.eat(",") {
+                let parts = [address, operand(lexer, scopes)?];
+                return lexer.expect("]").map(|()| Operand::Tensor(Box::new(parts)));
+            }
             lexer.expect("]")?;
             if matches!(address, Operand::Offset(..)) { address } else { Operand::Offset(Box::new(address), 0) }
         }

@@ -9,7 +9,7 @@ fn visit(operand: &mut Operand, f: &mut impl FnMut(&mut usize)) {
     match operand {
         Operand::Register(number) => f(number),
         Operand::Vector(parts) => parts.iter_mut().for_each(|part| visit(part, f)),
-        Operand::Pair(parts) => parts.iter_mut().for_each(|part| visit(part, f)),
+        Operand::Pair(parts) | Operand::Tensor(parts) => parts.iter_mut().for_each(|part| visit(part, f)),
         Operand::Offset(inner, _) | Operand::Not(inner) => visit(inner, f),
         _ => {}
     }
@@ -17,10 +17,11 @@ fn visit(operand: &mut Operand, f: &mut impl FnMut(&mut usize)) {
 
 /// Visits the registers that a statement reads, then those that it is sure to overwrite (`true`).
 fn visit_statement(statement: &mut Statement, mut f: impl FnMut(&mut usize, bool)) {
-    let overwrites = statement.guard.is_none() && !statement.opcode.starts_with("bar");
+    let overwrites =
+        statement.guard.is_none() && !["bar", "wgmma"].iter().any(|name| statement.opcode.starts_with(name));
     statement.guard.iter_mut().for_each(|guard| visit(guard, &mut |number| f(number, false)));
     for (index, operand) in statement.operands.iter_mut().enumerate().rev() {
-        let overwritten = overwrites && index == 0 && !matches!(operand, Operand::Offset(..));
+        let overwritten = overwrites && index == 0 && !matches!(operand, Operand::Offset(..) | Operand::Tensor(_));
         visit(operand, &mut |number| f(number, overwritten));
     }
 }

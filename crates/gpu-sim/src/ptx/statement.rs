@@ -18,6 +18,8 @@ pub enum Operand<'a> {
     Vector(Vec<Operand<'a>>),
     /// `[base + offset]`, or `variable + offset`
     Offset(Box<Operand<'a>>, u64),
+    /// `[map, {x, y}]`
+    Tensor(Box<[Operand<'a>; 2]>),
     /// `!p`
     Not(Box<Operand<'a>>),
     /// `d|p`

@@ -12,6 +12,7 @@ mod instructions;
 mod kernel_faults;
 mod lt;
 mod oracle;
+mod pipelines;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};

@@ -3,6 +3,15 @@
 //! Warps take turns, each running from one barrier to the next. A clock ticks at every turn and every
 //! synchronisation, and each byte is stamped with the time and lane of its last write and read. An access races
 //! with a stamp from an earlier turn since the last barrier, or from another lane since the warp last synchronised.
+//! In a pipelined kernel, `ordering` knows which of those earlier turns a warp has waited for all the same.
+
+mod ordering;
+mod pipelined;
+
+pub use ordering::Knowledge;
+use ordering::{Author, Ordering};
+use pipelined::ChunkReads;
+pub use pipelined::{CHUNK, Landing};
 
 use crate::{Error, Result};
 
@@ -10,7 +19,7 @@ use crate::{Error, Result};
 type Stamp = u32;
 const TICK: Stamp = 64;
 const SEVERAL_LANES: Stamp = 32;
-/// The write stamp of a `cp.async` that has not been waited for.
+/// The write stamp of an asynchronous copy that has not been waited for.
 const IN_FLIGHT: Stamp = Stamp::MAX;
 
 #[derive(Clone, Copy, Default)]
@@ -23,18 +32,13 @@ struct Clock {
 
 impl Clock {
     #[inline(always)]
-    fn by_other_warp(self, stamp: Stamp) -> bool {
+    fn in_earlier_turn(self, stamp: Stamp) -> bool {
         (stamp >= self.last_barrier) & (stamp < self.turn_start)
     }
 
     #[inline(always)]
     fn by_other_lane(self, stamp: Stamp, lane: usize) -> bool {
         (stamp >= self.now) & (stamp != self.stamp(lane))
-    }
-
-    #[inline(always)]
-    fn races(self, stamp: Stamp, lane: usize) -> bool {
-        self.by_other_warp(stamp) | self.by_other_lane(stamp, lane)
     }
 
     #[inline(always)]
@@ -50,6 +54,9 @@ pub struct SharedMemory {
     reads: Vec<Stamp>,
     size: usize,
     clock: Clock,
+    /// Only in a pipelined kernel.
+    ordering: Option<Ordering>,
+    chunks: ChunkReads,
 }
 
 impl SharedMemory {
@@ -59,6 +66,7 @@ impl SharedMemory {
             *self = Self { bytes: vec![0; size], writes: vec![0; size], reads: vec![0; size], ..Self::default() };
         }
         self.size = size;
+        self.ordering = None;
         self.pass_barrier();
         self.clock.block_start = self.clock.now;
     }
@@ -68,9 +76,23 @@ impl SharedMemory {
         self.clock.last_barrier = self.clock.now;
     }
 
-    pub fn start_turn(&mut self) {
+    pub fn start_turn(&mut self, warp: usize) {
         self.clock.turn_start = self.clock.now + TICK;
         self.clock.now += 2 * TICK;
+        if let Some(ordering) = &mut self.ordering {
+            ordering.warp = warp;
+            ordering.hand_over(Author { agent: warp as u16, is_async: false }, self.clock.turn_start);
+        }
+    }
+
+    #[inline(always)]
+    fn by_other_warp(&self, stamp: Stamp) -> bool {
+        self.clock.in_earlier_turn(stamp) && self.ordering.as_ref().is_none_or(|ordering| !ordering.follows(stamp))
+    }
+
+    #[inline(always)]
+    fn races(&self, stamp: Stamp, lane: usize) -> bool {
+        self.by_other_warp(stamp) | self.clock.by_other_lane(stamp, lane)
     }
 
     pub fn sync_warp(&mut self) {
@@ -107,11 +129,11 @@ impl SharedMemory {
         let clock = self.clock;
         let write = self.writes[at];
         let read = self.reads[at];
-        if write < clock.block_start || clock.races(write, lane) {
+        if write < clock.block_start || self.races(write, lane) {
             return Err(self.fault(at, "read", "write", write));
         }
         let reader = if clock.by_other_lane(read, lane) { clock.now + SEVERAL_LANES } else { clock.stamp(lane) };
-        Ok(if clock.by_other_warp(read) { read } else { reader })
+        Ok(if self.by_other_warp(read) { read } else { reader })
     }
 
     #[inline(never)]
@@ -131,6 +153,9 @@ impl SharedMemory {
         } else {
             self.check_reads(at, N, lane)?;
         }
+        if self.ordering.is_some() {
+            self.note_read(at, N);
+        }
         Ok(self.bytes[at..][..N].try_into().expect("N bytes"))
     }
 
@@ -138,9 +163,12 @@ impl SharedMemory {
     #[inline(always)]
     pub fn write<const N: usize>(&mut self, at: usize, value: [u8; N], lane: usize, asynchronous: bool) -> Result {
         self.check_bounds(at, N, "write")?;
+        if self.ordering.is_some() {
+            self.check_readers(at, N)?;
+        }
         let clock = self.clock;
         let plain =
-            self.stamped_alike::<N>(at) && !clock.races(self.writes[at], lane) && !clock.races(self.reads[at], lane);
+            self.stamped_alike::<N>(at) && !self.races(self.writes[at], lane) && !self.races(self.reads[at], lane);
         let stamp = if plain { clock.stamp(lane) } else { self.check_write(at, &value, lane, asynchronous)? };
         self.writes[at..][..N].fill(if asynchronous { IN_FLIGHT } else { stamp });
         self.bytes[at..][..N].copy_from_slice(&value);
@@ -156,7 +184,7 @@ impl SharedMemory {
             let write = self.writes[at];
             let read = self.reads[at];
             let Some((earlier, stamp)) =
-                [("write", write), ("read", read)].into_iter().find(|&(_, s)| clock.races(s, lane))
+                [("write", write), ("read", read)].into_iter().find(|&(_, s)| self.races(s, lane))
             else {
                 continue;
             };
@@ -185,11 +213,11 @@ impl SharedMemory {
     #[cold]
     fn fault(&self, at: usize, verb: &str, earlier: &str, stamp: Stamp) -> Box<Error> {
         if stamp == IN_FLIGHT {
-            error!(LaunchFailed, "missing wait: shared {verb} at {at} before the wait for the cp.async that fills it")
+            error!(LaunchFailed, "missing wait: shared {verb} at {at} before the wait for the copy that fills it")
         } else if stamp < self.clock.block_start {
             error!(LaunchFailed, "unwritten shared memory: read at {at}, with no write and barrier before it")
         } else {
-            let other = if self.clock.by_other_warp(stamp) { "warp" } else { "lane of the warp" };
+            let other = if self.by_other_warp(stamp) { "warp" } else { "lane of the warp" };
             error!(LaunchFailed, "missing barrier: shared {verb} at {at} races with a {earlier} by another {other}")
         }
     }
