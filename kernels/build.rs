@@ -1,5 +1,5 @@
 //! Compiles the CUDA kernels to PTX, each module for the architectures that `cuda/modules` lists. The driver translates
-//! that for the GPU at hand.
+//! that for the GPU at hand. One with an `a`, as in `90a`, has instructions that later GPUs lack.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -22,7 +22,9 @@ fn main() {
         for architecture in architectures.split(' ') {
             let [bf16, f16] = compile(&nvcc, &out_dir, module, architecture);
             let sources = format!("bf16: include_str!({bf16:?}), f16: include_str!({f16:?})");
-            writeln!(table, "Module {{ name: {module:?}, architecture: {architecture}, {sources} }},").unwrap();
+            let number = architecture.trim_end_matches('a');
+            let target = format!("architecture: {number}, runs_on_later: {}", number == architecture);
+            writeln!(table, "Module {{ name: {module:?}, {target}, {sources} }},").unwrap();
         }
     }
     fs::write(out_dir.join("modules.rs"), format!("&[{table}]")).expect("OUT_DIR is writable");

@@ -17,6 +17,7 @@ from reference import TIE, TINY, TINY_DISTANCE, tiny_distance, tiny_request
 from .box import DATA, Box, sharing_flags
 from .libraries import TOOLKIT
 from .oracle import CASE_SECONDS, cases_of
+from .report import describe_attention
 
 # One for each kind of matmul comes first. A simulator gets only the first two.
 MODELS = ["llama3", "llama3-fp8-channel", "llama3-fp8-block", "llama3-int4", "qwen3-moe", "gemma3", "qwen2", "qwen3"]
@@ -79,6 +80,8 @@ def check(box: Box) -> None:
         box.record("check", value=checked)
         passed = sum(comparison["passed"] for comparison in checked["comparisons"])
         box.note(f"{passed} of {len(checked['comparisons'])} comparisons with the CPU passed")
+        if checked.get("causal_attention"):
+            box.note(describe_attention(checked))
 
 
 def reference_cases(model: Path) -> list[dict[str, Any]]:

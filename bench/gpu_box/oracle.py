@@ -113,7 +113,7 @@ def why_not_here(driver: Driver, ptx: str) -> str | None:
     (number, specific), *_ = re.findall(r"\.target sm_(\d+)(a?)", ptx)
     if driver.architecture < int(number) or (specific and driver.architecture != int(number)):
         return f"it needs sm_{number}{specific}"
-    return f"the simulator does not run sm_{number}a" if specific and driver.simulated else None
+    return None
 
 
 def main(folder: Path, names: list[str]) -> None:

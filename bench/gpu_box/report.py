@@ -80,6 +80,8 @@ class Report:
         if self.fields["format_version"] == 1:
             return first_format_summary(self.fields)
         lines = [describe_run(run) for run in self.fields["runs"]]
+        if (self.fields["check"] or {}).get("causal_attention"):
+            lines.append(describe_attention(self.fields["check"]))
         lines.append("")
         for name, stage in self.fields["stages"].items():
             remark = (stage["errors"] or stage["notes"] or [""])[0].partition("\n")[0][:160]
@@ -101,6 +103,14 @@ def first_format_summary(fields: dict[str, Any]) -> str:
 
 def describe_device(name: str, simulated: bool) -> str:
     return f"\non {name}" + (": a simulator, so no time here is a GPU's" if simulated else "")
+
+
+def describe_attention(checked: dict[str, Any]) -> str:
+    """From the results of `paceline check`."""
+    attention = checked["causal_attention"]
+    rate, goal = attention["flops_per_second"] / 1e12, attention["h100_target"] / 1e12
+    line = f"causal attention over {attention['tokens']:,} tokens: {rate:,.1f} TFLOP/s"
+    return f"{line}, {rate / goal:.0%} of the goal of {goal:,.0f}" if "H100" in checked["device"] else line
 
 
 def describe_run(run: dict[str, Any]) -> str:

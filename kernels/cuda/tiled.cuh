@@ -269,6 +269,19 @@ __device__ inline void store_some(Out* to, float4 values, int count) {
     if (count > 3) to[3] = Out(values.w);
 }
 
+// The same of a matrix's results from `output` on, in the row that starts at element `row`.
+__device__ inline void store_outputs(const Output& out, const Weights& weights, size_t row, int output, int count,
+                                     float4 values) {
+    size_t at = row + weights.first_output + output;
+    if (out.logits) {
+        store_some(static_cast<float*>(out.data) + at, values, count);
+    } else if (out.places) {
+        if (count > 0) store4(static_cast<Element*>(out.data) + row, out.places, output, values);
+    } else {
+        store_some(static_cast<Element*>(out.data) + at, values, count);
+    }
+}
+
 template <typename Strip, int GROUPS>
 __device__ inline void store_sums(Sums<GROUPS>& sums, const Params& params, const WarpWork& work) {
     const Output& out = params.out;
@@ -305,14 +318,7 @@ __device__ inline void store_sums(Sums<GROUPS>& sums, const Params& params, cons
 #pragma unroll
             for (int strip = 0; strip < 2; strip++) {
                 int output = work.first_outputs[strip] + lane() / 4 * 4, count = work.outputs - output;
-                size_t row = size_t(assignment) * out.width, at = row + work.weights.first_output + output;
-                if (out.logits) {
-                    store_some(static_cast<float*>(out.data) + at, values[strip], count);
-                } else if (out.places) {
-                    if (count > 0) store4(static_cast<Element*>(out.data) + row, out.places, output, values[strip]);
-                } else {
-                    store_some(static_cast<Element*>(out.data) + at, values[strip], count);
-                }
+                store_outputs(out, work.weights, size_t(assignment) * out.width, output, count, values[strip]);
             }
         }
 #pragma unroll

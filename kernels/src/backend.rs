@@ -78,13 +78,15 @@ impl Operation {
             Self::Matmul => [&["stream"], library, &["tiled", PLAIN]].concat(),
             // Where `fp8_cores` exists, the library needs a second kernel for the scales.
             Self::MatmulFp8 => [&["fp8_cores"], library, &["tiled", "stream", PLAIN]].concat(),
-            Self::MatmulInt4 | Self::MatmulInt8 => vec!["tiled", PLAIN],
+            Self::MatmulInt4 => vec!["wgmma", "tiled", PLAIN],
+            Self::MatmulInt8 => vec!["tiled", PLAIN],
             // The library copies the weights for each call, which pays only for many rows.
-            Self::MatmulFp4 => [&["tiled"], library, &[PLAIN]].concat(),
+            Self::MatmulFp4 => [&["wgmma", "tiled"], library, &[PLAIN]].concat(),
             Self::Recurrent => vec!["chunked", PLAIN],
-            Self::Attention | Self::LatentAttention => vec!["flash", PLAIN],
+            Self::Attention => vec!["flash_wgmma", "flash", PLAIN],
+            Self::LatentAttention => vec!["flash", PLAIN],
             Self::Indexer => vec!["tiled", PLAIN],
-            Self::Experts => vec!["fp8_cores", "tiled", PLAIN],
+            Self::Experts => vec!["wgmma", "fp8_cores", "tiled", PLAIN],
             Self::Sampling => vec!["bisect", PLAIN],
         }
     }

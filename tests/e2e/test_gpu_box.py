@@ -75,6 +75,11 @@ def test_the_oracle_passes_through_the_driver(tmp_path, cuda_build, libraries):
     assert results["format_version"] == 2 and FIRST_FORMAT < results.keys()
 
 
+def test_the_hopper_oracle_passes_through_the_driver(tmp_path, cuda_build, libraries):
+    results = run_script(tmp_path, cuda_build, "--stages", "oracles", LD_LIBRARY_PATH=libraries, GPU_SIM_ARCH="90")
+    assert len(oracle_cases(results, "ptx-oracle-sm90", "passed")) == 34
+
+
 def test_a_wrong_or_faulting_case_fails_alone(tmp_path, cuda_build, libraries):
     defects = {"GPU_SIM_BREAK": "softmax", "GPU_SIM_FAULT": "mma_alone", "LD_LIBRARY_PATH": libraries}
     results = run_script(tmp_path, cuda_build, "--stages", "oracles", **defects)
@@ -158,7 +163,6 @@ class IdleDriver:
 
 
 def test_hopper_cases_reach_their_launch_and_fail_if_nothing_is_written():
-    """The simulator skips them, so nothing else runs this code before a GPU does."""
     folder, driver = DATA / "ptx-oracle-sm90", IdleDriver()
     for case in oracle.cases_of(folder).values():
         assert "are wrong" in oracle.run_case(driver, folder, case)
@@ -225,6 +229,9 @@ def test_the_pack_runs_every_stage_elsewhere_with_the_libraries_that_pip_install
         trial["passed"] and trial["seconds"] for backend in results["backends"] for trial in backend["candidates"]
     )
     assert results["check"]["passed"] and results["check"]["simulated"] and len(results["check"]["comparisons"]) > 500
+    attention = results["check"]["causal_attention"]
+    assert attention["flops_per_second"] > 0 and attention["h100_target"] == 550e12
+    assert any(note.startswith("causal attention over 256 tokens") for note in results["stages"]["check"]["notes"])
     assert 0 < results["reference_distance"] < TINY_DISTANCE and len(results["references"]) == 2
     saturated = [(run["server"], run["shape"]) for run in results["runs"] if run["load"] == "5/5 at 20"]
     assert saturated == [("Paceline", "tiny-llama3"), ("Paceline", "tiny-qwen3-moe"), ("vLLM", "tiny-llama3")]

@@ -35,6 +35,10 @@ def combinations(architecture):
     yield "qwen3-moe", {"experts": "plain", "matmul": "plain", **PLAIN}
     for name in ["stream", "plain", *library, *cores]:
         yield "llama3-fp8-channel", {"matmul_fp8": name}
+    if architecture == "90":
+        yield "llama3-int4", {"matmul_int4": "wgmma", "attention": "flash_wgmma"}
+        yield "llama3-mxfp4", {"matmul_fp4": "wgmma"}
+        yield "qwen3-moe-nvfp4", {"matmul_fp4": "tiled", "experts": "wgmma"}
     # Only sm_90 has cuBLASLt's scales for blocks.
     for name in ["tiled", *cores, *(LIBRARY if architecture == "90" else [])]:
         yield "llama3-fp8-block", {"matmul_fp8": name}
@@ -53,7 +57,7 @@ def kernel_of(operation, candidate):
     if candidate in LIBRARY:
         return "cublasLtMatmul"
     if operation == "experts":
-        return "experts_plain" if candidate == "plain" else "route_and_group"
+        return {"plain": "experts_plain", "wgmma": "matmul_fp4_wgmma"}.get(candidate, "route_and_group")
     if operation.startswith("matmul") and candidate in ("plain", "fp8_cores"):
         return f"matmul_{candidate}"
     return KERNEL_PREFIXES.get(operation, f"{operation}_") + candidate

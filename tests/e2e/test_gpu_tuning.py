@@ -29,6 +29,9 @@ BREAKS = [
     ("tiled", "llama3-int4", [], ["matmul", "matmul_int4"]),
     ("tiled", "llama3-mxfp4", [], ["matmul", "matmul_fp4"]),
     ("tiled", "qwen3-moe", [], ["matmul", "experts"]),
+    ("wgmma", "llama3-int4", [], ["matmul_int4"]),
+    ("wgmma", "qwen3-moe-nvfp4", [], ["matmul_fp4", "experts"]),
+    ("flash_wgmma", "llama3", [], ["attention"]),
     ("flash", "llama3", [], ["attention"]),
     ("flash", "deepseek-v3.2", [], ["latent_attention"]),
     ("tiled", "deepseek-v3.2", [], ["matmul", "experts", "indexer"]),
@@ -134,7 +137,7 @@ def test_only_an_operation_with_no_working_candidate_stops_the_start():
 
 
 def test_what_cannot_work_is_refused_with_what_would():
-    assert "the names are flash, plain" in refusal(TINY, "--backend", "attention=fast")
+    assert "the names are flash_wgmma, flash, plain" in refusal(TINY, "--backend", "attention=fast")
     assert "the operations are matmul, " in refusal(TINY, "--backend", "norm=plain")
     assert "--device cuda" in refusal(TINY, "--backend", "attention=plain")
     assert re.search("CUDA 12.8.*needs driver 580", refusal(TINY, binary=SIMULATED, GPU_SIM_DRIVER="12080"))
@@ -191,7 +194,8 @@ def test_the_check_reports_every_candidate_and_fails_for_a_wrong_one(tmp_path):
     for entry in report["backends"]:
         candidates = entry["candidates"]
         assert candidates[-1]["name"] == "plain" and entry["shape"]
-        assert all(candidate["passed"] is (candidate["name"] != "flash") for candidate in candidates)
+        # `flash_wgmma` leaves the rotary embedding and decoding to the kernels of `flash`.
+        assert all(candidate["passed"] is ("flash" not in candidate["name"]) for candidate in candidates)
         sound = [candidate for candidate in candidates if candidate["passed"]]
         assert entry["chosen"] == min(sound, key=lambda candidate: candidate["seconds"])["name"]
         tried |= {(entry["operation"], candidate["name"]) for candidate in candidates[:-1]}

@@ -20,6 +20,8 @@ const EDGES: Traffic = &[(0, 1), (1, 1), (15, 1), (16, 1), (31, 2), (32, 1), (63
 const DECODING: Traffic = &[(290, 1), (3, 1)];
 /// Splits a prompt's context too, so that the last part lies beyond some of its queries.
 const LONG: Traffic = &[(1085, 9)];
+/// Goes round the stages of Hopper's kernel, and is too short to be split and so left to another.
+const DEEP: Traffic = &[(1000, 9)];
 /// The second batch has a prompt's later chunk beside a token that decodes.
 const MIXED: Traffic = &[(23, 18), (16, 1)];
 /// Enough for what works on each token alone.
@@ -80,6 +82,12 @@ pub fn compare_briefly(pair: &mut Pair, heads: Heads, with_split: bool) -> Resul
     compare(pair, heads, "decoding", if with_split { DECODING } else { SHORT }, Style::Plain)?;
     compare(pair, heads, "mixed", MIXED, Style::Plain)?;
     compare_styles(pair, heads)
+}
+
+/// With one KV head, which keeps the reference quick.
+pub fn compare_deeply(pair: &mut Pair, heads: Heads) -> Result<()> {
+    let heads = Heads { query: heads.sharing().min(2), kv: 1, ..heads };
+    compare(pair, heads, ("deep", heads), DEEP, Style::Plain)
 }
 
 fn compare_styles(pair: &mut Pair, heads: Heads) -> Result<()> {

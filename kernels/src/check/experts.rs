@@ -74,6 +74,11 @@ pub fn compare_all(pair: &mut Pair) -> Result<()> {
         Case { inner: 40, activation: clamped, has_vectors: true, normalise: false, ..SMALL },
         Case { storage: &[&[Quantised(MXFP4)]], activation: clamped, has_vectors: true, ..SMALL },
         Case { storage: &[&[Quantised(NVFP4)], &[Quantised(INT8_ZEROS)]], rows: 20, ..SMALL },
+        // These go round Hopper's stages, in several blocks each way, and the second is split along its inputs.
+        Case { storage: fp8, rows: 140, experts: 2, width: 672, inner: 32, has_vectors: true, ..SMALL },
+        Case { storage: fp8, rows: 17, experts: 2, chosen: 1, width: 1056, inner: 160, ..SMALL },
+        Case { storage: &[&[Quantised(FP8_BLOCKS)], &[Quantised(Format::Fp8 { group: 32 })]], rows: 18, ..SMALL },
+        Case { storage: &[&[Quantised(MXFP4)]], rows: 70, inner: 160, activation: clamped, has_vectors: true, ..SMALL },
         Case { storage: MIXED, activation: clamped, has_vectors: true, ..SMALL },
     ];
     cases.into_iter().try_for_each(|case| compare(pair, case))?;

@@ -23,7 +23,7 @@ use rand::{Rng, SeedableRng};
 
 pub use self::candidates::{Call, FixedKernels, Problem, Tester, all_but_plain};
 pub use self::collectives::{AllReduceTime, CollectiveResults, collectives};
-pub use self::speed::{Bound, Decode, Speed, Timing, time};
+pub use self::speed::{Bound, CausalAttention, Decode, Speed, Timing, time};
 use crate::{Backends, Heads, Isa, Kernels, Processor, Setup};
 
 /// Enough for every case.
@@ -90,11 +90,13 @@ fn compare_type(processor: &Processor, backends: &Backends, dtype: DType) -> Res
     for (index, (setup, heads)) in variants.into_iter().enumerate() {
         with(setup, &|pair| attention::compare_all(pair, heads, index < 3))?;
     }
+    with(usual, &|pair| attention::compare_deeply(pair, Heads { query: 1, kv: 1, size: 128 }))?;
     // Windows within a block, and windows that are split in decoding and in a prompt.
     for (index, fp8_cache, [full, sliding, window]) in [
         (0, false, [0, 1, 1030]),
         (1, false, [0, 1, 1]),
         (2, false, [1, 2, 12]),
+        (3, false, [0, 1, 140]),
         (0, true, [2, 1, 270]),
         (1, true, [1, 0, 0]),
         (2, true, [0, 1, 33]),

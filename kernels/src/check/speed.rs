@@ -18,7 +18,7 @@ use crate::{
 const BLOCK_SIZE: usize = 16;
 const DTYPE: DType = DType::BF16;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Speed {
     /// Of the driver's copy, counting what it reads and what it writes.
     pub bytes_per_second: f64,
@@ -26,6 +26,17 @@ pub struct Speed {
     pub flops_per_second: f64,
     pub timings: Vec<Timing>,
     pub decode: Vec<Decode>,
+    pub causal_attention: CausalAttention,
+}
+
+/// Attention over one long prompt. Its time includes the rotary embedding and the cache write.
+#[derive(Clone, Debug, Default)]
+pub struct CausalAttention {
+    pub tokens: usize,
+    /// Counting only the keys that a query sees.
+    pub flops_per_second: f64,
+    /// What 8,192 tokens should reach on an H100.
+    pub h100_target: f64,
 }
 
 /// One user's speed with a short context, if a step took no more than the sum of its kernels' times.
@@ -41,6 +52,7 @@ pub struct Decode {
 const WEIGHTS: [(&str, Storage, f64); 3] =
     [("16-bit", Storage::Floats, 180.0), ("FP8", FP8_ROWS, 300.0), ("INT4", Storage::Quantised(INT4_ZEROS), 420.0)];
 const FP8_ROWS: Storage = Storage::Quantised(Format::Fp8 { group: 1 << 20 });
+const CAUSAL_ATTENTION_TARGET: f64 = 550e12;
 
 #[derive(Clone, Debug)]
 pub struct Timing {
@@ -99,8 +111,7 @@ pub fn time(processor: &Processor, backends: &Backends) -> Result<Speed> {
     let max_rows = 2 * sizes.prompt;
     let setup = Setup { max_rows, max_table_entries: 4 * sizes.prompt, ..Setup::new(DTYPE, BLOCK_SIZE) };
     let noise = random(1, sizes.inner * sizes.hidden / 8, 1)?.flatten_all()?.affine(0.02, 0.0)?.to_dtype(DTYPE)?;
-    let speed = Speed { bytes_per_second: 0.0, flops_per_second: 0.0, timings: Vec::new(), decode: Vec::new() };
-    let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed };
+    let mut bench = Bench { kernels: &*processor.kernels(setup)?, gpu, sizes, noise, speed: Speed::default() };
     bench.kernels.use_backends(backends.clone());
     bench.limits()?;
     let matmuls = WEIGHTS.map(|(name, storage, _)| bench.matmuls(name, storage));
@@ -108,11 +119,19 @@ pub fn time(processor: &Processor, backends: &Backends) -> Result<Speed> {
     for (sequences, context, tokens) in [(1, 2, 1), (16, 1, 1), (1, 1, sizes.prompt)] {
         bench.attention(sequences, context * sizes.prompt, tokens)?;
     }
+    let tokens = 2 * sizes.prompt;
+    let flops_per_second = attention_flops(sizes.heads, tokens, tokens) as f64 / bench.attention(1, tokens, tokens)?;
+    bench.speed.causal_attention = CausalAttention { tokens, flops_per_second, h100_target: CAUSAL_ATTENTION_TARGET };
     let rest = sizes.layers as f64 * (attention + 2.0 * bench.rowwise()?) + bench.sampling()?;
     for ((weights, _, h100_target), matmuls) in WEIGHTS.into_iter().zip(matmuls) {
         bench.speed.decode.push(Decode { weights, tokens_per_second: (matmuls? + rest).recip(), h100_target });
     }
     Ok(bench.speed)
+}
+
+/// Of a sequence whose last `tokens` are new.
+fn attention_flops(heads: Heads, context: usize, tokens: usize) -> usize {
+    4 * tokens * (context - tokens / 2) * heads.query_width()
 }
 
 struct Bench<'a> {
@@ -272,7 +291,7 @@ impl Bench<'_> {
             kernels.attention(&out, &qkv, Rotary::new(&rotations), cache, Attention::new(layer, 0.1), &batch)
         };
         let seconds = self.seconds(&batch, caches.len(), &attend)?;
-        let flops = 4 * rows * (context - tokens / 2) * heads.query_width();
+        let flops = sequences * attention_flops(heads, context, tokens);
         self.report(format!("attention, {sequences} x {tokens} tokens at {context}"), seconds, bytes, flops);
         Ok(seconds)
     }

@@ -84,6 +84,18 @@ impl<'a> Kernel<'a> {
         self.queue(grid, block, shared_bytes, &mut [std::ptr::from_ref(params).cast_mut().cast()])
     }
 
+    /// The same for a kernel with two parameters.
+    pub fn launch_with_pair(
+        &self,
+        grid: [usize; 3],
+        block: [usize; 3],
+        shared_bytes: usize,
+        (first, second): (&impl Pod, &impl Pod),
+    ) -> Result<()> {
+        let mut values = [std::ptr::from_ref(first).cast_mut().cast(), std::ptr::from_ref(second).cast_mut().cast()];
+        self.queue(grid, block, shared_bytes, &mut values)
+    }
+
     fn queue(
         &self,
         grid: [usize; 3],

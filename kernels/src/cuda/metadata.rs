@@ -27,10 +27,27 @@ const MAX_RESIDENT_BLOCKS: usize = 4;
 /// With this many keys for each query, a part's queries and result are under 5% of what it reads.
 const KEYS_PER_QUERY: usize = 32;
 const SHORTEST_PART: usize = 128;
+/// The same for a task with many queries.
+const SHORTEST_WIDE_PART: usize = 512;
 
 /// The most queries of a task, as in `cuda/merge.cuh`.
 pub fn task_queries(heads: Heads) -> usize {
     if heads.size <= 256 { 64 } else { 32 }
+}
+
+/// How a candidate wants a batch cut into tasks.
+#[derive(Clone, Copy, Default)]
+pub struct TaskRules {
+    /// How many blocks a multiprocessor holds, which contexts are split to fill; 0 if they must stay whole.
+    pub resident_blocks: usize,
+    /// The most queries of a task, if prompts have a kernel of their own.
+    pub prompt_queries: Option<usize>,
+}
+
+impl TaskRules {
+    pub fn splitting_for(resident_blocks: usize) -> Self {
+        Self { resident_blocks, prompt_queries: None }
+    }
 }
 
 /// What a layer's tasks depend on. Layers that agree in it share them.
@@ -88,6 +105,8 @@ pub struct GraphKey {
 pub struct TaskList {
     pub shape: TaskShape,
     pub tasks: Span,
+    /// Those for the kernel of [`TaskRules::prompt_queries`], which are not among the others.
+    pub prompt_tasks: Span,
     pub most_queries: usize,
     /// Each row is its sequence's only one and has one task, and no other row sees its key.
     pub rows_are_independent: bool,
@@ -113,6 +132,14 @@ struct Task {
     first_partial: u16,
     part: u8,
     parts: u8,
+}
+
+/// A batch's tasks for one shape.
+#[derive(Default)]
+struct Tasks {
+    general: Vec<Task>,
+    prompts: Vec<Task>,
+    most_queries: usize,
 }
 
 pub struct MetadataBuilder {
@@ -151,12 +178,11 @@ impl MetadataBuilder {
         (ROW_WORDS + 1) * max_rows + (tasks + 1) * TASK_WORDS + groups.count() * (max_rows + max_table_entries)
     }
 
-    /// `resident_blocks` says how many blocks of attention a multiprocessor holds; with 0, contexts stay whole. With
-    /// `as_if_split`, the key is that of a batch with a long context.
+    /// With `as_if_split`, the key is that of a batch with a long context.
     pub fn build(
         &self,
         batch: &Batch,
-        resident_blocks: impl Fn(TaskShape) -> Result<usize>,
+        rules: impl Fn(TaskShape) -> Result<TaskRules>,
         as_if_split: bool,
     ) -> Result<(GraphKey, Vec<u32>)> {
         let groups = self.setup.groups;
@@ -176,35 +202,40 @@ impl MetadataBuilder {
         let mut any_split = as_if_split;
         for &shape in &self.shapes {
             let table_starts = &table_starts[usize::from(shape.slides)];
-            let (whole, most_queries) = match shape.kind {
+            let TaskRules { resident_blocks, prompt_queries } = rules(shape)?;
+            let mut tasks = match shape.kind {
                 TaskKind::Grouped if batch.is_short => {
                     // As many as there would be if each row were a sequence of its own.
-                    let (mut tasks, _) = self.whole_tasks(batch, shape, table_starts);
-                    let most_queries = task_queries(shape.heads);
-                    tasks.resize(batch.rows() * shape.heads.sharing().div_ceil(most_queries), Task::default());
-                    (tasks, most_queries)
+                    let mut tasks = self.whole_tasks(batch, shape, table_starts, None);
+                    tasks.most_queries = task_queries(shape.heads);
+                    let count = batch.rows() * shape.heads.sharing().div_ceil(tasks.most_queries);
+                    tasks.general.resize(count, Task::default());
+                    tasks
                 }
-                TaskKind::Grouped => self.whole_tasks(batch, shape, table_starts),
+                TaskKind::Grouped => self.whole_tasks(batch, shape, table_starts, prompt_queries),
                 TaskKind::Selected(budget) => selected_tasks(batch, shape, budget, table_starts),
                 TaskKind::Latent(heads) => row_tasks(batch, shape, heads.top_k.unwrap_or(usize::MAX), table_starts),
                 TaskKind::Rows => row_tasks(batch, shape, 0, table_starts),
             };
-            let spare = self.spare_tasks(shape.heads, resident_blocks(shape)?);
+            let spare = self.spare_tasks(shape.heads, resident_blocks);
             // A latent's partial results are so large that a part needs twice the keys where those take half the bytes.
             let stretch = if self.setup.fp8_cache && matches!(shape.kind, TaskKind::Latent(_)) { 2 } else { 1 };
-            let tasks = split(&whole, spare, stretch);
-            any_split |= tasks.len() > whole.len();
-            let can_split = !whole.is_empty() && (!shape.slides || groups.window >= 2 * SHORTEST_PART);
-            let count_if_split = if can_split { whole.len() + spare } else { tasks.len() };
-            lists.push((shape, tasks, count_if_split, most_queries));
+            let whole = tasks.general.len();
+            tasks.general = split(&tasks.general, spare, stretch);
+            any_split |= tasks.general.len() > whole;
+            let can_split = whole > 0 && (!shape.slides || groups.window >= 2 * SHORTEST_PART);
+            let count_if_split = if can_split { whole + spare } else { tasks.general.len() };
+            lists.push((shape, tasks, count_if_split));
         }
-        let append = |(shape, tasks, count_if_split, most_queries): (TaskShape, Vec<Task>, usize, usize)| {
-            let span = Span { at: words.len(), count: if any_split { count_if_split } else { tasks.len() } };
-            words.extend(bytemuck::cast_slice::<Task, u32>(&tasks));
-            words.resize(span.at + span.count * TASK_WORDS, 0);
+        let append = |(shape, Tasks { general, prompts, most_queries }, count_if_split): (TaskShape, Tasks, usize)| {
+            let prompt_tasks = Span { at: words.len(), count: prompts.len() };
+            words.extend(bytemuck::cast_slice::<Task, u32>(&prompts));
+            let tasks = Span { at: words.len(), count: if any_split { count_if_split } else { general.len() } };
+            words.extend(bytemuck::cast_slice::<Task, u32>(&general));
+            words.resize(tasks.at + tasks.count * TASK_WORDS, 0);
             let rows_are_independent =
                 keys_are_private && shape.kind == TaskKind::Grouped && shape.heads.sharing() <= NARROW_QUERIES;
-            TaskList { shape, tasks: span, most_queries, rows_are_independent }
+            TaskList { shape, tasks, prompt_tasks, most_queries, rows_are_independent }
         };
         let task_lists = lists.into_iter().map(append).collect();
         let key = GraphKey {
@@ -275,21 +306,39 @@ impl MetadataBuilder {
         start as i32 - (first * alike.len()) as i32
     }
 
-    /// Tasks over whole contexts, and the most queries of any. Padding counts as decoding rows do.
-    fn whole_tasks(&self, batch: &Batch, shape: TaskShape, table_starts: &[i32]) -> (Vec<Task>, usize) {
+    /// The kernel for prompts splits no context, so a few tokens after a long one would leave most of the GPU idle.
+    fn suits_prompt_kernel(&self, segment: &Segment, shape: TaskShape, task_queries: usize) -> bool {
+        let queries = segment.rows.len() * shape.heads.sharing();
+        let group = alike_groups(self.setup.groups, shape.slides).start;
+        let keys = segment.seen_end() - self.setup.groups.first_seen(group, segment.position);
+        let fills_gpu = 2 * queries.div_ceil(task_queries) * shape.heads.kv >= self.multiprocessors;
+        segment.rows.len() > 1 && queries > NARROW_QUERIES && (fills_gpu || keys < 2 * SHORTEST_WIDE_PART)
+    }
+
+    /// Tasks over whole contexts. Padding counts as decoding rows do.
+    fn whole_tasks(
+        &self,
+        batch: &Batch,
+        shape: TaskShape,
+        table_starts: &[i32],
+        prompt_queries: Option<usize>,
+    ) -> Tasks {
         let sharing = shape.heads.sharing();
         let groups = self.setup.groups;
         let group = alike_groups(groups, shape.slides).start;
         let real_rows = batch.segments().last().map_or(0, |segment| segment.rows.end);
-        let mut tasks = Vec::new();
-        let mut most_queries = 0;
+        let mut tasks = Tasks::default();
         let padding = (real_rows..batch.rows()).map(|_| None);
         for (index, segment) in batch.segments().iter().map(Some).chain(padding).enumerate() {
-            for queries in pieces(segment.map_or(1, |segment| segment.rows.len()) * sharing, task_queries(shape.heads))
-            {
-                most_queries = queries.len().max(most_queries);
+            let suits = |&most: &usize| segment.is_some_and(|segment| self.suits_prompt_kernel(segment, shape, most));
+            let (list, most) = match prompt_queries.filter(suits) {
+                Some(most) => (&mut tasks.prompts, most),
+                None => (&mut tasks.general, task_queries(shape.heads)),
+            };
+            for queries in pieces(segment.map_or(1, |segment| segment.rows.len()) * sharing, most) {
+                tasks.most_queries = queries.len().max(tasks.most_queries);
                 let reach = segment.filter(|_| shape.is_two_way).map_or(0, |segment| segment.reach);
-                tasks.push(segment.map_or_else(Task::default, |segment| Task {
+                list.push(segment.map_or_else(Task::default, |segment| Task {
                     first_row: segment.rows.start as u32,
                     first_position: segment.position as u32,
                     first_query: queries.start as u32,
@@ -304,12 +353,14 @@ impl MetadataBuilder {
                 }));
             }
         }
-        (tasks, most_queries)
+        // The short ones fill the gaps at the end.
+        tasks.prompts.sort_by_key(|task| Reverse(task.end - task.start));
+        tasks
     }
 }
 
-/// One task for each row, with at most `most_keys`, and the queries of each.
-fn row_tasks(batch: &Batch, shape: TaskShape, most_keys: usize, table_starts: &[i32]) -> (Vec<Task>, usize) {
+/// One task for each row, with at most `most_keys`.
+fn row_tasks(batch: &Batch, shape: TaskShape, most_keys: usize, table_starts: &[i32]) -> Tasks {
     let queries = shape.heads.sharing();
     let mut tasks = vec![Task::default(); batch.rows()];
     for (segment, &table) in batch.segments().iter().zip(table_starts) {
@@ -325,11 +376,11 @@ fn row_tasks(batch: &Batch, shape: TaskShape, most_keys: usize, table_starts: &[
             };
         }
     }
-    (tasks, queries)
+    Tasks { general: tasks, most_queries: queries, ..Tasks::default() }
 }
 
-fn selected_tasks(batch: &Batch, shape: TaskShape, budget: Budget, table_starts: &[i32]) -> (Vec<Task>, usize) {
-    let (rows, sharing) = row_tasks(batch, shape, usize::MAX, table_starts);
+fn selected_tasks(batch: &Batch, shape: TaskShape, budget: Budget, table_starts: &[i32]) -> Tasks {
+    let Tasks { general: rows, most_queries: sharing, .. } = row_tasks(batch, shape, usize::MAX, table_starts);
     let most_queries = task_queries(shape.heads).min(sharing);
     let of_row = |row: Task| {
         let keys = budget.positions(row.first_position as usize) as u32;
@@ -344,7 +395,7 @@ fn selected_tasks(batch: &Batch, shape: TaskShape, budget: Budget, table_starts:
             },
         })
     };
-    (rows.into_iter().flat_map(of_row).collect(), most_queries)
+    Tasks { general: rows.into_iter().flat_map(of_row).collect(), most_queries, ..Tasks::default() }
 }
 
 fn rows(batch: &Batch, first_guess: usize) -> Vec<u32> {
@@ -369,7 +420,8 @@ fn split(whole: &[Task], spare: usize, stretch: usize) -> Vec<Task> {
     let mut tasks = Vec::with_capacity(whole.len());
     let mut first_partial = 0;
     for &task in whole {
-        let shortest = (stretch * (KEYS_PER_QUERY * task.queries as usize).clamp(SHORTEST_PART, 512)).max(fair_share);
+        let worthwhile = (KEYS_PER_QUERY * task.queries as usize).clamp(SHORTEST_PART, SHORTEST_WIDE_PART);
+        let shortest = (stretch * worthwhile).max(fair_share);
         let keys = length(&task);
         if keys < 2 * shortest {
             tasks.push(task);

@@ -15,6 +15,7 @@ mod experts;
 mod fp4_operands;
 mod gate;
 mod guesses;
+mod hopper;
 mod inputs;
 mod latent;
 mod launch;

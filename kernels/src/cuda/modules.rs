@@ -17,8 +17,15 @@ const DEPENDENT_ARCHITECTURE: u32 = 90;
 struct Module {
     name: &'static str,
     architecture: u32,
+    runs_on_later: bool,
     bf16: &'static str,
     f16: &'static str,
+}
+
+impl Module {
+    fn runs_on(&self, architecture: u32) -> bool {
+        architecture == self.architecture || (self.runs_on_later && architecture > self.architecture)
+    }
 }
 
 /// The PTX that `build.rs` compiles for each line of `cuda/modules`.
@@ -63,7 +70,7 @@ impl Modules {
 
     /// Takes the PTX for the newest architecture that this GPU runs.
     fn load(&self, name: &str, dtype: DType) -> Result<Loaded> {
-        let usable = MODULES.iter().filter(|module| module.name == name && module.architecture <= self.architecture);
+        let usable = MODULES.iter().filter(|module| module.name == name && module.runs_on(self.architecture));
         let Some(newest) = usable.max_by_key(|module| module.architecture) else {
             bail!("the kernels in {name}.cu do not run on sm_{}", self.architecture);
         };

@@ -12,7 +12,7 @@ use super::address::Address;
 use super::attention::PagedAttention;
 use super::candidate::Context;
 use super::latent::Latent;
-use super::metadata::{GraphKey, MetadataBuilder, TaskKind, TaskShape};
+use super::metadata::{GraphKey, MetadataBuilder, TaskKind, TaskRules, TaskShape};
 use super::staging::Staging;
 use super::states::{StateCounts, StateLists, StateMetadata};
 use crate::{Batch, Heads};
@@ -105,14 +105,14 @@ impl Passes {
     }
 
     fn build(&self, context: &Context, batch: &Batch, as_if_split: bool) -> Result<(GraphKey, Vec<u32>)> {
-        let resident_blocks = |shape: TaskShape| match shape.kind {
-            TaskKind::Grouped | TaskKind::Selected(_) => {
-                PagedAttention::resident_blocks(context, shape.heads, batch.rows())
+        let rules = |shape: TaskShape| match shape.kind {
+            TaskKind::Grouped | TaskKind::Selected(_) => PagedAttention::task_rules(context, shape.heads, batch.rows()),
+            TaskKind::Latent(heads) => {
+                Latent::resident_blocks(context, heads, batch.rows()).map(TaskRules::splitting_for)
             }
-            TaskKind::Latent(heads) => Latent::resident_blocks(context, heads, batch.rows()),
-            TaskKind::Rows => Ok(0),
+            TaskKind::Rows => Ok(TaskRules::default()),
         };
-        self.builder.borrow().build(batch, resident_blocks, as_if_split)
+        self.builder.borrow().build(batch, rules, as_if_split)
     }
 
     fn capture(&self, context: &Context, key: &GraphKey, pass: &dyn Fn() -> Result<()>) -> Result<Graph> {

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use paceline_models::check::{self, AllReduceTime, Bound, CollectiveResults, Comparison, Decode, Speed, Timing};
+use paceline_models::check::{
+    self, AllReduceTime, Bound, CausalAttention, CollectiveResults, Comparison, Decode, Speed, Timing,
+};
 use paceline_models::tune::{TuneOptions, typical_workloads};
 use paceline_models::{Backends, Processor};
 use serde_json::{Value, json};
@@ -171,6 +173,10 @@ fn print_speed(out: &mut impl Write, speed: &Speed, simulated: bool) -> Result<(
         let rate = if simulated { "not timed".into() } else { format!("{tokens_per_second:.0} tokens/s") };
         writeln!(out, "{weights:6} {rate}; the target on an H100 is {h100_target} tokens/s")?;
     }
+    let CausalAttention { tokens, flops_per_second, h100_target } = speed.causal_attention;
+    let rate = if simulated { "not timed".into() } else { format!("{:.0} TFLOP/s", flops_per_second / 1e12) };
+    let target = h100_target / 1e12;
+    writeln!(out, "\nCausal attention over {tokens} tokens: {rate}; the target on an H100 is {target} TFLOP/s")?;
     Ok(())
 }
 
@@ -185,6 +191,7 @@ fn report(
     };
     let timing = |Timing { kernel, time, bound, share }: &Timing| json!({"kernel": kernel, "seconds": time.as_secs_f64(), "bound": name(*bound), "share_of_limit": share});
     let decode = |Decode { weights, tokens_per_second, h100_target }: &Decode| json!({"weights": weights, "tokens_per_second": tokens_per_second, "h100_target": h100_target});
+    let attention = |CausalAttention { tokens, flops_per_second, h100_target }: &CausalAttention| json!({"tokens": tokens, "flops_per_second": flops_per_second, "h100_target": h100_target});
     json!({
         "format_version": FORMAT_VERSION,
         "paceline_version": env!("CARGO_PKG_VERSION"),
@@ -199,6 +206,7 @@ fn report(
         "flops_per_second": speed.map(|speed| speed.flops_per_second),
         "timings": speed.iter().flat_map(|speed| &speed.timings).map(timing).collect::<Value>(),
         "decode": speed.iter().flat_map(|speed| &speed.decode).map(decode).collect::<Value>(),
+        "causal_attention": speed.map(|speed| attention(&speed.causal_attention)),
     })
 }
 

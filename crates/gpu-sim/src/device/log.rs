@@ -55,7 +55,7 @@ impl Log {
                 "in_graph": in_graph,
                 "dependent": launch.is_some_and(|launch| launch.dependent),
                 "mma": counters.mma,
-                "wgmma": counters.wgmma,
+                "warpgroup_mma": counters.warpgroup_mma,
                 "bulk_copies": counters.bulk_copies,
                 "global_bytes_read": counters.global_bytes_read,
                 "global_sector_bytes_read": counters.global_sector_bytes_read,

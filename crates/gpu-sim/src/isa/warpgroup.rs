@@ -117,7 +117,7 @@ fn multiply<const E: usize>(product: Product, decode: impl Fn(u32) -> f32 + Send
             machine.warp.products.add(chunks, &sums);
             if let Some(counters) = &mut machine.counters {
                 counters.mma += 1;
-                counters.wgmma += 1;
+                counters.warpgroup_mma += 1;
             }
             Ok(())
         },

@@ -7,7 +7,7 @@ use super::{Access, Mask, WarpRegister, lanes};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     pub mma: u64,
-    pub wgmma: u64,
+    pub warpgroup_mma: u64,
     pub bulk_copies: u64,
     pub global_bytes_read: u64,
     pub global_sector_bytes_read: u64,

@@ -19,7 +19,7 @@ fn every_field() {
     let mma = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%r2,%r3,%r4,%r5}, {0,0,0,0}, {0,0}, {0,0,0,0};";
     let want = json!({
         "kernel": "test", "device": 0, "in_graph": false, "dependent": false,
-        "mma": 2, "wgmma": 0, "bulk_copies": 0, "global_bytes_read": 128, "global_sector_bytes_read": 256,
+        "mma": 2, "warpgroup_mma": 0, "bulk_copies": 0, "global_bytes_read": 128, "global_sector_bytes_read": 256,
         "global_bytes_written": 128, "shared_accesses": 1, "bank_conflicts": 1, "grid": [1, 1, 1], "block": [32, 1, 1],
     });
     assert_eq!(report("fields", 8, &format!("ld.global.u32 %r0, [%rd0]; st.shared.u32 [%r1], %t; {mma} {mma}")), want);

@@ -24,7 +24,7 @@ use super::quantised::FP8_BLOCKS;
 use super::{Comparison, MAX_TABLE_ENTRIES, Pair, attention, cases, offload, random, sampling, upload};
 use crate::{
     Attention, Backends, Batch, Choice, Format, Heads, KvCache, LayerCache, Operation, PLAIN, Processor, ROW_BUCKETS,
-    Rotary, Setup, Shape, Token,
+    Rotary, Setup, Shape, Token, row_bucket,
 };
 
 /// Attention is timed with at most this many sequences, each with at most this context.
@@ -106,6 +106,9 @@ impl Tester {
             // The plain kernel never splits a context, and a long one would take it seconds on the simulator.
             Shape::Attention(heads) => {
                 attention::compare_briefly(pair, heads, !(self.simulated && call.candidate == PLAIN))?;
+                if !self.simulated {
+                    attention::compare_deeply(pair, heads)?;
+                }
                 if !(self.simulated || pair.setup.fp8_cache) {
                     super::encoders::compare_attention(pair, heads, 70)?;
                 }
@@ -202,23 +205,24 @@ fn loaded<'a, T>(
     })
 }
 
-/// Sequences that decode, or with more rows than sequences, that each have a chunk of a prompt.
+/// Sequences that decode. In the larger buckets, most rows are a chunk of a prompt beside them.
 fn time_attention(stopwatch: Stopwatch, setup: &Setup, heads: Heads, rows: usize) -> Result<Duration> {
     let Setup { dtype, block_size, groups, .. } = *setup;
     let kernels = stopwatch.kernels;
-    let sequences = rows.min(SEQUENCES);
-    let tokens = rows / sequences;
-    let blocks = CONTEXT.div_ceil(block_size).min(MAX_TABLE_ENTRIES / sequences);
-    let context = if stopwatch.simulated { SEQUENCES } else { CONTEXT.min(blocks * block_size) };
+    let decoding = if row_bucket(rows) < problem::PROMPT_ROWS { rows } else { (rows / 4).min(SEQUENCES) };
+    let longest = if stopwatch.simulated { SEQUENCES } else { CONTEXT };
+    let context = longest.min(MAX_TABLE_ENTRIES / 2 / (decoding + 1) * block_size);
     let mut batch = Batch::default();
-    for sequence in 0..sequences {
-        let table =
-            BlockTable::whole((0..blocks).map(|block| BlockId((block * sequences + sequence) as u32)).collect());
-        batch.push(vec![Token::Known(TokenId(0)); tokens], context - tokens, &vec![table; groups.count()]);
+    let mut blocks = 0;
+    for tokens in std::iter::repeat_n(1, decoding).chain((rows > decoding).then_some(rows - decoding)) {
+        let end = context.max(tokens);
+        let table = BlockTable::whole((blocks..).take(end.div_ceil(block_size)).map(BlockId).collect());
+        blocks += table.blocks.len() as u32;
+        batch.push(vec![Token::Known(TokenId(0)); tokens], end - tokens, &vec![table; groups.count()]);
     }
     let layer = kernels.attention_layer(heads, 0)?;
     let block_bytes = layer.block_bytes();
-    let memory = Tensor::zeros((sequences * blocks, block_bytes), DType::U8, kernels.device())?;
+    let memory = Tensor::zeros((blocks as usize, block_bytes), DType::U8, kernels.device())?;
     let cache = KvCache { memory, block_bytes };
     let qkv = kernels.buffer(dtype, batch.rows(), heads.qkv_width())?;
     let rotations = kernels.buffer(DType::F32, batch.rows(), heads.size)?;

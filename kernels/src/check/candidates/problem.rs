@@ -8,6 +8,8 @@ use crate::{Epilogue, ExpertsShape, Format, Heads, IndexHeads, LatentHeads, Matm
 
 /// No kernel has a variant of its own for more rows.
 pub const SIMULATED_ROWS: usize = 128;
+/// The first bucket in which attention has a kernel for prompts.
+pub const PROMPT_ROWS: usize = 32;
 /// The widest group that checkpoints use, other than a whole row.
 pub const BLOCK: usize = 128;
 
@@ -74,7 +76,12 @@ impl Problem {
             Shape::Indexer(heads) => heads.query = heads.query.min(9),
             Shape::Attention(heads) => *heads = Heads { query: heads.sharing(), kv: 1, ..*heads },
         }
-        (small, if self.check_depends_on_rows() { rows.min(SIMULATED_ROWS) } else { ROW_BUCKETS[0] })
+        let rows = match self.shape {
+            _ if self.check_depends_on_rows() => rows.min(SIMULATED_ROWS),
+            Shape::Attention(_) if rows >= PROMPT_ROWS => PROMPT_ROWS,
+            _ => ROW_BUCKETS[0],
+        };
+        (small, rows)
     }
 
     /// The checks of attention and sampling bring their own batches.

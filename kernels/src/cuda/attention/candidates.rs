@@ -5,7 +5,7 @@ use candle_core::Result;
 use super::{AttentionCall, PagedAttention, Params, padded_size};
 use crate::cuda::candidate::{Candidate, Context};
 use crate::cuda::launch::Kernel;
-use crate::cuda::metadata::task_queries;
+use crate::cuda::metadata::{TaskRules, task_queries};
 use crate::{Heads, PLAIN};
 
 const FLASH_THREADS: usize = 128;
@@ -48,12 +48,17 @@ impl Candidate<PagedAttention> for Flash {
         true
     }
 
-    fn requirements(&self, context: &Context, heads: Heads) -> Result<usize> {
+    fn requirements(&self, context: &Context, heads: Heads) -> Result<TaskRules> {
         let kernel = Self::kernel(context, heads, "attention")?;
         Self::resident_blocks(context, heads, &kernel, Self::stages(context, heads, &kernel)?)
+            .map(TaskRules::splitting_for)
     }
 
-    fn launch(&self, context: &Context, call @ &AttentionCall { params, rows, list }: &AttentionCall) -> Result<()> {
+    fn launch(
+        &self,
+        context: &Context,
+        call @ &AttentionCall { params, rows, list, .. }: &AttentionCall,
+    ) -> Result<()> {
         let heads = list.shape.heads;
         if !(list.rows_are_independent && call.has_queries()) {
             let lanes = call.written_heads() * (padded_size(heads) / 8).min(32);
@@ -61,7 +66,7 @@ impl Candidate<PagedAttention> for Flash {
             let grid = [rows, lanes.div_ceil(threads), 1];
             Self::kernel(context, heads, "rotary")?.launch_with(grid, [threads, 1, 1], 0, &params)?;
         }
-        if !call.has_queries() {
+        if !call.has_queries() || list.tasks.count == 0 {
             return Ok(());
         }
         let kernel = Self::kernel(context, heads, "attention")?;
@@ -83,11 +88,15 @@ impl Candidate<PagedAttention> for Plain {
         true
     }
 
-    fn requirements(&self, _: &Context, _: Heads) -> Result<usize> {
-        Ok(0)
+    fn requirements(&self, _: &Context, _: Heads) -> Result<TaskRules> {
+        Ok(TaskRules::default())
     }
 
-    fn launch(&self, context: &Context, call @ &AttentionCall { params, rows, list }: &AttentionCall) -> Result<()> {
+    fn launch(
+        &self,
+        context: &Context,
+        call @ &AttentionCall { params, rows, list, .. }: &AttentionCall,
+    ) -> Result<()> {
         let heads = list.shape.heads;
         let launch = |name, grid| context.kernel("plain", name)?.launch_with(grid, [32, 1, 1], 0, &params);
         launch("rotary_plain", [rows, call.written_heads(), 1])?;

@@ -1,6 +1,7 @@
 //! Rotary embeddings, the cache write and attention. The candidates share their parameters and the cache's layout.
 
 mod candidates;
+mod wgmma;
 
 use std::f32::consts::LOG2_E;
 
@@ -10,7 +11,7 @@ use candle_core::{DType, Error, Result, Tensor, bail};
 use super::address::{Address, address};
 use super::candidate::{Candidate, Context, Op};
 use super::memory::Buffer;
-use super::metadata::{GraphKey, TaskList, TaskShape, alike_groups, task_queries};
+use super::metadata::{GraphKey, TaskList, TaskRules, TaskShape, alike_groups, task_queries};
 use super::rowwise::NormParams;
 use crate::{Attention, Budget, CacheScales, Heads, LayerCache, NewKv, Rotary, Setup, Shape};
 
@@ -26,11 +27,10 @@ pub struct PagedAttention {
 
 impl Op for PagedAttention {
     type Shape = Heads;
-    /// How many blocks a multiprocessor holds, which contexts are split to fill; 0 if they must stay whole.
-    type Requirements = usize;
+    type Requirements = TaskRules;
     type Call<'a> = AttentionCall;
 
-    const CANDIDATES: &[&dyn Candidate<Self>] = &[&candidates::Flash, &candidates::Plain];
+    const CANDIDATES: &[&dyn Candidate<Self>] = &[&wgmma::FlashWgmma, &candidates::Flash, &candidates::Plain];
 
     fn describe(heads: Heads) -> Shape {
         Shape::Attention(heads)
@@ -80,6 +80,9 @@ pub struct AttentionCall {
     params: Params,
     rows: usize,
     list: TaskList,
+    prompt_tasks: Address,
+    /// The keys and values that the cache has room for.
+    cache_lines: usize,
 }
 
 impl AttentionCall {
@@ -132,7 +135,7 @@ impl PagedAttention {
         })
     }
 
-    pub fn resident_blocks(context: &Context, heads: Heads, rows: usize) -> Result<usize> {
+    pub fn task_rules(context: &Context, heads: Heads, rows: usize) -> Result<TaskRules> {
         context.choose::<Self>(heads, rows)?.requirements(context, heads)
     }
 
@@ -194,6 +197,8 @@ impl PagedAttention {
             rows_are_independent: list.rows_are_independent.into(),
             selection_width: selection_width as u32,
         };
-        context.choose::<Self>(heads, key.rows)?.launch(context, &AttentionCall { params, rows: key.rows, list })
+        let cache_lines = cache.memory.elem_count() / line_bytes(&context.setup, heads);
+        let call = AttentionCall { params, rows: key.rows, list, prompt_tasks: at(list.prompt_tasks.at), cache_lines };
+        context.choose::<Self>(heads, key.rows)?.launch(context, &call)
     }
 }

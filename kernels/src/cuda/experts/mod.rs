@@ -12,6 +12,7 @@ use super::gate;
 use super::inputs::{self, Inputs};
 use super::launch::{Argument, arguments};
 use super::matmul::tiled::{Tiled, can_apply_gate};
+use super::matmul::wgmma::{self, Wgmma};
 use super::matmul::{Output, block_tokens};
 use super::memory::{Buffer, Scratch, bytes_for};
 use super::offloaded::{OffloadedWeights, RoutedExperts};
@@ -36,7 +37,7 @@ impl Op for Moe {
     type Requirements = ();
     type Call<'a> = MoeCall<'a>;
 
-    const CANDIDATES: &[&dyn Candidate<Self>] = &[&Tiled::Fp8Cores, &Tiled::Widened, &candidates::Plain];
+    const CANDIDATES: &[&dyn Candidate<Self>] = &[&Wgmma, &Tiled::Fp8Cores, &Tiled::Widened, &candidates::Plain];
 
     fn describe(shape: ExpertsShape) -> Shape {
         Shape::Experts(shape)
@@ -69,6 +70,8 @@ struct GroupedMatmul {
     kind: WeightType,
     /// Each expert's [`Weights`], with no outputs where it takes no part.
     table: Buffer,
+    /// Each expert's tensor map, if they are in FP8 and `wgmma` can multiply them.
+    maps: Option<Buffer>,
     /// These give the largest shape, and whether any has an order.
     largest: Weights,
 }
@@ -266,7 +269,9 @@ fn grouped_matmuls(context: &Context, linears: &[Linear], elsewhere: Elsewhere) 
     let matmul = |((_, kind), table): (_, Vec<Weights>)| {
         let mut largest = table.iter().copied().max_by_key(|weights| weights.outputs).unwrap_or_default();
         largest.order = table.iter().map(|weights| weights.order).max().unwrap_or(0);
-        Ok(GroupedMatmul { kind, table: Buffer::holding(&context.gpu, &table)?, largest })
+        let maps = if kind == WeightType::Fp8 { wgmma::fp8_maps(&context.gpu, &table)? } else { None };
+        let maps = maps.map(|maps| Buffer::holding(&context.gpu, &maps)).transpose()?;
+        Ok(GroupedMatmul { kind, table: Buffer::holding(&context.gpu, &table)?, maps, largest })
     };
     tables.into_iter().map(matmul).collect()
 }

@@ -6,6 +6,7 @@ pub mod plain;
 mod stream;
 pub mod tiled;
 mod tiling;
+pub mod wgmma;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -36,6 +37,7 @@ impl Op for Matmul {
         &library::Library { rank: 3 },
         &tiled::Tiled::Fp8Cores,
         &tiled::Tiled::Widened,
+        &wgmma::Wgmma,
         &plain::Plain,
     ];
 

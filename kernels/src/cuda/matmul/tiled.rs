@@ -15,7 +15,7 @@ use crate::{Epilogue, Format, MatmulShape};
 /// Mirrors the struct in `cuda/tiled.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Params {
+pub struct Params {
     weights: Weights,
     out: Output,
     experts: Address,
@@ -31,6 +31,33 @@ struct Params {
     padding: u32,
 }
 
+impl Params {
+    pub fn new(
+        context: &Context,
+        weights: Weights,
+        input: Inputs,
+        out: Output,
+        row_blocks: RowBlocks,
+        warp_units: usize,
+    ) -> Self {
+        Self {
+            weights,
+            out,
+            experts: row_blocks.experts,
+            row_blocks: row_blocks.row_blocks,
+            assignments: row_blocks.assignments,
+            input: input.start,
+            input_scales: input.scales,
+            partials: context.split_k.partials.start,
+            arrivals: context.split_k.arrivals.start,
+            tokens: row_blocks.rows as u32,
+            assignments_per_input: (row_blocks.rows / input.rows) as u32,
+            warp_units: warp_units as u32,
+            padding: 0,
+        }
+    }
+}
+
 /// How the rows of a result are shared among blocks. For one matrix, the addresses are 0.
 #[derive(Clone, Copy, Default)]
 pub struct RowBlocks {
@@ -43,6 +70,14 @@ pub struct RowBlocks {
     pub size: usize,
     pub most: usize,
     pub likely: usize,
+}
+
+impl RowBlocks {
+    pub fn of_one_matrix(rows: usize) -> Self {
+        let size = block_tokens(rows);
+        let count = rows.div_ceil(size);
+        Self { rows, size, most: count, likely: count, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,10 +131,7 @@ impl Candidate<Matmul> for Tiled {
     }
 
     fn launch(&self, context: &Context, &MatmulCall { stored, weights, input, out, .. }: &MatmulCall) -> Result<()> {
-        let size = block_tokens(input.rows);
-        let count = input.rows.div_ceil(size);
-        let row_blocks = RowBlocks { rows: input.rows, size, most: count, likely: count, ..RowBlocks::default() };
-        multiply(context, stored.kind, weights, input, out, row_blocks)
+        multiply(context, stored.kind, weights, input, out, RowBlocks::of_one_matrix(input.rows))
     }
 }
 
@@ -132,21 +164,7 @@ pub fn multiply(
         multiprocessors: context.gpu.multiprocessors,
     };
     let tiling = problem.tiling();
-    let params = Params {
-        weights,
-        out,
-        experts: row_blocks.experts,
-        row_blocks: row_blocks.row_blocks,
-        assignments: row_blocks.assignments,
-        input: input.start,
-        input_scales: input.scales,
-        partials: context.split_k.partials.start,
-        arrivals: context.split_k.arrivals.start,
-        tokens: row_blocks.rows as u32,
-        assignments_per_input: (row_blocks.rows / input.rows) as u32,
-        warp_units: tiling.warp_units as u32,
-        padding: 0,
-    };
+    let params = Params::new(context, weights, input, out, row_blocks, tiling.warp_units);
     let [columns, row_blocks, splits] = tiling.blocks;
     let [across, tall, deep] = tiling.warps;
     let kernel = context.kernel(module, &format!("{name}_{}", VARIANTS[tiling.variant].0))?;
