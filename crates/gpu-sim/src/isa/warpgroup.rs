@@ -93,6 +93,9 @@ fn product(d: &mut Decoder) -> Result<Op> {
 fn multiply<const E: usize>(product: Product, decode: impl Fn(u32) -> f32 + Send + Sync + 'static) -> Op {
     let Product { sums, a, b, adds, sign } = product;
     let columns = 2 * sums.len();
+    // The order in which `mma` sums here, so that two kernels differ only where their own arithmetic does.
+    let mut depths = Vec::from_iter(0..DEPTH_BYTES / E);
+    depths.sort_by_key(|depth| (depth * E / CHUNK, depth * E % 4));
     op(
         #[inline(always)]
         move |machine, mask| {
@@ -104,8 +107,10 @@ fn multiply<const E: usize>(product: Product, decode: impl Fn(u32) -> f32 + Send
             let adds = machine.holds(adds) != 0;
             for row in 0..WARP_ROWS {
                 let mut totals = [0f32; MAX_COLUMNS];
-                for (left, right) in left.chunks_exact(WARP_ROWS).zip(right.chunks_exact(columns)) {
-                    totals.iter_mut().zip(right).for_each(|(total, right)| *total += left[row] * right);
+                for &depth in &depths {
+                    let left = left[depth * WARP_ROWS + row];
+                    let right = &right[depth * columns..][..columns];
+                    totals.iter_mut().zip(right).for_each(|(total, right)| *total += left * right);
                 }
                 for (column, total) in totals[..columns].iter().enumerate() {
                     let register = sums[column / 8 * 4 + row / 8 * 2 + column % 2];
