@@ -306,13 +306,19 @@ impl MetadataBuilder {
         start as i32 - (first * alike.len()) as i32
     }
 
-    /// The kernel for prompts splits no context, so a few tokens after a long one would leave most of the GPU idle.
-    fn suits_prompt_kernel(&self, segment: &Segment, shape: TaskShape, task_queries: usize) -> bool {
+    /// How many of a segment's first queries go to the kernel for prompts, whose tasks have `most`.
+    fn queries_for_prompt_kernel(&self, segment: &Segment, shape: TaskShape, most: usize) -> usize {
         let queries = segment.rows.len() * shape.heads.sharing();
         let group = alike_groups(self.setup.groups, shape.slides).start;
         let keys = segment.seen_end() - self.setup.groups.first_seen(group, segment.position);
-        let fills_gpu = 2 * queries.div_ceil(task_queries) * shape.heads.kv >= self.multiprocessors;
-        segment.rows.len() > 1 && queries > NARROW_QUERIES && (fills_gpu || keys < 2 * SHORTEST_WIDE_PART)
+        // It splits no context, so a few tokens after a long one would leave most of the GPU idle.
+        let fills_gpu = 2 * queries.div_ceil(most) * shape.heads.kv >= self.multiprocessors;
+        if segment.rows.len() == 1 || !(fills_gpu || keys < 2 * SHORTEST_WIDE_PART) {
+            return 0;
+        }
+        // What would be a narrow task stays one, since it would leave most rows of a product empty.
+        let rest = queries % task_queries(shape.heads);
+        if rest <= NARROW_QUERIES { queries - rest } else { queries }
     }
 
     /// Tasks over whole contexts. Padding counts as decoding rows do.
@@ -330,12 +336,14 @@ impl MetadataBuilder {
         let mut tasks = Tasks::default();
         let padding = (real_rows..batch.rows()).map(|_| None);
         for (index, segment) in batch.segments().iter().map(Some).chain(padding).enumerate() {
-            let suits = |&most: &usize| segment.is_some_and(|segment| self.suits_prompt_kernel(segment, shape, most));
-            let (list, most) = match prompt_queries.filter(suits) {
-                Some(most) => (&mut tasks.prompts, most),
-                None => (&mut tasks.general, task_queries(shape.heads)),
-            };
-            for queries in pieces(segment.map_or(1, |segment| segment.rows.len()) * sharing, most) {
+            let all = segment.map_or(1, |segment| segment.rows.len()) * sharing;
+            let of_prompt = segment
+                .zip(prompt_queries)
+                .map_or(0, |(segment, most)| self.queries_for_prompt_kernel(segment, shape, most));
+            let others = pieces(all - of_prompt, task_queries(shape.heads));
+            let others = others.map(|queries| of_prompt + queries.start..of_prompt + queries.end);
+            for queries in pieces(of_prompt, prompt_queries.unwrap_or(1)).chain(others) {
+                let list = if queries.start < of_prompt { &mut tasks.prompts } else { &mut tasks.general };
                 tasks.most_queries = queries.len().max(tasks.most_queries);
                 let reach = segment.filter(|_| shape.is_two_way).map_or(0, |segment| segment.reach);
                 list.push(segment.map_or_else(Task::default, |segment| Task {
