@@ -13,10 +13,10 @@ pub fn is_nan(code: u8) -> bool {
 
 /// The code for NaN is read as 480, as its bits would suggest.
 #[inline(always)]
-pub fn decode(code: u8) -> f32 {
-    let size = u32::from(code & 0x7F);
+pub const fn decode(code: u8) -> f32 {
+    let size = (code & 0x7F) as u32;
     let size = if size < 8 { size as f32 * STEP } else { f32::from_bits((size + REBIAS) << 20) };
-    f32::from_bits(size.to_bits() | u32::from(code & 0x80) << 24)
+    f32::from_bits(size.to_bits() | ((code & 0x80) as u32) << 24)
 }
 
 /// The nearest code, the even one of two. Larger values and NaN get the largest.

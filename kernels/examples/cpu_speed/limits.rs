@@ -2,109 +2,171 @@
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
+use std::sync::Barrier;
 use std::thread;
 use std::time::Instant;
 
 use paceline_kernels::Isa;
 
-const TURNS: usize = 2_000_000;
-const READ_BYTES: usize = 512 << 20;
+/// Of a busy loop in one sample, which then takes about a millisecond, as a kernel's does.
+const TURNS: usize = 250_000;
+const SAMPLE_BYTES: usize = 16 << 20;
+const SAMPLES: usize = 4;
+const LINE: usize = 64;
 
-/// For each second, on all threads together.
-pub struct Limits {
-    pub bytes: f64,
-    /// Multiply-adds, with the instructions of the 16-bit matmul and of the INT4 one.
-    pub float_products: f64,
-    pub integer_products: f64,
+/// What a kernel can be bound by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Resource {
+    ReadBytes,
+    /// Bytes that are read and then written.
+    RewrittenBytes,
+    /// Multiply-adds with the instruction of the 16-bit matmul.
+    Bf16Products,
+    F32Products,
+    ByteProducts,
 }
 
-impl Limits {
-    pub fn measure(isa: Isa, threads: usize) -> Self {
-        let memory = huge_pages();
-        let read = |thread: usize| {
-            let own = memory.chunks(READ_BYTES / threads).nth(thread).unwrap_or_default();
-            // One read brings a whole line. Which number of streams is quickest depends on the processor.
-            move |streams: usize| {
-                let len = own.len() / streams;
-                let lines = (0..len).step_by(64).flat_map(|at| (0..streams).map(move |stream| own[stream * len + at]));
-                black_box(lines.fold(0, u8::wrapping_add));
-                own.len()
-            }
+pub struct Machine {
+    isa: Isa,
+    /// For each thread. Together they are larger than any cache.
+    memory: Vec<Vec<u8>>,
+    next_byte: usize,
+}
+
+impl Machine {
+    pub fn new(isa: Isa, threads: usize, bytes: usize) -> Self {
+        let own = (bytes / threads).next_multiple_of(SAMPLE_BYTES).max(2 * SAMPLE_BYTES);
+        Self { isa, memory: (0..threads).map(|_| huge_pages(own)).collect(), next_byte: 0 }
+    }
+
+    /// Some rates, for each second on all threads together, from each way to use the resource.
+    pub fn sample(&mut self, resource: Resource) -> Vec<Vec<f64>> {
+        let busy_loop = match resource {
+            Resource::ReadBytes => return self.sample_memory::<false>(),
+            Resource::RewrittenBytes => return self.sample_memory::<true>(),
+            _ => busy_loop(self.isa, resource),
         };
-        let bytes = [1, 2, 4, 8].map(|streams| best_rate(threads, |thread| read(thread)(streams)));
-        let (float, integer) = loops(isa);
-        Self {
-            bytes: bytes.into_iter().fold(0.0, f64::max),
-            // SAFETY: the loops are of an instruction set that the machine has.
-            float_products: best_rate(threads, |_| unsafe { float() }),
-            // SAFETY: as above.
-            integer_products: best_rate(threads, |_| unsafe { integer() }),
-        }
+        // SAFETY: the loop is of an instruction set that the machine has.
+        vec![self.rates(4 * SAMPLES, |_| unsafe { busy_loop() })]
+    }
+
+    /// Which number of streams is quickest, and whether prefetching helps, depends on the processor.
+    fn sample_memory<const WRITES: bool>(&mut self) -> Vec<Vec<f64>> {
+        let ways: [fn(&mut [u8]) -> usize; 6] = [
+            touch::<1, 0, WRITES>,
+            touch::<4, 0, WRITES>,
+            touch::<1, 4096, WRITES>,
+            touch::<1, 16384, WRITES>,
+            touch::<2, 8192, WRITES>,
+            touch::<4, 4096, WRITES>,
+        ];
+        ways.map(|way| self.rates(SAMPLES, way)).into()
+    }
+
+    /// `work` gets memory that is in no cache, and returns how much it did.
+    fn rates(&mut self, samples: usize, work: impl Fn(&mut [u8]) -> usize + Sync) -> Vec<f64> {
+        let (first, barrier, work) = (self.next_byte, &Barrier::new(self.memory.len()), &work);
+        self.next_byte += samples * SAMPLE_BYTES;
+        let sample = move |memory: &mut Vec<u8>| {
+            barrier.wait();
+            let once = |sample: usize| {
+                let at = (first + sample * SAMPLE_BYTES) % memory.len();
+                let start = Instant::now();
+                work(&mut memory[at..][..SAMPLE_BYTES]) as f64 / start.elapsed().as_secs_f64()
+            };
+            (0..samples).map(once).collect::<Vec<f64>>()
+        };
+        let by_thread: Vec<Vec<f64>> = thread::scope(|scope| {
+            let workers: Vec<_> = self.memory.iter_mut().map(|memory| scope.spawn(move || sample(memory))).collect();
+            workers.into_iter().map(|worker| worker.join().expect("the loops do not panic")).collect()
+        });
+        (0..samples).map(|sample| by_thread.iter().map(|rates| rates[sample]).sum()).collect()
     }
 }
 
-fn huge_pages() -> Vec<u8> {
-    let mut memory: Vec<u8> = Vec::with_capacity(READ_BYTES);
+/// One byte brings a whole line.
+fn touch<const STREAMS: usize, const AHEAD: usize, const WRITES: bool>(memory: &mut [u8]) -> usize {
+    // Streams that lie a power of 2 apart would compete for the same sets of the caches.
+    let len = memory.len() / STREAMS - 17 * LINE;
+    let mut sum = 0u8;
+    for at in (0..len).step_by(LINE) {
+        for at in (0..STREAMS).map(|stream| stream * len + at) {
+            #[cfg(target_arch = "x86_64")]
+            if AHEAD > 0 {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                // SAFETY: a prefetch reads nothing, whatever the address.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(memory.as_ptr().wrapping_add(at + AHEAD).cast()) };
+            }
+            sum = sum.wrapping_add(memory[at]);
+            if WRITES {
+                memory[at] = sum;
+            }
+        }
+    }
+    black_box(sum);
+    STREAMS * len
+}
+
+fn huge_pages(bytes: usize) -> Vec<u8> {
+    let mut memory: Vec<u8> = Vec::with_capacity(bytes);
     #[cfg(target_os = "linux")]
     // SAFETY: the range is ours, and this advice does not change its contents.
     unsafe {
         let start = memory.as_mut_ptr().add(memory.as_ptr().align_offset(4096));
-        libc::madvise(start.cast(), READ_BYTES - 4096, libc::MADV_HUGEPAGE);
+        libc::madvise(start.cast(), bytes - 4096, libc::MADV_HUGEPAGE);
     }
-    memory.resize(READ_BYTES, 1);
+    memory.resize(bytes, 1);
     memory
-}
-
-/// `work` returns how much it did.
-fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
-    let once = |_| {
-        let start = Instant::now();
-        let work = &work;
-        let done: usize = thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads).map(|thread| scope.spawn(move || work(thread))).collect();
-            workers.into_iter().map(|worker| worker.join().expect("the loops do not panic")).sum()
-        });
-        done as f64 / start.elapsed().as_secs_f64()
-    };
-    (0..12).map(once).fold(0.0, f64::max)
 }
 
 type Loop = unsafe fn() -> usize;
 
-/// Repeats `$body` on 12 registers in turn, which hides its latency. Each time counts as `$products`.
+/// Repeats `$body` on the registers `$n` in turn, which hides its latency. Each turn counts as `$products`.
 #[cfg(target_arch = "x86_64")]
 macro_rules! busy_loop {
-    ($features:literal, $products:literal, $($body:literal),+) => {{
+    ($features:literal, $n:literal, $products:expr, $($body:literal),+) => {{
         #[target_feature(enable = $features)]
         unsafe fn run() -> usize {
             // SAFETY: it touches only registers that it names as overwritten.
             unsafe {
                 std::arch::asm!(
-                    "vzeroall", "2:", ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11", $($body,)+ ".endr", "dec rcx", "jnz 2b", "vzeroupper",
+                    "vzeroall", "2:", concat!(".irp n, ", $n), $($body,)+ ".endr", "dec rcx", "jnz 2b", "vzeroupper",
                     inout("rcx") TURNS => _,
                     clobber_abi("C"),
                 );
             }
-            TURNS * 12 * $products
+            TURNS * $n.split(',').count() * $products
         }
         run as Loop
     }};
+    (zmm, $features:literal, $products:expr, $body:literal) => {
+        busy_loop!($features, "0,1,2,3,4,5,6,7,8,9,10,11,12,13,16,17,18,19,20,21,22,23,24,25", $products, $body)
+    };
+    (ymm, $features:literal, $products:expr, $($body:literal),+) => {
+        busy_loop!($features, "0,1,2,3,4,5,6,7,8,9,10,11,12", $products, $($body),+)
+    };
 }
 
 /// The portable kernels have no instruction to time, so only bandwidth bounds them.
-fn loops(isa: Isa) -> (Loop, Loop) {
+fn busy_loop(isa: Isa, resource: Resource) -> Loop {
     #[cfg(target_arch = "x86_64")]
     if isa != Isa::Portable {
-        let float = match isa {
-            Isa::Avx512Bf16 => busy_loop!("avx512bf16", 32, r"vdpbf16ps zmm\n, zmm14, zmm15"),
-            Isa::Avx512 => busy_loop!("avx512f", 16, r"vfmadd231ps zmm\n, zmm14, zmm15"),
-            _ => busy_loop!("avx2,fma", 8, r"vfmadd231ps ymm\n, ymm14, ymm15"),
+        let has_vnni = isa != Isa::Avx2 && std::arch::is_x86_feature_detected!("avx512vnni");
+        return match (resource, isa) {
+            (Resource::ByteProducts, _) if has_vnni => {
+                busy_loop!(zmm, "avx512vnni", 64, r"vpdpbusd zmm\n, zmm14, zmm15")
+            }
+            (Resource::ByteProducts, _) => {
+                busy_loop!(ymm, "avx2", 32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\n, ymm\n, ymm13")
+            }
+            (Resource::Bf16Products, Isa::Avx512Bf16) => {
+                busy_loop!(zmm, "avx512bf16", 32, r"vdpbf16ps zmm\n, zmm14, zmm15")
+            }
+            (_, Isa::Avx2) => busy_loop!(ymm, "avx2,fma", 8, r"vfmadd231ps ymm\n, ymm14, ymm15"),
+            _ => busy_loop!(zmm, "avx512f", 16, r"vfmadd231ps zmm\n, zmm14, zmm15"),
         };
-        let integer = match isa != Isa::Avx2 && std::arch::is_x86_feature_detected!("avx512vnni") {
-            true => busy_loop!("avx512vnni", 64, r"vpdpbusd zmm\n, zmm14, zmm15"),
-            false => busy_loop!("avx2", 32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\n, ymm\n, ymm13"),
-        };
-        return (float, integer);
     }
-    (|| usize::MAX >> 16, || usize::MAX >> 16)
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (isa, resource);
+    || usize::MAX >> 16
 }

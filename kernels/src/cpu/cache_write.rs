@@ -38,9 +38,9 @@ pub fn run<W: Element>(
                             keys[key.len() / LANES * TILE..].fill(W::zeroed());
                         }
                         input.rotated_key(&mut key, row, head);
-                        scatter(keys, &key, scales.key, |dimension| W::place(dimension, slot));
+                        scatter(keys, &key, scales.key, |dimension| W::place(dimension, slot % LANES));
                         let (value, factor) = input.value(row, head);
-                        scatter(values, value, scales.value / factor, |dimension| W::place(slot, dimension));
+                        scatter(values, value, scales.value / factor, |dimension| W::place(slot % LANES, dimension));
                     },
                 );
             }
@@ -51,9 +51,17 @@ pub fn run<W: Element>(
 /// Stores each 16 of `values`, over `scale`, in one of `tiles`.
 #[inline(always)]
 fn scatter<W: Element>(tiles: &mut [W], values: &[f32], scale: f32, place: impl Fn(usize) -> usize) {
-    for (tile, values) in tiles.as_chunks_mut::<TILE>().0.iter_mut().zip(values.chunks(LANES)) {
-        for (dimension, &value) in values.iter().enumerate() {
-            tile[place(dimension)] = W::narrow(value / scale);
+    let (whole, rest) = values.as_chunks::<LANES>();
+    let tiles = tiles.as_chunks_mut::<TILE>().0;
+    for (tile, values) in tiles.iter_mut().zip(whole) {
+        let mut narrowed = [W::zeroed(); LANES];
+        narrowed.iter_mut().zip(values).for_each(|(narrowed, value)| *narrowed = W::narrow(value / scale));
+        // Otherwise the compiler narrows each value on its own, just before it stores it.
+        for (dimension, &value) in std::hint::black_box(&narrowed).iter().enumerate() {
+            tile[place(dimension)] = value;
         }
+    }
+    for (dimension, &value) in rest.iter().enumerate() {
+        tiles[whole.len()][place(dimension)] = W::narrow(value / scale);
     }
 }

@@ -1,16 +1,31 @@
-//! A mixture of experts. Each expert runs once, on all the rows that chose it, and a row sums its experts in their
-//! order, so that its result does not depend on the other rows.
+//! A mixture of experts. Each expert runs once, on all the rows that chose it, and many experts share a job. A row sums
+//! its experts in their order, so that its result does not depend on the other rows.
 
+use std::cell::RefCell;
 use std::slice;
 
 use candle_core::{Result, Tensor};
 
-use super::memory::{Values, read, write};
+use super::linear::Product;
+use super::memory::{Scratch, Values, read, write};
 use super::pool::Disjoint;
 use super::routing::{Chooser, sigmoid};
 use super::rowwise::Scaling;
 use super::{Cpu, gate, linear};
+use crate::cpu::tile::LANES;
+use crate::layer::Gate;
 use crate::{Experts, Linear, MixInputs, Router, Term};
+
+/// Experts share a job until their inputs have this many values for each thread, so that those stay in its L2.
+const WAVE_VALUES: usize = 1 << 16;
+
+thread_local! {
+    /// The rows of a wave of experts, at each stage.
+    static WAVE_SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+/// An expert, with the rows that chose it and their weights.
+type Routed<'a> = (usize, &'a [(usize, f32)]);
 
 pub fn mix(cpu: &Cpu, out: &Tensor, inputs: MixInputs, experts: &Experts) -> Result<()> {
     let router = &experts.router.matrix;
@@ -18,7 +33,8 @@ pub fn mix(cpu: &Cpu, out: &Tensor, inputs: MixInputs, experts: &Experts) -> Res
     let width = experts.width();
     let count = experts.count();
     let mut logits = vec![0.0; rows * router.outputs];
-    linear::multiply(cpu, &mut logits, &read(inputs.router, &[rows, router.inputs])?, slice::from_ref(router), None)?;
+    let input = &read(inputs.router, &[rows, router.inputs])?;
+    linear::multiply(cpu, Product { out: &mut logits, input, parts: slice::from_ref(router), bias: None, gate: None })?;
     let routed = route(cpu, &logits, &experts.router, count)?;
     let input = read(inputs.experts, &[rows, width])?;
     let shared = inputs.shared.map(|shared| read::<f32>(shared, &[rows, width])).transpose()?;
@@ -62,25 +78,88 @@ fn add_experts(
     experts: &Experts,
     routed: &[Vec<(usize, f32)>],
 ) -> Result<()> {
-    let width = experts.width();
-    let inner = experts.inner();
-    let multiply = |out: &mut [f32], input: &[f32], linear: &Linear| {
-        linear::multiply(cpu, out, input, &linear.parts, vector(&linear.bias, linear.outputs())?.as_deref())
-    };
-    let [mut rows, mut gate_up, mut activated] = [const { Vec::new() }; 3];
-    for (expert, routed) in routed.iter().enumerate().filter(|(_, routed)| !routed.is_empty()) {
-        rows.clear();
-        routed.iter().for_each(|(row, _)| rows.extend_from_slice(&input[row * width..][..width]));
-        gate_up.resize(routed.len() * experts.gate_up[expert].outputs(), 0.0);
-        activated.resize(routed.len() * inner, 0.0);
-        multiply(&mut gate_up, &rows, &experts.gate_up[expert])?;
-        gate::run(cpu, &mut activated, &gate_up, inner, experts.activation);
-        multiply(&mut rows, &activated, &experts.down[expert])?;
-        for (&(row, weight), result) in routed.iter().zip(rows.chunks_exact(width)) {
-            add_weighted(&mut out[row * width..], result, weight);
-        }
+    let chosen: Vec<Routed> =
+        routed.iter().map(Vec::as_slice).enumerate().filter(|(_, rows)| !rows.is_empty()).collect();
+    let most_rows = cpu.pool.threads() * WAVE_VALUES / experts.width();
+    let mut left = &chosen[..];
+    while !left.is_empty() {
+        let mut rows = 0;
+        let is_full = left.iter().position(|(_, own)| {
+            rows += own.len();
+            rows >= most_rows
+        });
+        let wave;
+        (wave, left) = left.split_at(is_full.map_or(left.len(), |last| last + 1));
+        WAVE_SCRATCH.with_borrow_mut(|scratch| add_wave(cpu, out, input, experts, wave, scratch))?;
     }
     Ok(())
+}
+
+fn add_wave(
+    cpu: &Cpu,
+    out: &mut [f32],
+    input: &[f32],
+    experts: &Experts,
+    wave: &[Routed],
+    scratch: &mut Scratch,
+) -> Result<()> {
+    let (isa, width, inner) = (cpu.isa, experts.width(), experts.inner());
+    let choices: Vec<(usize, f32)> = wave.iter().flat_map(|(_, rows)| *rows).copied().collect();
+    let lens = [width, experts.activation.projections() * inner, inner].map(|width| choices.len() * width);
+    let mut lens_left = lens.iter();
+    let [rows, gate_up, activated] = scratch
+        .take_lines(lens.map(|len| len.div_ceil(LANES)))
+        .map(|lines| &mut lines.as_flattened_mut()[..*lens_left.next().expect("a length for each part")]);
+    cpu.pool.for_rows(rows, width, |index, row| row.copy_from_slice(&input[choices[index].0 * width..][..width]));
+    let fused_gate = |&(expert, _): &Routed| linear::fused_gate(&experts.gate_up[expert].parts, experts.activation);
+    if let Some(gate) = fused_gate(&wave[0]).filter(|_| wave.iter().all(|routed| fused_gate(routed).is_some())) {
+        multiply(cpu, activated, rows, &experts.gate_up, wave, Some(gate))?;
+    } else {
+        multiply(cpu, gate_up, rows, &experts.gate_up, wave, None)?;
+        gate::run(cpu, activated, gate_up, inner, experts.activation);
+    }
+    multiply(cpu, rows, activated, &experts.down, wave, None)?;
+
+    // A thread takes the columns that it has mostly just written, of every row.
+    let (results, out) = (&*rows, Disjoint::new(out));
+    let columns = width.div_ceil(cpu.pool.threads()).next_multiple_of(LANES);
+    cpu.pool.run(width.div_ceil(columns), |task| {
+        let own = task * columns..width.min((task + 1) * columns);
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                for (&(row, weight), result) in choices.iter().zip(results.chunks_exact(width)) {
+                    // SAFETY: these columns belong to this task.
+                    let sums = unsafe { out.slice(row * width + own.start..row * width + own.end) };
+                    add_weighted(sums, &result[own.clone()], weight);
+                }
+            },
+        );
+    });
+    Ok(())
+}
+
+/// Multiplies each expert's rows, which lie one expert after another, by its own one of `linears`.
+fn multiply(
+    cpu: &Cpu,
+    mut out: &mut [f32],
+    mut input: &[f32],
+    linears: &[Linear],
+    wave: &[Routed],
+    gate: Option<Gate>,
+) -> Result<()> {
+    let all_rows: usize = wave.iter().map(|(_, rows)| rows.len()).sum();
+    let (outputs, inputs) = (out.len() / all_rows, input.len() / all_rows);
+    let biases = wave.iter().map(|&(expert, _)| vector(&linears[expert].bias, linears[expert].outputs()));
+    let biases = biases.collect::<Result<Vec<_>>>()?;
+    let products = wave.iter().zip(&biases).map(|(&(expert, rows), bias)| Product {
+        out: out.split_off_mut(..rows.len() * outputs).expect("an output for each row"),
+        input: input.split_off(..rows.len() * inputs).expect("an input for each row"),
+        parts: &linears[expert].parts,
+        bias: bias.as_deref(),
+        gate,
+    });
+    linear::multiply_all(cpu, products.collect())
 }
 
 pub fn sum_terms(cpu: &Cpu, out: &Tensor, terms: [Term; 2]) -> Result<()> {
@@ -108,6 +187,7 @@ fn vector(tensor: &Option<Tensor>, len: usize) -> Result<Option<Values<'_, f32>>
     tensor.as_ref().map(|tensor| read(tensor, &[len])).transpose()
 }
 
+#[inline(always)]
 fn add_weighted(sums: &mut [f32], terms: &[f32], weight: f32) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += weight * term);
 }

@@ -8,6 +8,7 @@ use candle_core::{D, DType, Device, Error, Result, Tensor};
 use paceline_core::{BlockCopy, TokenId};
 
 use super::guesses::Tokens;
+use super::linear::Product;
 use super::memory::{self, Values, read, write};
 use super::paging::Paging;
 use super::rotary::{self, Projections, Turning};
@@ -17,6 +18,7 @@ use super::{
     Cpu, Isa, attention, cache_write, experts, gate, latent, linear, lora, offload, per_layer, rowwise, sample, streams,
 };
 use crate::kernels::pieces;
+use crate::layer::Gate;
 use crate::matrix::Opaque;
 use crate::{
     Activation, AdapterLimits, AdapterPacker, Attention, AttentionLayer, Batch, Budget, Choice, Chosen, Columns,
@@ -62,6 +64,16 @@ impl CpuKernels {
 
     fn blocks(block_bytes: usize, count: usize) -> Result<Tensor> {
         memory::staggered(block_bytes.saturating_mul(count))
+    }
+
+    fn multiply(&self, out: &Tensor, input: &Tensor, linear: &Linear, gate: Option<Gate>) -> Result<()> {
+        let rows = input.dim(0)?;
+        let outputs = linear.outputs();
+        let input = &read(input, &[rows, linear.parts[0].inputs])?;
+        let bias = linear.bias.as_ref().map(|bias| read(bias, &[outputs])).transpose()?;
+        write(out, &[rows, if gate.is_some() { outputs / 2 } else { outputs }], |out| {
+            linear::multiply(&self.cpu, Product { out, input, parts: &linear.parts, bias: bias.as_deref(), gate })
+        })?
     }
 
     fn resolve(&self, token: Token, vocab_size: usize) -> Result<TokenId> {
@@ -171,7 +183,7 @@ impl Kernels for CpuKernels {
     fn embed(&self, residual: &Tensor, table: &Matrix, scale: f32, batch: &Batch) -> Result<()> {
         write(residual, &[batch.rows(), table.inputs], |out| {
             out.chunks_exact_mut(table.inputs).zip(batch.tokens()).try_for_each(|(row, &token)| {
-                linear::unpack_row(self.cpu.isa, row, table, self.resolve(token, table.outputs)?.index())?;
+                linear::unpack_row(row, table, self.resolve(token, table.outputs)?.index())?;
                 row.iter_mut().for_each(|value| *value *= scale);
                 Ok(())
             })
@@ -209,11 +221,7 @@ impl Kernels for CpuKernels {
     }
 
     fn linear(&self, out: &Tensor, input: &Tensor, linear: &Linear) -> Result<()> {
-        let rows = input.dim(0)?;
-        let outputs = linear.outputs();
-        let input = read(input, &[rows, linear.parts[0].inputs])?;
-        let bias = linear.bias.as_ref().map(|bias| read(bias, &[outputs])).transpose()?;
-        write(out, &[rows, outputs], |out| linear::multiply(&self.cpu, out, &input, &linear.parts, bias.as_deref()))?
+        self.multiply(out, input, linear, None)
     }
 
     fn gated_linear(
@@ -224,6 +232,9 @@ impl Kernels for CpuKernels {
         linear: &Linear,
         activation: Activation,
     ) -> Result<()> {
+        if let Some(gate) = linear::fused_gate(&linear.parts, activation) {
+            return self.multiply(out, input, linear, Some(gate));
+        }
         self.linear(gate_up, input, linear)?;
         self.activate(out, gate_up, activation)
     }
@@ -290,9 +301,10 @@ impl Kernels for CpuKernels {
             }
             let scale = attention.scale * scales.key;
             let value_scale = scales.value;
+            let is_bf16 = self.setup.dtype == DType::BF16;
             let job =
                 attention::Job {
-                input, cache, paging, batch, layer_groups, layer_group, is_two_way, selection, scale, value_scale,
+                input, cache, paging, batch, layer_groups, layer_group, is_two_way, selection, scale, value_scale, is_bf16,
             };
             write(out, &[rows, heads.query_width()], |out| job.run(&self.cpu, out))
         })?)

@@ -2,18 +2,21 @@
 
 use super::tile::{F32x16, LANES};
 
+/// Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
+pub const ROUNDER: f32 = 12_582_912.0 + 127.0;
+/// The Taylor series of `2^x` from its highest power down. The coefficients are `ln(2)^n / n!`.
+pub const EXP2_SERIES: [f32; 7] =
+    [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 2.402_265e-1, std::f32::consts::LN_2, 1.0];
+
 /// 2 to the power `x`, within 3 parts in 10 million. Exactly 1 at 0, and 0 from -127 down; it stops growing at 127.
 #[inline(always)]
 pub fn exp2(x: f32) -> f32 {
-    // Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
     let x = larger(x, -127.0);
     let x = if x > 127.0 { 127.0 } else { x };
     let shifted = x + ROUNDER;
     let fraction = x - (shifted - ROUNDER);
-    // The Taylor series of 2^fraction, whose coefficients are ln(2)^n / n!.
-    let mut series = 1.540_353e-4;
-    for coefficient in [1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 2.402_265e-1, std::f32::consts::LN_2, 1.0] {
+    let [mut series, lower @ ..] = EXP2_SERIES;
+    for coefficient in lower {
         series = series * fraction + coefficient;
     }
     series * f32::from_bits(shifted.to_bits() << 23)

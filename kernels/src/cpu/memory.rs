@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
 use half::{bf16, f16};
 
-use super::tile::with_element;
+use super::tile::{F32x16, LANES, with_element};
 use crate::kernels::expect_shape;
 
 const CACHE_LINE: usize = 64;
@@ -151,6 +151,13 @@ impl Scratch {
         }
         let start = self.0.as_ptr().align_offset(CACHE_LINE);
         &mut self.0[start..start + len]
+    }
+
+    /// Parts of so many cache lines each.
+    #[inline(always)]
+    pub fn take_lines<const PARTS: usize>(&mut self, lens: [usize; PARTS]) -> [&mut [F32x16]; PARTS] {
+        let mut lines = self.take(lens.iter().sum::<usize>() * LANES).as_chunks_mut().0;
+        lens.map(|len| lines.split_off_mut(..len).expect("the parts' lengths add up"))
     }
 }
 

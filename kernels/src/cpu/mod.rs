@@ -8,12 +8,14 @@
 
 mod attention;
 mod cache_write;
+mod compression;
 mod encoding;
 mod experts;
 mod gate;
 mod guesses;
 mod isa;
 mod kernels;
+mod lanes;
 mod latent;
 mod linear;
 mod lora;
@@ -30,6 +32,7 @@ mod rotary;
 mod routing;
 mod rowwise;
 mod sample;
+mod shares;
 mod state;
 mod streams;
 mod tile;
@@ -48,6 +51,7 @@ pub struct Cpu {
     pool: Arc<pool::Pool>,
     /// Working memory that one operation's threads share.
     scratch: RefCell<memory::Scratch>,
+    order: RefCell<linear::Order>,
 }
 
 impl Cpu {
@@ -56,10 +60,15 @@ impl Cpu {
         if !isa.is_supported() {
             bail!("this CPU does not have the {isa} instruction set");
         }
-        Ok(Self { isa, pool: Arc::new(pool::Pool::new(threads)?), scratch: RefCell::default() })
+        Ok(Self {
+            isa,
+            pool: Arc::new(pool::Pool::new(threads)?),
+            scratch: RefCell::default(),
+            order: RefCell::default(),
+        })
     }
 
     fn sibling(&self) -> Self {
-        Self { isa: self.isa, pool: Arc::clone(&self.pool), scratch: RefCell::default() }
+        Self { isa: self.isa, pool: Arc::clone(&self.pool), scratch: RefCell::default(), order: RefCell::default() }
     }
 }

@@ -47,6 +47,11 @@ impl Paging {
         self.heads.kv * self.pages_per_block * self.page_len()
     }
 
+    /// Whether every page holds 16 positions.
+    pub fn has_full_pages(self) -> bool {
+        self.block_size.is_multiple_of(LANES)
+    }
+
     /// The page of a sequence that holds `position`, and its slot there.
     pub fn locate(self, position: usize) -> (usize, usize) {
         let in_block = position % self.block_size;

@@ -3,27 +3,40 @@
 //! A decode step runs some 200 jobs, so waking threads through the kernel for each would cost more
 //! than many of them take. Workers spin for a moment after a job, and then sleep.
 //!
-//! Each thread starts on its own contiguous share of a job's tasks, which keeps its reads
-//! sequential, and then takes tasks from the others' shares. A job never waits for a worker that has
-//! not joined it, so one that the operating system has paused costs only its own time.
+//! A job never waits for a worker that has not joined it, so one that the operating system has paused costs only its
+//! own time. While a worker spins, it prefetches its share of the weights that come next.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use super::prefetch::Prefetch;
+use super::shares::{Shares, Turn};
 
 /// Longer than the pause between two steps, so that a busy server's workers stay awake.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
 /// Fewer values than this are not worth a task of their own.
 const VALUES_PER_TASK: usize = 8192;
 
-type Task<'a> = dyn Fn(usize) + Sync + 'a;
+/// The most that a waiting worker prefetches, which stays in its L2, and how much between two looks for a job.
+const WAITING_PREFETCH_BYTES: usize = 256 << 10;
+const WAITING_PREFETCH_PIECE: usize = 512;
+
+type Task<'a> = dyn Fn(Turn) + Sync + 'a;
+
+#[derive(Clone, Copy)]
+struct Job {
+    task: &'static Task<'static>,
+    /// What a later job will read, in a share for each thread.
+    upcoming: Option<Prefetch>,
+}
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -35,24 +48,18 @@ pub struct Pool {
 struct Shared {
     /// Odd while a job is open. It only grows, so it also names the job.
     epoch: Padded<AtomicUsize>,
-    /// Workers that may be reading `task`.
+    /// Workers that may be reading `job`.
     joined: Padded<AtomicUsize>,
     sleeping: AtomicUsize,
     stopping: AtomicBool,
-    task: UnsafeCell<Option<&'static Task<'static>>>,
-    shares: Box<[Padded<Share>]>,
+    job: UnsafeCell<Option<Job>>,
+    shares: Shares,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-// SAFETY: the leader writes `task` only while no job is open and no worker has joined one, and
+// SAFETY: the leader writes `job` only while no job is open and no worker has joined one, and
 // workers read it only after joining an open job.
 unsafe impl Sync for Shared {}
-
-#[derive(Default)]
-struct Share {
-    next: AtomicUsize,
-    end: AtomicUsize,
-}
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -65,8 +72,8 @@ impl Pool {
             joined: Padded::default(),
             sleeping: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
-            task: UnsafeCell::new(None),
-            shares: (0..threads.max(1)).map(|_| Padded::default()).collect(),
+            job: UnsafeCell::new(None),
+            shares: Shares::new(threads.max(1)),
             panic: Mutex::new(None),
         });
         let mut pool = Self { shared, workers: Vec::new(), leading: Mutex::new(()) };
@@ -79,15 +86,21 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.shared.shares.threads()
     }
 
     /// Calls `task` once for each of `0..count`, and returns when all calls have.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
+        self.run_turns(count, None, |turn| task(turn.task));
+    }
+
+    /// As [`Pool::run`], for tasks that prefetch. Afterwards, waiting workers prefetch their shares of `upcoming`.
+    pub fn run_turns(&self, count: usize, upcoming: Option<Prefetch>, task: impl Fn(Turn) + Sync) {
         if count <= 1 || self.workers.is_empty() {
-            (0..count).for_each(task);
+            let next = |index: usize| (index + 1 < count).then_some(index + 1);
+            (0..count).for_each(|index| task(Turn { task: index, thread: 0, is_first: index == 0, next: next(index) }));
         } else {
-            self.lead(count, &task);
+            self.lead(count, upcoming, &task);
         }
     }
 
@@ -104,16 +117,16 @@ impl Pool {
         });
     }
 
-    fn lead(&self, count: usize, task: &Task) {
+    fn lead(&self, count: usize, upcoming: Option<Prefetch>, task: &Task) {
         let _leading = self.leading.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = &*self.shared;
-        for (index, Padded(share)) in shared.shares.iter().enumerate() {
-            share.next.store(count * index / self.threads(), Relaxed);
-            share.end.store(count * (index + 1) / self.threads(), Relaxed);
-        }
-        // SAFETY: no job is open, so no worker reads `task`. The borrow lasts long enough, since this
+        shared.shares.deal(count);
+        // SAFETY: no job is open, so no worker reads `job`. The borrow lasts long enough, since this
         // function returns only after closing the job and seeing every worker leave it.
-        unsafe { *shared.task.get() = Some(std::mem::transmute::<&Task, &'static Task<'static>>(task)) };
+        unsafe {
+            *shared.job.get() =
+                Some(Job { task: std::mem::transmute::<&Task, &'static Task<'static>>(task), upcoming });
+        }
         shared.epoch.0.fetch_add(1, SeqCst);
         if shared.sleeping.load(SeqCst) > 0 {
             self.wake_workers();
@@ -148,12 +161,15 @@ impl Drop for Pool {
 impl Shared {
     fn serve(&self, index: usize) {
         let mut done = 0;
-        while let Some(epoch) = self.next_job(done) {
+        let mut ahead = Prefetch::default();
+        while let Some(epoch) = self.next_job(done, &mut ahead) {
             self.joined.0.fetch_add(1, SeqCst);
             if self.epoch.0.load(SeqCst) == epoch {
                 // SAFETY: the job was still open after this worker joined, so the leader waits for it.
-                if let Some(task) = unsafe { *self.task.get() } {
+                if let Some(Job { task, upcoming }) = unsafe { *self.job.get() } {
                     self.work(index, task);
+                    let own = |all: Prefetch| all.part(index, self.shares.threads()).first(WAITING_PREFETCH_BYTES);
+                    ahead = upcoming.map_or(ahead, own);
                 }
             }
             self.joined.0.fetch_sub(1, SeqCst);
@@ -162,8 +178,12 @@ impl Shared {
     }
 
     /// Waits for an open job other than `done`; `None` when the pool stops.
-    fn next_job(&self, done: usize) -> Option<usize> {
+    fn next_job(&self, done: usize, ahead: &mut Prefetch) -> Option<usize> {
         let open_job = || Some(self.epoch.0.load(SeqCst)).filter(|&epoch| epoch % 2 == 1 && epoch != done);
+        while !ahead.is_empty() && open_job().is_none() {
+            ahead.first(WAITING_PREFETCH_PIECE).all();
+            *ahead = ahead.after(WAITING_PREFETCH_PIECE);
+        }
         let mut idle_since = Instant::now();
         while !self.stopping.load(SeqCst) {
             if spin_until(|| open_job().is_some()) {
@@ -184,19 +204,8 @@ impl Shared {
         None
     }
 
-    fn work(&self, own_share: usize, task: &Task) {
-        let drain = || {
-            for Padded(share) in self.shares[own_share..].iter().chain(&self.shares[..own_share]) {
-                let end = share.end.load(Relaxed);
-                while share.next.load(Relaxed) < end {
-                    let index = share.next.fetch_add(1, Relaxed);
-                    if index < end {
-                        task(index);
-                    }
-                }
-            }
-        };
-        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(drain)) {
+    fn work(&self, thread: usize, task: &Task) {
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| self.shares.drain(thread, task))) {
             *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }
     }
@@ -227,6 +236,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: data.as_mut_ptr(), len: data.len(), _borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, range: Range<usize>) -> Prefetch {
+        Prefetch::of(std::ptr::slice_from_raw_parts(self.start, self.len), range)
+    }
+
     /// # Safety
     /// No two slices that are in use at the same time may overlap.
     #[allow(clippy::mut_from_ref)]
@@ -240,6 +254,8 @@ impl<'a, T> Disjoint<'a, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
 
     #[test]

@@ -60,8 +60,7 @@ impl StateLines<'_> {
     /// Those of `count` lines that are in the same block as the `first`.
     pub fn prefetch(&self, state: &State, first: usize, count: usize) -> Prefetch {
         let Some((part, start)) = self.parts(state, first, count).next() else { return Prefetch::default() };
-        // SAFETY: the slice is empty, and only gives the pool's address.
-        Prefetch::of(unsafe { std::slice::from_raw_parts(self.pool, 0) }, start..start + part.len())
+        Prefetch::of(std::ptr::slice_from_raw_parts(self.pool, self.pool_len), start..start + part.len())
     }
 
     /// Cuts `count` lines where blocks end. Each part comes with where it starts in the pool.

@@ -14,6 +14,10 @@ pub const TILE: usize = LANES * LANES;
 
 pub type F32x16 = [f32; LANES];
 
+/// Starts on a cache line, so that no vector lies across two.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     F32,
@@ -64,14 +68,36 @@ macro_rules! element {
     };
 }
 
-element!(bf16, Bf16, bf16::from_f32);
+element!(bf16, Bf16, nearest_bf16);
 element!(f16, F16, f16::from_f32);
 element!(f32, F32, std::convert::identity);
+
+/// As `bf16::from_f32`, but without branches, so that it vectorises.
+#[inline(always)]
+fn nearest_bf16(value: f32) -> bf16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7FFF + (bits >> 16 & 1));
+    bf16::from_bits((if value.is_nan() { u32::MAX } else { rounded } >> 16) as u16)
+}
 
 /// An E4M3 code. With a 0 between its sign and exponent it is the f16 of a 256th of its value, which SIMD can widen.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct Fp8(pub u8);
+
+impl Fp8 {
+    /// For each code without its sign, the low and the high byte of what [`Element::widen`] gives, as a bf16.
+    #[cfg(target_arch = "x86_64")]
+    pub const BF16_BYTES: [[u8; 128]; 2] = {
+        let mut tables = [[0; 128]; 2];
+        let mut code = 0;
+        while code < 128 {
+            [_, _, tables[0][code], tables[1][code]] = (e4m3::decode(code as u8) / Self::UNIT).to_le_bytes();
+            code += 1;
+        }
+        tables
+    };
+}
 
 impl Element for Fp8 {
     const KIND: Kind = Kind::Fp8;
@@ -158,6 +184,14 @@ pub(crate) use with_cache_element;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bf16_is_rounded_as_the_half_crate_rounds_it() {
+        for bits in (0..=u32::MAX).step_by(0x8000).flat_map(|tie| [tie.wrapping_sub(1), tie, tie + 1]) {
+            let (ours, theirs) = (nearest_bf16(f32::from_bits(bits)), bf16::from_f32(f32::from_bits(bits)));
+            assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:x}");
+        }
+    }
 
     #[test]
     fn only_subnormal_codes_move() {

@@ -1,31 +1,40 @@
 //! Paged attention over a ragged batch.
 //!
-//! A group is a few queries (tokens by the query heads of one KV head) that share each read of the cache.
+//! A group is a few queries (tokens by the query heads of one KV head) that are multiplied together.
 //! The context is cut into spans at fixed positions. Each span gets a softmax of its own, and the spans
 //! are merged in order. Whether one task walks a group's spans or many share them out, the same
 //! operations run in the same order, so decoding and prefill give the same bits.
 
+mod partial;
+mod softmax;
 mod span;
+mod tasks;
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
+use half::bf16;
 use paceline_core::LayerGroups;
 
-use self::span::{SPAN_PAGES, SpanWork};
+use self::partial::Partial;
+use self::softmax::Weigher;
+use self::span::{Pages, SpanWork};
+use self::tasks::{Group, SPAN_PAGES, Task};
 use super::Cpu;
-use super::math::{exp2, larger};
-use super::memory::THREAD_SCRATCH;
+use super::math::exp2;
+use super::memory::{Scratch, THREAD_SCRATCH};
 use super::paging::Paging;
 use super::pool::Disjoint;
-use super::product::Multiplier;
+use super::prefetch::{Prefetch, Prefetcher};
+use super::product::{MAX_ROWS, Multiplier};
 use super::rotary::Projections;
-use super::tile::{Element, F32x16, LANES};
-use crate::batch::Segment;
+use super::shares::Turn;
+use super::tile::{Element, F32x16, Kind, LANES, TILE};
 use crate::{Batch, Budget};
 
-/// With fewer groups than this for each thread, every span is a task.
-const GROUPS_PER_THREAD: usize = 4;
+/// From this many groups in a task on, they share a copy in bf16 of each span of an FP8 cache.
+const GROUPS_FOR_WIDENING: usize = 3;
 
 pub struct Job<'a, W> {
     pub input: Projections<'a>,
@@ -41,226 +50,220 @@ pub struct Job<'a, W> {
     pub scale: f32,
     /// The value scale of an FP8 cache, and otherwise 1.
     pub value_scale: f32,
+    /// Whether the model runs in bf16, so that queries and weights may be rounded to that.
+    pub is_bf16: bool,
 }
 
-struct Group<'a> {
-    segment: &'a Segment,
-    kv_head: usize,
-    /// Which of the segment's queries for this KV head it has, counted token by token.
-    queries: Range<usize>,
-    /// Query heads for each KV head.
-    sharing: usize,
-    /// Of a token that attends to selected positions: the pages that hold any, each with a bit for each such slot. The
-    /// group's pages then count along this list.
-    selected: Option<Vec<(usize, u16)>>,
-}
-
-impl Group<'_> {
-    /// The batch row and the head of the group's query number `index`.
-    fn row_and_head(&self, index: usize) -> (usize, usize) {
-        let query = self.queries.start + index;
-        (self.segment.rows.start + query / self.sharing, self.kv_head * self.sharing + query % self.sharing)
-    }
-
-    fn position(&self, index: usize) -> usize {
-        self.segment.position + (self.queries.start + index) / self.sharing
-    }
-}
-
-struct Task {
-    group: usize,
-    spans: Range<usize>,
-    /// Where its queries' [`Partial`]s lie in the shared scratch.
-    partials: Range<usize>,
+/// What a job's tasks share.
+struct Run<'a, W: 'static> {
+    job: &'a Job<'a, W>,
+    multiplier: Multiplier<W>,
+    widened: Multiplier<bf16>,
+    weigher: Weigher,
+    tasks: &'a [Task<'a>],
+    key_tiles: &'a [usize],
+    value_tiles: &'a [usize],
+    out: Disjoint<'a, f32>,
+    /// A place for each task, if any of them is not whole.
+    partials: Disjoint<'a, F32x16>,
+    partial_len: usize,
 }
 
 impl<W: Element> Job<'_, W> {
     pub fn run(&self, cpu: &Cpu, out: &mut [f32]) {
         let isa = cpu.isa;
-        let multiplier = Multiplier::<W>::new(cpu.isa);
+        let multiplier = Multiplier::<W>::rounding_inputs(isa, self.is_bf16);
         let groups = self.groups(&multiplier);
-        let partial_len = Partial::len(self.paging);
-        let tasks = self.tasks(&groups, groups.len() < GROUPS_PER_THREAD * cpu.pool.threads());
-
+        let tasks = Task::all(&groups, cpu.pool.threads());
+        let most_rows = groups.iter().map(|group| group.queries.len()).max().unwrap_or(0);
+        let partial_len = Partial::len(self.paging, most_rows);
+        let is_split = tasks.len() > groups.len();
         let mut scratch = cpu.scratch.borrow_mut();
-        let partials = scratch.take(tasks.last().map_or(0, |task| task.partials.end));
-        let writing = Disjoint::new(partials);
-        cpu.pool.run(tasks.len(), |index| {
-            // A thread usually goes on with the next task.
-            let task = &tasks[index];
-            let next = tasks.get(index + 1).map(|next| (&groups[next.group], next.spans.start));
-            // SAFETY: tasks' partials do not overlap.
-            let partials = unsafe { writing.slice(task.partials.clone()) };
+        let partials = scratch.take(usize::from(is_split) * tasks.len() * partial_len * LANES);
+        let tiles: Vec<usize> = (0..self.paging.page_len()).step_by(TILE).collect();
+        let run = Run {
+            job: self,
+            multiplier,
+            widened: multiplier.widened(),
+            weigher: Weigher::new(isa, multiplier.has_bf16_input()),
+            tasks: &tasks,
+            key_tiles: &tiles[..self.paging.heads.size.div_ceil(LANES)],
+            value_tiles: &tiles[tiles.len() / 2..],
+            out: Disjoint::new(out),
+            partials: Disjoint::new(partials.as_chunks_mut().0),
+            partial_len,
+        };
+        cpu.pool.run_turns(tasks.len(), None, |turn| {
             THREAD_SCRATCH.with_borrow_mut(|scratch| {
                 isa.vectorize(
                     #[inline(always)]
-                    || {
-                        partials.chunks_exact_mut(partial_len).for_each(|partial| Partial::of(partial).clear());
-                        let mut work = SpanWork::new(self, multiplier, &groups[task.group], scratch);
-                        for span in task.spans.clone() {
-                            let own_next = (span + 1 < task.spans.end).then_some((&groups[task.group], span + 1));
-                            work.attend(span, own_next.or(next), partials);
-                        }
-                    },
+                    || run.attend(turn, scratch),
                 );
             });
         });
-
-        let out = Disjoint::new(out);
-        let heads = self.paging.heads;
-        let tasks_by_group: Vec<&[Task]> = tasks.chunk_by(|a, b| a.group == b.group).collect();
-        cpu.pool.run(groups.len(), |index| {
-            let group = &groups[index];
-            let tasks = tasks_by_group[index];
-            // SAFETY: a group's tasks are neighbours, and so are their partials.
-            let partials = unsafe { writing.slice(tasks[0].partials.start..tasks[tasks.len() - 1].partials.end) };
-            let (first, later) = partials.split_at_mut(tasks[0].partials.len());
-            for (query, first) in first.chunks_exact_mut(partial_len).enumerate() {
-                let (row, head) = group.row_and_head(query);
-                let start = row * heads.query_width() + head * heads.size;
-                // SAFETY: each head of each row is one query of one group.
-                let out = unsafe { out.slice(start..start + heads.size) };
-                let later = later.chunks_exact_mut(partial_len).skip(query).step_by(group.queries.len());
+        if is_split {
+            let is_first_part = |task: &Task| !task.is_whole() && task.spans.start == task.groups[0].spans().start;
+            let firsts: Vec<usize> = (0..tasks.len()).filter(|&task| is_first_part(&tasks[task])).collect();
+            cpu.pool.run(firsts.len(), |index| {
                 isa.vectorize(
                     #[inline(always)]
-                    || {
-                        let sink = self.input.sinks.map(|sinks| LOG2_E * sinks[head]);
-                        Partial::of(first).finish(later.map(Partial::of), sink, out, W::UNIT * self.value_scale);
-                        for (out, gate) in out.iter_mut().zip(self.input.gate(row, head).unwrap_or_default()) {
-                            *out /= 1.0 + exp2(-LOG2_E * gate);
-                        }
-                    },
+                    || run.join(firsts[index]),
                 );
-            }
-        });
-    }
-
-    fn first_seen(&self, position: usize) -> usize {
-        self.layer_groups.first_seen(self.layer_group, position)
-    }
-
-    /// Where the positions end that a group's query at `position` sees.
-    #[inline(always)]
-    fn seen_end(&self, group: &Group, position: usize) -> usize {
-        (position + 1).max(if self.is_two_way { group.segment.reach } else { 0 })
-    }
-
-    /// The pages that any of a group's queries sees.
-    fn pages(&self, group: &Group) -> Range<usize> {
-        if let Some(selected) = &group.selected {
-            return 0..selected.len();
+            });
         }
-        let first = self.first_seen(group.position(0));
-        let last = self.seen_end(group, group.position(group.queries.len() - 1)) - 1;
-        self.paging.locate(first).0..self.paging.locate(last).0 + 1
     }
+}
 
-    fn groups(&self, multiplier: &Multiplier<W>) -> Vec<Group<'_>> {
-        let heads = self.paging.heads;
-        let sharing = heads.sharing();
-        let mut groups = Vec::new();
-        for segment in self.batch.segments() {
-            let first_choosing = self.selection.map_or(usize::MAX, |(_, budget)| budget.width());
-            let dense = first_choosing.saturating_sub(segment.position).min(segment.rows.len());
-            for kv_head in 0..heads.kv {
-                let queries = multiplier.row_groups(dense * sharing);
-                groups.extend(queries.map(|queries| Group { segment, kv_head, queries, sharing, selected: None }));
+impl<W: Element> Run<'_, W> {
+    /// Pages lie apart, so the hardware cannot guess the next. Each span prefetches the one after it.
+    #[inline(always)]
+    fn attend(&self, turn: Turn, scratch: &mut Scratch) {
+        let Job { cache, paging, .. } = *self.job;
+        let task = &self.tasks[turn.task];
+        let widens = W::KIND == Kind::Fp8 && task.groups.len() >= GROUPS_FOR_WIDENING;
+        let head_len = MAX_ROWS * paging.padded_head() / LANES;
+        let lens = [
+            task.groups.len() * head_len,
+            task.groups.len() * self.partial_len,
+            SpanWork::<W>::SPAN_LEN,
+            SpanWork::<W>::SPAN_LEN,
+            head_len,
+            usize::from(widens) * SPAN_PAGES * paging.page_len() / (2 * LANES),
+        ];
+        let [queries, partials, scores, weights, sums, copy] = scratch.take_lines(lens);
+
+        let mut starts = self.page_starts(task, task.spans.start);
+        if turn.is_first {
+            starts.runs(cache, paging).iter().for_each(|page| page.all());
+        }
+        for (index, group) in task.groups.iter().enumerate() {
+            self.put_queries(queries[index * head_len..].as_flattened_mut(), group, sums.as_flattened_mut());
+            Partial::of(&mut partials[index * self.partial_len..], paging, group.queries.len()).clear();
+        }
+        let Self { job, weigher, key_tiles, value_tiles, .. } = *self;
+        let mut work = SpanWork { job, weigher, key_tiles, value_tiles, scores, weights, sums };
+        for span in task.spans.clone() {
+            let upcoming = match turn.next.map(|next| &self.tasks[next]) {
+                _ if span + 1 < task.spans.end => self.page_starts(task, span + 1),
+                Some(next) => self.page_starts(next, next.spans.start),
+                None => PageStarts::default(),
+            };
+            let runs = upcoming.runs(cache, paging);
+            let turns = task.groups.len() * work.turns(starts.pages.len(), task.groups[0].queries.len());
+            let prefetcher = &mut Prefetcher::new(&runs, turns);
+            let copy: &mut [bf16] = cast_slice_mut(copy);
+            let in_copy: [usize; SPAN_PAGES] = std::array::from_fn(|page| page * paging.page_len());
+            for (&start, &to) in starts.in_cache().iter().zip(&in_copy).filter(|_| widens) {
+                self.multiplier.widen(&mut copy[to..][..paging.page_len()], &cache[start..][..paging.page_len()]);
             }
-            for token in dense..segment.rows.len() {
-                let selected = self.selected_pages(segment.rows.start + token, segment.position + token);
-                for kv_head in 0..heads.kv {
-                    groups.extend(multiplier.row_groups(sharing).map(|own| {
-                        let queries = token * sharing + own.start..token * sharing + own.end;
-                        Group { segment, kv_head, queries, sharing, selected: selected.clone() }
-                    }));
+            for (index, group) in task.groups.iter().enumerate() {
+                let queries = queries[index * head_len..].as_flattened();
+                let partial = Partial::of(&mut partials[index * self.partial_len..], paging, group.queries.len());
+                let (first, starts) = (starts.pages.start, starts.in_cache());
+                if widens {
+                    let starts = &in_copy[..starts.len()];
+                    let pages = Pages { multiplier: self.widened, memory: copy, first, starts };
+                    work.attend(group, queries, &pages, partial, prefetcher);
+                } else {
+                    let pages = Pages { multiplier: self.multiplier, memory: cache, first, starts };
+                    work.attend(group, queries, &pages, partial, prefetcher);
                 }
             }
+            starts = upcoming;
         }
-        groups
+        if task.is_whole() {
+            for (group, partial) in task.groups.iter().zip(partials.chunks_exact_mut(self.partial_len)) {
+                self.finish(group, &Partial::of(partial, paging, group.queries.len()));
+            }
+        } else {
+            // SAFETY: each task has a place of its own.
+            unsafe { self.places(turn.task..turn.task + 1) }.copy_from_slice(partials);
+        }
     }
 
-    fn selected_pages(&self, row: usize, position: usize) -> Option<Vec<(usize, u16)>> {
-        let (selection, budget) = self.selection?;
-        let mut pages: Vec<(usize, u16)> = Vec::new();
-        for &position in &selection[row * budget.width()..][..budget.positions(position)] {
-            let (page, slot) = self.paging.locate(position as usize);
-            match pages.last_mut() {
-                Some((last, slots)) if *last == page => *slots |= 1 << slot,
-                _ => pages.push((page, 1 << slot)),
-            }
+    /// Merges the spans of the group whose tasks start at `first`.
+    #[inline(always)]
+    fn join(&self, first: usize) {
+        let group = &self.tasks[first].groups[0];
+        // SAFETY: these tasks are this group's alone, and have ended.
+        let places = unsafe { self.places(first..first + group.spans().len()) };
+        let partial = |place| Partial::of(place, self.job.paging, group.queries.len());
+        let (whole, later) = places.split_at_mut(self.partial_len);
+        let mut whole = partial(whole);
+        for place in later.chunks_exact_mut(self.partial_len) {
+            whole.merge_partial(&partial(place));
         }
-        Some(pages)
+        self.finish(group, &whole);
     }
 
-    fn tasks(&self, groups: &[Group], one_for_each_span: bool) -> Vec<Task> {
-        let mut tasks = Vec::with_capacity(groups.len());
-        let mut end = 0;
-        for (index, group) in groups.iter().enumerate() {
-            let pages = self.pages(group);
-            let spans = pages.start / SPAN_PAGES..pages.end.div_ceil(SPAN_PAGES);
-            let spans_per_task = if one_for_each_span { 1 } else { spans.len() };
-            for first in spans.step_by(spans_per_task) {
-                let start = end;
-                end += group.queries.len() * Partial::len(self.paging);
-                tasks.push(Task { group: index, spans: first..first + spans_per_task, partials: start..end });
+    /// # Safety
+    /// No other thread may use those tasks' partials meanwhile.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    unsafe fn places(&self, tasks: Range<usize>) -> &mut [F32x16] {
+        // SAFETY: the caller rules out any other use.
+        unsafe { self.partials.slice(tasks.start * self.partial_len..tasks.end * self.partial_len) }
+    }
+
+    /// Makes the multiplier's input of a group's queries, rotated and scaled.
+    #[inline(always)]
+    fn put_queries(&self, out: &mut [f32], group: &Group, room: &mut [f32]) {
+        let job = self.job;
+        let rotated = &mut room[..job.paging.heads.size];
+        for (query, (token, head)) in group.tokens_and_heads().enumerate() {
+            job.input.rotated_query(rotated, group.segment.rows.start + token, head, LOG2_E * job.scale * W::UNIT);
+            self.multiplier.put_row(out, query, group.queries.len(), rotated);
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&self, group: &Group, partial: &Partial) {
+        let Job { input, paging: Paging { heads, .. }, value_scale, .. } = self.job;
+        for (query, (token, head)) in group.tokens_and_heads().enumerate() {
+            let row = group.segment.rows.start + token;
+            let start = row * heads.query_width() + head * heads.size;
+            // SAFETY: each head of each row is one query of one group.
+            let out = unsafe { self.out.slice(start..start + heads.size) };
+            partial.normalise(out, query, input.sinks.map(|sinks| LOG2_E * sinks[head]), W::UNIT * value_scale);
+            for (out, gate) in out.iter_mut().zip(input.gate(row, head).unwrap_or_default()) {
+                *out /= 1.0 + exp2(-LOG2_E * gate);
             }
         }
-        tasks
+    }
+
+    #[inline(always)]
+    fn page_starts(&self, task: &Task, span: usize) -> PageStarts {
+        let group = &task.groups[0];
+        let table = self.job.batch.table(group.segment, self.job.layer_group);
+        let pages = task.pages(span);
+        let mut starts = [0; SPAN_PAGES];
+        for (start, page) in starts.iter_mut().zip(pages.clone()) {
+            let page = group.selected.as_ref().map_or(page, |selected| selected[page].0);
+            *start = self.job.paging.page_start(table, group.kv_head, page);
+        }
+        PageStarts { pages, starts }
     }
 }
 
-/// One query's attention over some spans, not yet normalised. Scores are in units of log 2.
-struct Partial<'a> {
-    top_score: &'a mut f32,
-    /// The sum of `2^(score - top_score)`.
-    total: &'a mut f32,
-    /// The values, summed with those weights.
-    values: &'a mut [F32x16],
+/// The pages of a span that a task sees.
+#[derive(Default)]
+struct PageStarts {
+    pages: Range<usize>,
+    starts: [usize; SPAN_PAGES],
 }
 
-impl<'a> Partial<'a> {
-    fn len(paging: Paging) -> usize {
-        paging.padded_head() + LANES
+impl PageStarts {
+    #[inline(always)]
+    fn in_cache(&self) -> &[usize] {
+        &self.starts[..self.pages.len()]
     }
 
     #[inline(always)]
-    fn of(memory: &'a mut [f32]) -> Self {
-        let ([top_score, total, ..], values) = memory.as_chunks_mut::<LANES>().0.split_first_mut().expect("a header");
-        Self { top_score, total, values }
-    }
-
-    #[inline(always)]
-    fn clear(self) {
-        (*self.top_score, *self.total) = (f32::NEG_INFINITY, 0.0);
-        self.values.fill([0.0; LANES]);
-    }
-
-    /// Adds a later span. Merging into a cleared partial copies the span exactly.
-    #[inline(always)]
-    fn merge<'b>(&mut self, top_score: f32, total: f32, values: impl Iterator<Item = &'b F32x16>) {
-        if total == 0.0 {
-            // This query sees none of the span.
-            return;
+    fn runs<W>(&self, cache: &[W], paging: Paging) -> [Prefetch; SPAN_PAGES] {
+        let mut runs = [Prefetch::default(); SPAN_PAGES];
+        for (run, &start) in runs.iter_mut().zip(self.in_cache()) {
+            *run = Prefetch::of(cache, start..start + paging.page_len());
         }
-        let top = larger(*self.top_score, top_score);
-        let own_scale = exp2(*self.top_score - top);
-        let other_scale = exp2(top_score - top);
-        (*self.top_score, *self.total) = (top, *self.total * own_scale + total * other_scale);
-        for (own, other) in self.values.iter_mut().zip(values) {
-            let before = *own;
-            let other = *other;
-            *own = std::array::from_fn(|lane| before[lane] * own_scale + other[lane] * other_scale);
-        }
-    }
-
-    #[inline(always)]
-    fn finish<'b>(mut self, later: impl Iterator<Item = Partial<'b>>, sink: Option<f32>, out: &mut [f32], unit: f32) {
-        for other in later {
-            self.merge(*other.top_score, *other.total, other.values.iter());
-        }
-        let scale = unit / (*self.total + sink.map_or(0.0, |sink| exp2(sink - *self.top_score)));
-        for (out, value) in out.iter_mut().zip(self.values.as_flattened()) {
-            *out = value * scale;
-        }
+        runs
     }
 }

@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use super::inputs::{Lines, put_in_lane, strip, widen};
+use super::inputs::{Adjacent, Lines, put_in_lane, widen};
 use crate::LatentHeads;
 use crate::batch::Segment;
 use crate::cpu::Cpu;
@@ -260,10 +260,11 @@ impl<'a> Work<'a> {
         let depth = self.line.len();
         let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
         for (index, scores) in self.scores.chunks_exact_mut(STRIP * STAGE_KEYS).enumerate() {
-            let queries = strip(self.queries, index, depth * TILE, &self.tile_starts[..depth]);
+            let queries =
+                Adjacent { values: self.queries, panel_len: depth * TILE, depths: &self.tile_starts[..depth] };
             for group in self.multiplier.row_groups(len) {
                 let keys = self.keys[group.start * depth..].as_flattened();
-                self.multiplier.multiply(&mut sums, keys, group.len(), &queries);
+                queries.multiply(&self.multiplier, &mut sums, keys, group.len(), index);
                 for (scores, sums) in scores.chunks_exact_mut(STAGE_KEYS).zip(sums.chunks_exact(group.len())) {
                     scores[group.clone()].copy_from_slice(sums);
                 }
@@ -305,6 +306,8 @@ impl<'a> Work<'a> {
     fn sum_values(&mut self, len: usize, partials: &mut [f32]) {
         let depth = len.div_ceil(LANES);
         let partial_len = partials.len() / self.count;
+        let depths = &self.tile_starts[..depth];
+        let values = Adjacent { values: self.values.as_flattened(), panel_len: STAGE_KEYS * LANES, depths };
         let mut weights = [[0.0; LANES]; STAGE_KEYS / LANES * MAX_ROWS];
         let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
         for group in self.multiplier.row_groups(self.count) {
@@ -316,8 +319,7 @@ impl<'a> Work<'a> {
                 }
             }
             for index in 0..self.values.len() / (STRIP * STAGE_KEYS) {
-                let values = strip(self.values.as_flattened(), index, STAGE_KEYS * LANES, &self.tile_starts[..depth]);
-                self.multiplier.multiply(&mut sums, weights.as_flattened(), rows, &values);
+                values.multiply(&self.multiplier, &mut sums, weights.as_flattened(), rows, index);
                 for (row, query) in group.clone().enumerate() {
                     let shrink = self.shrinks[query];
                     let own = &mut partials[query * partial_len + HEADER + index * STRIP_WIDTH..][..STRIP_WIDTH];

@@ -6,8 +6,8 @@ use candle_core::{DType, Result, Tensor};
 use crate::cpu::Cpu;
 use crate::cpu::memory::{self, Pages, THREAD_SCRATCH, read, write};
 use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::Prefetch;
-use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH, Strip};
+use crate::cpu::prefetch::{Prefetch, Prefetcher};
+use crate::cpu::product::{MAX_ROWS, Multiplier, Panels, STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Element, LANES, TILE, with_element};
 
 /// Fills in the input of a row and a head.
@@ -101,15 +101,11 @@ fn multiply<W: Element>(cpu: &Cpu, out: &mut [f32], stride: usize, tiles: &[W], 
                 for strip in 0..shape.strips() {
                     let start = shape.strip_start(head, strip);
                     let next = shape.strip_start(head, strip + 1)..shape.strip_start(head, strip + 2);
-                    let weights = Strip {
-                        values: tiles,
-                        panels: std::array::from_fn(|panel| start + panel * TILE),
-                        depths: &depths,
-                        prefetch: if group.start == 0 { Prefetch::of(tiles, next) } else { Prefetch::default() },
-                        upcoming: &[],
-                        resumes: false,
-                    };
-                    multiplier.multiply(&mut sums, packed, group.len(), &weights);
+                    let starts: [usize; STRIP] = std::array::from_fn(|panel| start + panel * TILE);
+                    let weights = Panels { values: tiles, starts: &starts, depths: &depths };
+                    let upcoming = (group.start == 0).then(|| Prefetch::of(tiles, next));
+                    let prefetcher = &mut Prefetcher::new(upcoming.as_slice(), STRIP * depths.len());
+                    multiplier.multiply(&mut sums, packed, group.len(), &weights, prefetcher);
                     let columns = (strip * STRIP_WIDTH..shape.outputs).step_by(LANES).take(STRIP);
                     for (sums, column) in sums.chunks_exact(group.len()).zip(columns) {
                         let width = LANES.min(shape.outputs - column);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use candle_core::{Result, Tensor};
 
-use super::inputs::{Lines, ReadColumns, ReadRotary, Rotations, Rows, put_in_lane, strip, widen};
+use super::inputs::{Adjacent, Lines, ReadColumns, ReadRotary, Rotations, Rows, put_in_lane, widen};
 use crate::batch::Segment;
 use crate::cache::PART_ALIGNMENT;
 use crate::cpu::Cpu;
@@ -215,7 +215,8 @@ impl Job<'_> {
             }
             let mut totals = [[0.0; LANES]; MAX_ROWS];
             for (index, weights) in weights.as_chunks::<LANES>().0.chunks_exact(STRIP).enumerate() {
-                multiplier.multiply(&mut sums, keys, group.len(), &strip(queries, index, depth * TILE, &depths));
+                let queries = Adjacent { values: queries, panel_len: depth * TILE, depths: &depths };
+                queries.multiply(&multiplier, &mut sums, keys, group.len(), index);
                 for (weights, sums) in weights.iter().zip(sums.chunks_exact(group.len())) {
                     for (totals, sums) in totals.iter_mut().zip(sums) {
                         *totals = std::array::from_fn(|lane| totals[lane] + weights[lane] * larger(0.0, sums[lane]));

@@ -6,9 +6,9 @@ use candle_core::Result;
 
 use crate::batch::Segment;
 use crate::cpu::memory::{Values, read};
-use crate::cpu::prefetch::Prefetch;
-use crate::cpu::product::{STRIP, Strip};
-use crate::cpu::tile::{Element, LANES, TILE};
+use crate::cpu::prefetch::Prefetcher;
+use crate::cpu::product::{Multiplier, Panels, STRIP};
+use crate::cpu::tile::{Element, F32x16, LANES, TILE};
 use crate::{Batch, Columns, PartRotary};
 
 /// Where a layer's lines lie in its cache.
@@ -122,9 +122,19 @@ pub fn put_in_lane(panels: &mut [f32], depth: usize, index: usize, query: &[f32]
     }
 }
 
-/// Strip number `index` of panels that lie one after another.
-#[inline(always)]
-pub fn strip<'a>(values: &'a [f32], index: usize, panel_len: usize, depths: &'a [usize]) -> Strip<'a, f32> {
-    let panels = std::array::from_fn(|panel| (index * STRIP + panel) * panel_len);
-    Strip { values, panels, depths, prefetch: Prefetch::default(), upcoming: &[], resumes: false }
+/// Panels of one length that lie one after another.
+pub struct Adjacent<'a> {
+    pub values: &'a [f32],
+    pub panel_len: usize,
+    pub depths: &'a [usize],
+}
+
+impl Adjacent<'_> {
+    /// Multiplies that many rows of `input` by strip number `index`.
+    #[inline(always)]
+    pub fn multiply(&self, multiplier: &Multiplier<f32>, out: &mut [F32x16], input: &[f32], rows: usize, index: usize) {
+        let starts: [usize; STRIP] = std::array::from_fn(|panel| (index * STRIP + panel) * self.panel_len);
+        let panels = Panels { values: self.values, starts: &starts, depths: self.depths };
+        multiplier.multiply(out, input, rows, &panels, &mut Prefetcher::default());
+    }
 }

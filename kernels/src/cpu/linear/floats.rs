@@ -1,109 +1,158 @@
 //! Weights in bf16, f16 or f32: [tiles](super::tiled), zero-padded to whole strips. In bf16, a strip is usually stored
-//! [compressed](super::compression).
+//! [compressed](crate::cpu::compression).
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{DType, Result, Tensor};
 use half::bf16;
 
-use super::compression::{self, SideInfo, compressed_len};
-use super::tiled::{self, Input, Part, tile_start};
-use super::{Columns, PREFETCH_BYTES, Shape};
+use super::Shape;
+use super::layout::{Input, Layout, Store, Strip, even_passes};
+use super::tiled::{self, tile_start};
 use crate::MatrixSource;
-use crate::cpu::memory::{Plain, THREAD_SCRATCH, read};
-use crate::cpu::prefetch::Prefetch;
-use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{Element, LANES};
-use crate::cpu::{Cpu, Isa};
-use crate::kernels::pieces;
+use crate::cpu::Isa;
+use crate::cpu::compression::{self, SideInfo, compressed_len};
+use crate::cpu::memory::{Plain, read};
+use crate::cpu::prefetch::Prefetcher;
+use crate::cpu::product::{CompressedMultiplier, MAX_ROWS, Multiplier, STRIP};
+use crate::cpu::tile::{Aligned, Element, LANES, TILE};
 
-/// For a single pass, a compressed strip is decompressed this many depths at a time, which stay in L1.
-const DECOMPRESSED_DEPTHS: usize = 4;
+/// Up to this many passes each decompress in registers. More share a decompressed copy of the strip.
+const DECOMPRESSING_PASSES: usize = 3;
 
-pub struct Weights<'a, W> {
-    pub values: &'a [W],
-    pub side_info: Option<&'a [SideInfo]>,
-    pub shape: Shape,
+pub struct Floats<W: 'static> {
+    isa: Isa,
+    inputs: usize,
+    multiplier: Multiplier<W>,
 }
 
-pub fn stored_strip_len(shape: Shape, compressed: bool) -> usize {
-    let len = tile_start(shape.inputs.div_ceil(LANES), 0);
+impl<W: Element> Floats<W> {
+    pub fn new(isa: Isa, shape: Shape) -> Self {
+        Self { isa, inputs: shape.inputs, multiplier: Multiplier::new(isa) }
+    }
+}
+
+impl<W: Element> Layout for Floats<W> {
+    fn strip_bytes(&self) -> usize {
+        strip_len(self.inputs, false) * size_of::<W>()
+    }
+
+    fn pass_rows(&self, rows: usize) -> usize {
+        even_passes(rows, self.multiplier.max_rows())
+    }
+
+    fn packed_len(&self) -> usize {
+        self.inputs.div_ceil(LANES) * self.multiplier.piece_len()
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        self.isa.vectorize(
+            #[inline(always)]
+            || tiled::pack_input(&self.multiplier, out, input, self.inputs),
+        );
+    }
+
+    fn multiply(&self, strip: Strip, input: Input, store: &mut Store) {
+        let panels = tiled::panels::<W>(cast_slice(strip.bytes), strip.depths);
+        let prefetcher = &mut Prefetcher::new(strip.upcoming, input.pass_count() * panels.values.len() / TILE);
+        let Aligned(sums) = &mut Aligned([[0.0; LANES]; STRIP * MAX_ROWS]);
+        for (rows, packed) in input.passes() {
+            self.multiplier.multiply(sums, packed, rows.len(), &panels, prefetcher);
+            store(rows, sums);
+        }
+    }
+
+    fn unpack_row(&self, out: &mut [f32], strip: Strip, output: usize) -> Result<()> {
+        let tiles: &[W] = cast_slice(strip.bytes);
+        out.iter_mut().enumerate().for_each(|(input, out)| *out = tiles[tiled::place::<W>(input, output)].widen());
+        Ok(())
+    }
+}
+
+pub struct Compressed {
+    pub plain: Floats<bf16>,
+    pub multiplier: CompressedMultiplier,
+    /// For each strip.
+    pub side_info: Vec<SideInfo>,
+}
+
+impl Compressed {
+    fn decompresses_in_registers(&self, rows: usize) -> bool {
+        rows <= DECOMPRESSING_PASSES * self.multiplier.max_rows()
+    }
+
+    /// Into its room.
+    fn decompressed<'a>(&self, strip: Strip<'a>) -> Strip<'a> {
+        let tiles: &mut [u16] = cast_slice_mut(&mut strip.room[..self.room_len()]);
+        self.plain.isa.vectorize(
+            #[inline(always)]
+            || compression::decompress(tiles, cast_slice(strip.bytes), &self.side_info[strip.index]),
+        );
+        Strip { bytes: cast_slice(tiles), room: &mut [], ..strip }
+    }
+}
+
+impl Layout for Compressed {
+    fn strip_bytes(&self) -> usize {
+        compressed_len(self.plain.strip_bytes())
+    }
+
+    fn pass_rows(&self, rows: usize) -> usize {
+        if self.decompresses_in_registers(rows) {
+            even_passes(rows, self.multiplier.max_rows())
+        } else {
+            self.plain.pass_rows(rows)
+        }
+    }
+
+    fn packed_len(&self) -> usize {
+        self.plain.packed_len()
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        self.plain.pack_input(out, input);
+    }
+
+    fn room_len(&self) -> usize {
+        self.plain.strip_bytes() / size_of::<f32>()
+    }
+
+    fn multiply(&self, strip: Strip, input: Input, store: &mut Store) {
+        self.side_info.get(strip.index + 1).into_iter().for_each(SideInfo::prefetch);
+        if !self.decompresses_in_registers(input.rows) {
+            return self.plain.multiply(self.decompressed(strip), input, store);
+        }
+        let weights = (cast_slice(strip.bytes), &self.side_info[strip.index]);
+        let tiles = strip_len(self.plain.inputs, false) / TILE;
+        let prefetcher = &mut Prefetcher::new(strip.upcoming, input.pass_count() * tiles);
+        let Aligned(sums) = &mut Aligned([[0.0; LANES]; STRIP * MAX_ROWS]);
+        for (rows, packed) in input.passes() {
+            self.multiplier.multiply(sums, packed, rows.len(), weights, prefetcher);
+            store(rows, sums);
+        }
+    }
+
+    fn unpack_row(&self, out: &mut [f32], strip: Strip, output: usize) -> Result<()> {
+        self.plain.unpack_row(out, self.decompressed(strip), output)
+    }
+}
+
+/// The elements of a strip.
+pub fn strip_len(inputs: usize, compressed: bool) -> usize {
+    let len = tile_start(inputs.div_ceil(LANES), 0);
     if compressed { compressed_len(len) } else { len }
 }
 
-impl<W: Element> Weights<'_, W> {
-    pub fn multiply(&self, cpu: &Cpu, out: &Columns, input: &[f32]) {
-        let isa = cpu.isa;
-        let multiplier = Multiplier::<W>::new(cpu.isa);
-        let mut scratch = cpu.scratch.borrow_mut();
-        let input = Input::new(cpu, &mut scratch, multiplier, input, self.shape.inputs);
-        cpu.pool.run(self.shape.strips(), |strip| {
-            let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
-            self.read_strip(isa, strip, (input.rows(), input.groups.len()), |part| {
-                for (pass, rows) in input.groups.iter().enumerate() {
-                    input.multiply(&multiplier, &mut sums, pass, part);
-                    if part.depths.end * LANES >= self.shape.inputs {
-                        isa.vectorize(
-                            #[inline(always)]
-                            // SAFETY: each strip has one task.
-                            || unsafe { out.store(strip, rows.clone(), &sums) },
-                        );
-                    }
-                }
-            });
-        });
-    }
-
-    pub fn unpack_row(&self, isa: Isa, out: &mut [f32], row: usize) {
-        self.read_strip(isa, row / STRIP_WIDTH, (1, 1), |Part { tiles, depths, .. }| {
-            for (input, out) in out[depths.start * LANES..].iter_mut().take(depths.len() * LANES).enumerate() {
-                *out = tiles[tiled::place::<W>(input, row % STRIP_WIDTH)].widen();
-            }
-        });
-    }
-
-    /// Calls `work` with each part of a strip in turn, for `rows` to be multiplied by it in that many `passes`.
-    /// For several passes there is one part.
-    fn read_strip(&self, isa: Isa, index: usize, (rows, passes): (usize, usize), mut work: impl FnMut(&Part<W>)) {
-        let len = stored_strip_len(self.shape, self.side_info.is_some());
-        let depth = self.shape.inputs.div_ceil(LANES);
-        let stored = &self.values[index * len..][..len];
-        let ahead = if passes == 1 { PREFETCH_BYTES / size_of::<W>() } else { len };
-        let Some(side_info) = self.side_info else {
-            let prefetch = Prefetch::of(stored, ahead..ahead + len);
-            return work(&Part { tiles: stored, depths: 0..depth, prefetch, resumes: false });
-        };
-        side_info.get(index + 1).into_iter().for_each(SideInfo::prefetch);
-        // Memory has to stay busy while tiles are decompressed and while they are multiplied, so each prefetches by its
-        // share of the time.
-        let decompressing_thirds = match (passes, rows) {
-            (1, ..=5) => 2,
-            (1, 6..=8) => 1,
-            _ => 0,
-        };
-        THREAD_SCRATCH.with_borrow_mut(|scratch| {
-            for depths in pieces(depth, if passes == 1 { DECOMPRESSED_DEPTHS } else { depth }) {
-                let [start, end] = [depths.start, depths.end].map(|depth| tile_start(depth, 0));
-                let upcoming = Prefetch::of(stored, ahead + compressed_len(start)..ahead + compressed_len(end));
-                let (meanwhile, prefetch) = upcoming.split(decompressing_thirds, 3);
-                let tiles: &mut [u16] = cast_slice_mut(scratch.take((end - start) / 2));
-                isa.vectorize(
-                    #[inline(always)]
-                    || compression::decompress(tiles, cast_slice(stored), &side_info[index], start, meanwhile),
-                );
-                work(&Part { tiles: cast_slice(tiles), depths, prefetch, resumes: start > 0 });
-            }
-        });
-    }
-}
-
-/// Judges a matrix by its middle strip. Without SIMD, decompressing would cost more than it saves.
-pub fn can_compress(isa: Isa, dtype: DType, source: &dyn MatrixSource, shape: Shape) -> Result<bool> {
-    if dtype != DType::BF16 || isa == Isa::Portable {
-        return Ok(false);
-    }
-    let mut sample = vec![bf16::ZERO; stored_strip_len(shape, false)];
+/// The kernels for the matrix, if it is worth compressing. Its middle strip decides.
+pub fn compression(
+    isa: Isa,
+    dtype: DType,
+    source: &dyn MatrixSource,
+    shape: Shape,
+) -> Result<Option<CompressedMultiplier>> {
+    let Some(multiplier) = CompressedMultiplier::new(isa).filter(|_| dtype == DType::BF16) else { return Ok(None) };
+    let mut sample = vec![bf16::ZERO; strip_len(shape.inputs, false)];
     pack(isa, &mut sample, &source.read(shape.rows_of(shape.strips() / 2))?, shape, false)?;
-    Ok(compression::is_worthwhile(cast_slice(&sample)))
+    Ok(compression::is_worthwhile(cast_slice(&sample)).then_some(multiplier))
 }
 
 /// Fills a strip from its `rows`. Returns its side information if it is `compressed`.
@@ -115,7 +164,7 @@ pub fn pack<W: Element + Plain>(
     compressed: bool,
 ) -> Result<Option<SideInfo>> {
     if compressed {
-        let mut whole = vec![W::zeroed(); stored_strip_len(shape, false)];
+        let mut whole = vec![W::zeroed(); strip_len(shape.inputs, false)];
         pack(isa, &mut whole, rows, shape, false)?;
         return Ok(Some(isa.vectorize(
             #[inline(always)]

@@ -6,42 +6,52 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::Result;
 use half::bf16;
 
-use super::tiled::{self, Input, Part};
-use super::{Columns, PREFETCH_BYTES, Shape};
+use super::Shape;
+use super::layout::{Input, Layout, Store, Strip, even_passes};
+use super::tiled;
 use crate::Codes;
-use crate::cpu::Cpu;
-use crate::cpu::memory::THREAD_SCRATCH;
-use crate::cpu::prefetch::Prefetch;
+use crate::cpu::Isa;
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{Element, F32x16, LANES, NormalFp8};
-use crate::kernels::pieces;
+use crate::cpu::tile::{Aligned, Element, F32x16, LANES, NormalFp8};
 
 /// Stored scales have this in them, which takes a kernel's sums to their true size.
 const SUM_UNIT: f32 = NormalFp8::UNIT / NormalFp8::INPUT_SCALE;
 const SCALES_BYTES: usize = STRIP * size_of::<F32x16>();
 
+/// Up to this many passes each widen the codes in registers. More share a widened copy of the strip.
+const WIDENING_PASSES: usize = 3;
+
 #[derive(Clone, Copy)]
-pub struct Layout {
-    pub shape: Shape,
-    pub group: usize,
+pub struct Fp8 {
+    isa: Isa,
+    shape: Shape,
+    group: usize,
+    direct: Multiplier<NormalFp8>,
+    widened: Multiplier<bf16>,
 }
 
-impl Layout {
-    pub fn strip_bytes(self) -> usize {
-        self.shape.inputs * STRIP_WIDTH + self.shape.inputs.div_ceil(self.group) * SCALES_BYTES
+impl Fp8 {
+    pub fn new(isa: Isa, shape: Shape, group: usize) -> Self {
+        let direct = Multiplier::new(isa);
+        Self { isa, shape, group, direct, widened: direct.widened() }
     }
 
     /// Each group's inputs, and its bytes within a strip.
-    fn groups(self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        pieces(self.shape.inputs, self.group).enumerate().map(|(group, inputs)| {
-            let start = inputs.start * STRIP_WIDTH + group * SCALES_BYTES;
-            (inputs.clone(), start..start + SCALES_BYTES + inputs.len() * STRIP_WIDTH)
+    #[inline(always)]
+    fn groups(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let (mut inputs, mut bytes) = (0..0, 0..0);
+        std::iter::from_fn(move || {
+            inputs = inputs.end..self.shape.inputs.min(inputs.end + self.group);
+            bytes = bytes.end..bytes.end + SCALES_BYTES + inputs.len() * STRIP_WIDTH;
+            (!inputs.is_empty()).then(|| (inputs.clone(), bytes.clone()))
         })
     }
 
-    pub fn pack(self, strip: &mut [u8], source: &Codes) {
+    pub fn pack(&self, strip: &mut [u8], source: &Codes) {
         let normal: Vec<NormalFp8> = source.codes.iter().copied().map(NormalFp8::new).collect();
         let mut source_scales = source.scales.iter();
         for (output, row) in normal.chunks_exact(self.shape.inputs).enumerate() {
@@ -52,99 +62,81 @@ impl Layout {
             }
         }
     }
+}
 
-    pub fn unpack_row(self, out: &mut [f32], matrix: &[u8], row: usize) {
-        let strip = &matrix[row / STRIP_WIDTH * self.strip_bytes()..];
-        let output = row % STRIP_WIDTH;
+impl Layout for Fp8 {
+    fn strip_bytes(&self) -> usize {
+        self.shape.inputs * STRIP_WIDTH + self.shape.inputs.div_ceil(self.group) * SCALES_BYTES
+    }
+
+    fn pass_rows(&self, rows: usize) -> usize {
+        even_passes(rows, self.direct.max_rows())
+    }
+
+    fn packed_len(&self) -> usize {
+        self.shape.inputs / LANES * self.direct.piece_len()
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        self.isa.vectorize(
+            #[inline(always)]
+            || tiled::pack_input(&self.direct, out, input, self.shape.inputs),
+        );
+    }
+
+    fn room_len(&self) -> usize {
+        self.shape.inputs * STRIP_WIDTH / 2
+    }
+
+    fn multiply(&self, Strip { bytes: strip, upcoming, room, depths, .. }: Strip, input: Input, store: &mut Store) {
+        let room: &mut [bf16] = cast_slice_mut(room);
+        let is_direct = input.pass_count() <= WIDENING_PASSES;
+        let prefetcher = &mut Prefetcher::new(upcoming, input.pass_count() * STRIP * self.shape.inputs / LANES);
+        self.isa.vectorize(
+            #[inline(always)]
+            || {
+                let Aligned([sums, totals]) = &mut Aligned([[[0.0; LANES]; STRIP * MAX_ROWS]; 2]);
+                for (rows, packed) in input.passes() {
+                    for (inputs, bytes) in self.groups() {
+                        let (scales, codes) = strip[bytes].split_at(SCALES_BYTES);
+                        let codes = cast_slice(codes);
+                        let packed = &packed[inputs.start / LANES * rows.len() * self.direct.piece_len()..];
+                        if is_direct {
+                            self.direct.multiply(sums, packed, rows.len(), &tiled::panels(codes, depths), prefetcher);
+                        } else {
+                            let tiles = &mut room[inputs.start * STRIP_WIDTH..inputs.end * STRIP_WIDTH];
+                            if rows.start == 0 {
+                                self.direct.widen(tiles, codes);
+                            }
+                            self.widened.multiply(sums, packed, rows.len(), &tiled::panels(tiles, depths), prefetcher);
+                        }
+                        add_scaled(totals, sums, rows.len(), cast_slice(scales), inputs.start == 0);
+                    }
+                    store(rows, totals);
+                }
+            },
+        );
+    }
+
+    fn unpack_row(&self, out: &mut [f32], strip: Strip, output: usize) -> Result<()> {
         for (inputs, bytes) in self.groups() {
-            let (scales, tiles) = strip[bytes].split_at(SCALES_BYTES);
+            let (scales, tiles) = strip.bytes[bytes].split_at(SCALES_BYTES);
             let scale = cast_slice::<_, f32>(scales)[output];
             for (input, out) in out[inputs].iter_mut().enumerate() {
                 let code = cast_slice::<_, NormalFp8>(tiles)[tiled::place::<NormalFp8>(input, output)];
                 *out = code.widen() * NormalFp8::INPUT_SCALE * scale;
             }
         }
-    }
-
-    pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
-        let isa = cpu.isa;
-        let mut scratch = cpu.scratch.borrow_mut();
-        let len = self.strip_bytes();
-        let direct = Multiplier::<NormalFp8>::new(isa);
-        let widened = Multiplier::<bf16>::new(isa);
-        let input = Input::new(cpu, &mut scratch, direct, input, self.shape.inputs);
-        let is_one_pass = input.groups.len() == 1;
-        let ahead = if is_one_pass { PREFETCH_BYTES } else { len };
-        let multiply_strip = |index: usize, room: &mut [u16]| {
-            let strip = &matrix[index * len..][..len];
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    let [mut sums, mut totals] = [[[0.0; LANES]; STRIP * MAX_ROWS]; 2];
-                    for (pass, rows) in input.groups.iter().enumerate() {
-                        let totals = &mut totals[..STRIP * rows.len()];
-                        totals.fill([0.0; LANES]);
-                        for (inputs, bytes) in self.groups() {
-                            let prefetch = Prefetch::of(strip, ahead + bytes.start..ahead + bytes.end);
-                            let (scales, codes) = strip[bytes].split_at(SCALES_BYTES);
-                            let depths = inputs.start / LANES..inputs.end / LANES;
-                            let resumes = false;
-                            if is_one_pass {
-                                input.multiply(
-                                    &direct,
-                                    &mut sums,
-                                    pass,
-                                    &Part { tiles: cast_slice(codes), depths, prefetch, resumes },
-                                );
-                            } else {
-                                let tiles = &mut room[inputs.start * STRIP_WIDTH..inputs.end * STRIP_WIDTH];
-                                if pass == 0 {
-                                    widen(tiles, cast_slice(codes));
-                                }
-                                input.multiply(
-                                    &widened,
-                                    &mut sums,
-                                    pass,
-                                    &Part { tiles: cast_slice(tiles), depths, prefetch, resumes },
-                                );
-                            }
-                            add_scaled(totals, &sums, cast_slice(scales));
-                        }
-                        // SAFETY: each strip has one task.
-                        unsafe { out.store(index, rows.clone(), totals) };
-                    }
-                },
-            );
-        };
-        cpu.pool.run(self.shape.strips(), |index| {
-            let room_len = self.shape.inputs * STRIP_WIDTH / 2;
-            THREAD_SCRATCH.with_borrow_mut(|scratch| multiply_strip(index, cast_slice_mut(scratch.take(room_len))));
-        });
+        Ok(())
     }
 }
 
-/// To bf16 tiles with the values that a single pass reads from the codes, so that several passes share the work.
+/// `totals` and `sums` are `[panel][row]`. The first group's totals start from 0.
 #[inline(always)]
-fn widen(out: &mut [u16], codes: &[[i16; 2 * LANES]]) {
-    for (out, &codes) in cast_slice_mut::<_, [[u16; 2 * LANES]; 2]>(out).iter_mut().zip(codes) {
-        let mut lines = [[0; 2 * LANES]; 2];
-        for (lane, both) in codes.into_iter().enumerate() {
-            lines[0][lane] = (both << 8 >> 4) as u16 & NormalFp8::MASK;
-            lines[1][lane] = (both >> 4) as u16 & NormalFp8::MASK;
-        }
-        *out = lines;
-    }
-}
-
-/// `totals` and `sums` are `[panel][row]`.
-#[inline(always)]
-fn add_scaled(totals: &mut [F32x16], sums: &[F32x16], scales: &[F32x16]) {
-    let rows = totals.len() / STRIP;
-    for ((totals, sums), scales) in totals.chunks_exact_mut(rows).zip(sums.chunks_exact(rows)).zip(scales) {
-        for (totals, sums) in totals.iter_mut().zip(sums) {
-            let before = *totals;
-            let sums = *sums;
-            let scales = *scales;
+fn add_scaled(totals: &mut [F32x16], sums: &[F32x16], rows: usize, scales: &[F32x16], is_first: bool) {
+    for (panel, &scales) in scales.iter().enumerate() {
+        for (totals, &sums) in totals[panel * rows..][..rows].iter_mut().zip(&sums[panel * rows..]) {
+            let before = if is_first { [0.0; LANES] } else { *totals };
             *totals = std::array::from_fn(|lane| before[lane] + sums[lane] * scales[lane]);
         }
     }

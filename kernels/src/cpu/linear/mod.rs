@@ -1,49 +1,44 @@
 //! Matmul. A task is one strip of 32 outputs, whose weights stay in L2 while every group of rows passes over them.
-//! Each pass prefetches its part of the next strip, so weights cross the memory bus once, and do so while the
-//! arithmetic runs. Each width of weights has its own layout within a strip.
+//! The passes prefetch the next strip, so weights cross the memory bus once, and do so while the arithmetic runs. Each
+//! width of weights has its own [layout](layout::Layout) within a strip.
 
-mod compression;
 mod floats;
 mod fp8;
 mod int16;
 mod int4;
+mod layout;
 mod load;
+mod matmul;
+mod order;
+mod output;
 mod tiled;
 mod words;
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytemuck::cast_slice;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
-use self::compression::SideInfo;
+use self::layout::{Layout, Strip};
 pub use self::load::load;
-use super::math::add;
-use super::memory::read;
+use self::matmul::Matmul;
+pub use self::order::Order;
+use self::output::Columns;
+use super::Cpu;
+use super::memory::{THREAD_SCRATCH, read};
 use super::pool::Disjoint;
-use super::product::{STRIP, STRIP_WIDTH};
-use super::tile::{F32x16, LANES, with_element};
-use super::{Cpu, Isa};
-use crate::Matrix;
-
-/// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
-const PREFETCH_BYTES: usize = 8192;
+use super::product::STRIP_WIDTH;
+use crate::layer::Gate;
+use crate::{Activation, Matrix};
 
 /// What a [`Matrix`] holds on a CPU.
 struct Stored {
     /// The strips, one after another.
     bytes: Tensor,
-    layout: Layout,
+    layout: Box<dyn Layout>,
+    /// Where each depth of a strip of tiles starts. Matrices share it, so it stays in the cache.
+    depths: Arc<[usize]>,
     input_order: Option<Vec<u32>>,
-}
-
-enum Layout {
-    /// A compressed matrix has a [`SideInfo`] for each strip.
-    Floats(DType, Option<Vec<SideInfo>>),
-    Fp8(fp8::Layout),
-    Int4(int4::Layout),
-    Int16(int16::Layout),
-    Words(words::Layout),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,48 +59,66 @@ impl Shape {
 }
 
 /// `out = input · partsᵀ + bias`
-pub fn multiply(cpu: &Cpu, out: &mut [f32], input: &[f32], parts: &[Matrix], bias: Option<&[f32]>) -> Result<()> {
-    let out = &Disjoint::new(out);
-    let row_len = parts.iter().map(|part| part.outputs).sum();
-    let mut first = 0;
-    for part in parts {
-        let stored = part.stored.get::<Stored>()?;
-        let shape = Shape { outputs: part.outputs, inputs: part.inputs };
-        let bytes = read::<u8>(&stored.bytes, stored.bytes.dims())?;
-        let reordered = stored.input_order.as_ref().map(|order| reorder(input, order));
-        let input = reordered.as_deref().unwrap_or(input);
-        let out = &Columns { out, row_len, own: first..first + shape.outputs, bias };
-        match stored.layout {
-            Layout::Floats(dtype, ref side_info) => with_element!(dtype, W => {
-                let side_info = side_info.as_deref();
-                floats::Weights::<W> { values: cast_slice(&bytes), side_info, shape }.multiply(cpu, out, input);
-                Ok(())
-            })?,
-            Layout::Fp8(layout) => layout.multiply(cpu, out, input, &bytes),
-            Layout::Int4(layout) => layout.multiply(cpu, out, input, &bytes),
-            Layout::Int16(layout) => layout.multiply(cpu, out, input, &bytes),
-            Layout::Words(layout) => layout.multiply(cpu, out, input, &bytes),
+pub struct Product<'a> {
+    pub out: &'a mut [f32],
+    pub input: &'a [f32],
+    pub parts: &'a [Matrix],
+    pub bias: Option<&'a [f32]>,
+    /// With one from [`fused_gate`], `out` gets the activation, and has half the columns.
+    pub gate: Option<Gate>,
+}
+
+/// The activation's gate, if the matmul by these parts can apply it, which spares writing and reading the projections.
+pub fn fused_gate(parts: &[Matrix], activation: Activation) -> Option<Gate> {
+    activation.gate().filter(|_| matches!(parts, [both] if both.outputs.is_multiple_of(2 * STRIP_WIDTH)))
+}
+
+/// Multiplies in a place that has the same weights in every forward pass.
+pub fn multiply(cpu: &Cpu, product: Product) -> Result<()> {
+    run(cpu, vec![product], true)
+}
+
+/// Shares the strips of all products out among the threads at once.
+pub fn multiply_all(cpu: &Cpu, products: Vec<Product>) -> Result<()> {
+    run(cpu, products, false)
+}
+
+fn run(cpu: &Cpu, mut products: Vec<Product>, keeps_order: bool) -> Result<()> {
+    let mut held = Vec::with_capacity(products.len());
+    for product in &products {
+        for part in product.parts {
+            let stored = part.stored.get::<Stored>()?;
+            let reordered = stored.input_order.as_ref().map(|order| reorder(product.input, order));
+            held.push((stored, read::<u8>(&stored.bytes, &[part.bytes])?, reordered));
         }
-        first += shape.outputs;
     }
+    let outs: Vec<_> = products.iter_mut().map(|product| Disjoint::new(std::mem::take(&mut product.out))).collect();
+    let mut matmuls = Vec::with_capacity(held.len());
+    for (&Product { input, parts, bias, gate, .. }, out) in products.iter().zip(&outs) {
+        let projections = if gate.is_some() { 2 } else { 1 };
+        let row_len = parts.iter().map(|part| part.outputs).sum::<usize>() / projections;
+        let mut first = 0;
+        for part in parts {
+            let (stored, bytes, reordered) = &held[matmuls.len()];
+            let bias = bias.map(|bias| &bias[first..first + part.outputs]);
+            let columns = Columns { out, row_len, own: first..first + part.outputs / projections, bias };
+            let input = reordered.as_deref().unwrap_or(input);
+            matmuls.push(Matmul::new(stored, bytes, (input, part.inputs), columns, gate));
+            first += part.outputs;
+        }
+    }
+    matmul::run(cpu, &mut matmuls, keeps_order);
     Ok(())
 }
 
-pub fn unpack_row(isa: Isa, out: &mut [f32], table: &Matrix, row: usize) -> Result<()> {
-    let stored = table.stored.get::<Stored>()?;
-    let shape = Shape { outputs: table.outputs, inputs: table.inputs };
-    let bytes = read::<u8>(&stored.bytes, stored.bytes.dims())?;
-    match stored.layout {
-        Layout::Floats(dtype, ref side_info) => with_element!(dtype, W => {
-            let side_info = side_info.as_deref();
-            floats::Weights::<W> { values: cast_slice(&bytes), side_info, shape }.unpack_row(isa, out, row);
-            Ok(())
-        })?,
-        Layout::Fp8(layout) => layout.unpack_row(out, &bytes, row),
-        Layout::Words(layout) => layout.unpack_row(out, &bytes, row),
-        Layout::Int4(_) | Layout::Int16(_) => bail!("an embedding table must be in floats or FP8"),
-    }
-    Ok(())
+pub fn unpack_row(out: &mut [f32], table: &Matrix, row: usize) -> Result<()> {
+    let Stored { bytes, layout, depths, .. } = table.stored.get()?;
+    let index = row / STRIP_WIDTH;
+    let bytes = &read::<u8>(bytes, &[table.bytes])?[index * layout.strip_bytes()..][..layout.strip_bytes()];
+    THREAD_SCRATCH.with_borrow_mut(|scratch| {
+        let strip = Strip { index, bytes, upcoming: &[], room: scratch.take(layout.room_len()), depths };
+        layout.unpack_row(out, strip, row % STRIP_WIDTH)
+    })
 }
 
 fn reorder(input: &[f32], order: &[u32]) -> Vec<f32> {
@@ -114,39 +127,4 @@ fn reorder(input: &[f32], order: &[u32]) -> Vec<f32> {
         reordered.extend(order.iter().map(|&input| row[input as usize]));
     }
     reordered
-}
-
-/// The part of a matmul's output that one matrix fills.
-struct Columns<'a> {
-    out: &'a Disjoint<'a, f32>,
-    row_len: usize,
-    own: Range<usize>,
-    bias: Option<&'a [f32]>,
-}
-
-impl Columns<'_> {
-    /// Writes a strip's sums, `[panel][row]`.
-    ///
-    /// # Safety
-    /// No other thread may store the same strip meanwhile.
-    #[inline(always)]
-    unsafe fn store(&self, strip: usize, rows: Range<usize>, sums: &[F32x16]) {
-        let columns = (self.own.start + strip * STRIP_WIDTH..self.own.end).step_by(LANES);
-        for (sums, column) in sums.chunks_exact(rows.len()).take(STRIP).zip(columns) {
-            let width = LANES.min(self.own.end - column);
-            for (mut sums, row) in sums.iter().copied().zip(rows.clone()) {
-                if let Some(bias) = self.bias {
-                    add(&mut sums, &bias[column..column + width]);
-                }
-                let start = row * self.row_len + column;
-                // SAFETY: these columns belong to this strip.
-                let out = unsafe { self.out.slice(start..start + width) };
-                // A length that is known at compile time makes the copy one store.
-                match out.first_chunk_mut::<LANES>() {
-                    Some(out) => *out = sums,
-                    None => out.copy_from_slice(&sums[..width]),
-                }
-            }
-        }
-    }
 }

@@ -1,17 +1,11 @@
 //! What matmuls by tiles share. A strip is `[inputs / 16][panel]` tiles: the panels take turns, so that it is read as
 //! one stream from front to back.
 
-use std::ops::Range;
-
-use crate::cpu::Cpu;
-use crate::cpu::memory::Scratch;
-use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::Prefetch;
-use crate::cpu::product::{Multiplier, STRIP, Strip};
-use crate::cpu::tile::{Element, F32x16, LANES, TILE};
+use crate::cpu::product::{Multiplier, Panels, STRIP};
+use crate::cpu::tile::{Element, LANES, TILE};
 
 /// Where a tile starts within its strip.
-pub fn tile_start(depth: usize, panel: usize) -> usize {
+pub const fn tile_start(depth: usize, panel: usize) -> usize {
     (depth * STRIP + panel) * TILE
 }
 
@@ -37,70 +31,18 @@ pub fn put_row<W: Element>(strip: &mut [W], output: usize, weights: &[W]) {
     }
 }
 
-/// A matmul's input, in groups of rows that fit in registers.
-pub struct Input<'a> {
-    pub groups: Vec<Range<usize>>,
-    packed: &'a [f32],
-    piece_len: usize,
-    tile_starts: Vec<usize>,
-}
-
-impl<'a> Input<'a> {
-    pub fn new<W: Element>(
-        cpu: &Cpu,
-        scratch: &'a mut Scratch,
-        multiplier: Multiplier<W>,
-        input: &[f32],
-        inputs: usize,
-    ) -> Self {
-        let isa = cpu.isa;
-        let rows = input.len() / inputs;
-        let depth = inputs.div_ceil(LANES);
-        let groups: Vec<Range<usize>> = multiplier.row_groups(rows).collect();
-        let row_len = depth * multiplier.piece_len();
-        let packed = scratch.take(rows * row_len);
-        let packing = Disjoint::new(packed);
-        cpu.pool.run(groups.len(), |group| {
-            let group = groups[group].clone();
-            // SAFETY: groups do not overlap, and each has one task.
-            let packed = unsafe { packing.slice(group.start * row_len..group.end * row_len) };
-            let input = &input[group.start * inputs..group.end * inputs];
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    for (row, values) in input.chunks_exact(inputs).enumerate() {
-                        multiplier.put_row(packed, row, group.len(), values);
-                    }
-                },
-            );
-        });
-        let tile_starts = (0..depth).map(|depth| tile_start(depth, 0)).collect();
-        Self { groups, packed, piece_len: multiplier.piece_len(), tile_starts }
-    }
-
-    pub fn rows(&self) -> usize {
-        self.groups.last().map_or(0, |group| group.end)
-    }
-
-    /// Multiplies the inputs at `part.depths` of group number `pass` by the part's tiles.
-    #[inline(always)]
-    pub fn multiply<W: Element>(&self, multiplier: &Multiplier<W>, sums: &mut [F32x16], pass: usize, part: &Part<W>) {
-        let rows = &self.groups[pass];
-        let panels = std::array::from_fn(|panel| tile_start(0, panel));
-        let depths = &self.tile_starts[..part.depths.len()];
-        let prefetch = part.prefetch.part(pass, self.groups.len());
-        let first_piece = rows.start * self.tile_starts.len() + part.depths.start * rows.len();
-        let strip = Strip { values: part.tiles, panels, depths, prefetch, upcoming: &[], resumes: part.resumes };
-        multiplier.multiply(sums, &self.packed[first_piece * self.piece_len..], rows.len(), &strip);
+/// Makes the multiplier's input of one pass's rows.
+#[inline(always)]
+pub fn pack_input<W: Element>(multiplier: &Multiplier<W>, out: &mut [f32], input: &[f32], inputs: usize) {
+    let rows = input.len() / inputs;
+    for (row, values) in input.chunks_exact(inputs).enumerate() {
+        multiplier.put_row(out, row, rows, values);
     }
 }
 
-/// Some depths of a strip.
-pub struct Part<'a, W> {
-    pub tiles: &'a [W],
-    pub depths: Range<usize>,
-    /// What to prefetch, which all passes over this part share out.
-    pub prefetch: Prefetch,
-    /// Whether to add to the sums of earlier depths, and not start from 0.
-    pub resumes: bool,
+/// The panels of a strip, or of its first depths.
+#[inline(always)]
+pub fn panels<'a, W>(tiles: &'a [W], depths: &'a [usize]) -> Panels<'a, W> {
+    const STARTS: [usize; STRIP] = [tile_start(0, 0), tile_start(0, 1)];
+    Panels { values: tiles, starts: &STARTS, depths: &depths[..tiles.len() / tile_start(1, 0)] }
 }

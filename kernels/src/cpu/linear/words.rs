@@ -7,14 +7,14 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{DType, Result, Tensor};
 
-use super::{Columns, Shape};
+use super::Shape;
+use super::layout::{self, Layout, Store, even_passes};
+use crate::cpu::Isa;
 use crate::cpu::math::{largest_of, sum_of};
 use crate::cpu::memory::read;
-use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::Prefetch;
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{F32x16, LANES};
-use crate::cpu::{Cpu, Isa};
+use crate::cpu::tile::{Aligned, F32x16, LANES};
 
 /// The root of 2^31, less what rounding can add to a row of [`MOST_INPUTS`].
 const LENGTH: f32 = 46_200.0;
@@ -27,24 +27,22 @@ type Piece = [i16; PIECE];
 type Block = [[[i16; 2]; STRIP_WIDTH]; PIECE / 2];
 
 #[derive(Clone, Copy)]
-pub struct Layout(Shape);
+pub struct Words {
+    isa: Isa,
+    inputs: usize,
+}
 
-impl Layout {
+impl Words {
     /// `None` where it would gain nothing.
-    pub fn new(isa: Isa, shape: Shape) -> Option<Self> {
-        (vnni::is_supported(isa) && shape.inputs <= MOST_INPUTS).then_some(Self(shape))
-    }
-
-    pub fn strip_bytes(self) -> usize {
-        size_of::<[f32; STRIP_WIDTH]>() + self.pieces() * size_of::<Block>()
+    pub fn new(isa: Isa, Shape { inputs, .. }: Shape) -> Option<Self> {
+        (vnni::is_supported(isa) && inputs <= MOST_INPUTS).then_some(Self { isa, inputs })
     }
 
     pub fn pack(self, out: &mut [u8], rows: &Tensor) -> Result<()> {
         let rows = rows.to_dtype(DType::F32)?;
         let (scales, blocks) = out.split_at_mut(size_of::<[f32; STRIP_WIDTH]>());
         let (scales, blocks): (&mut [f32], &mut [Block]) = (cast_slice_mut(scales), cast_slice_mut(blocks));
-        for (output, row) in read::<f32>(&rows, &[rows.dim(0)?, self.0.inputs])?.chunks_exact(self.0.inputs).enumerate()
-        {
+        for (output, row) in read::<f32>(&rows, &[rows.dim(0)?, self.inputs])?.chunks_exact(self.inputs).enumerate() {
             scales[output] = round(row, |depth, piece| {
                 blocks[depth].iter_mut().zip(piece.as_chunks().0).for_each(|(line, &pair)| line[output] = pair);
             });
@@ -52,72 +50,64 @@ impl Layout {
         Ok(())
     }
 
-    pub fn unpack_row(self, out: &mut [f32], bytes: &[u8], row: usize) {
-        let (scales, blocks) = self.strip(bytes, row / STRIP_WIDTH);
-        let words = blocks.as_flattened().iter().flat_map(|line| line[row % STRIP_WIDTH]);
-        let scale = scales.as_flattened()[row % STRIP_WIDTH];
-        out.iter_mut().zip(words).for_each(|(out, word)| *out = f32::from(word) * scale);
-    }
-
-    pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], bytes: &[u8]) {
-        let (isa, inputs, pieces) = (cpu.isa, self.0.inputs, self.pieces());
-        let rows = input.len() / inputs;
-        let passes = rows.div_ceil(MAX_ROWS);
-        let rows_of = |pass: usize| rows * pass / passes..rows * (pass + 1) / passes;
-        let mut scratch = cpu.scratch.borrow_mut();
-        let (packed, row_scales) =
-            scratch.take(rows * (pieces * PIECE / 2 + 1)).split_at_mut(rows * pieces * PIECE / 2);
-        let packed: &mut [Piece] = cast_slice_mut(packed);
-        let (packing, scaling) = (Disjoint::new(packed), Disjoint::new(row_scales));
-        cpu.pool.run(passes, |pass| {
-            let own = rows_of(pass);
-            // SAFETY: passes do not overlap, and each has one task.
-            let (packed, scales) =
-                unsafe { (packing.slice(own.start * pieces..own.end * pieces), scaling.slice(own.clone())) };
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    for (index, row) in own.clone().enumerate() {
-                        let values = &input[row * inputs..][..inputs];
-                        scales[index] = round(values, |depth, piece| packed[depth * own.len() + index] = piece);
-                    }
-                },
-            );
-        });
-        let (packed, row_scales) = (&*packed, &*row_scales);
-        cpu.pool.run(self.0.strips(), |strip| {
-            let (scales, blocks) = self.strip(bytes, strip);
-            let next = Prefetch::of(bytes, (strip + 1) * self.strip_bytes()..(strip + 2) * self.strip_bytes());
-            let mut sums = [[0.0; LANES]; STRIP * MAX_ROWS];
-            for pass in 0..passes {
-                let own = rows_of(pass);
-                let input = &packed[own.start * pieces..own.end * pieces];
-                // SAFETY: a layout exists only where the CPU has VNNI.
-                unsafe {
-                    vnni::multiply(
-                        &mut sums,
-                        (input, &row_scales[own.clone()]),
-                        (blocks, scales),
-                        next.part(pass, passes),
-                    )
-                };
-                isa.vectorize(
-                    #[inline(always)]
-                    // SAFETY: each strip has one task.
-                    || unsafe { out.store(strip, own, &sums) },
-                );
-            }
-        });
-    }
-
     fn pieces(self) -> usize {
-        self.0.inputs.div_ceil(PIECE)
+        self.inputs.div_ceil(PIECE)
+    }
+}
+
+impl Layout for Words {
+    fn strip_bytes(&self) -> usize {
+        size_of::<[f32; STRIP_WIDTH]>() + self.pieces() * size_of::<Block>()
     }
 
-    fn strip(self, bytes: &[u8], strip: usize) -> (&[F32x16], &[Block]) {
-        let (scales, blocks) = bytes[strip * self.strip_bytes()..][..self.strip_bytes()].split_at(4 * STRIP_WIDTH);
-        (cast_slice(scales), cast_slice(blocks))
+    fn pass_rows(&self, rows: usize) -> usize {
+        even_passes(rows, MAX_ROWS)
     }
+
+    /// A pass has its pieces, and then its rows' scales. A whole line for each keeps the next pass aligned.
+    fn packed_len(&self) -> usize {
+        self.pieces() * PIECE / 2 + LANES
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        let rows = input.len() / self.inputs;
+        let (packed, scales) = out.split_at_mut(out.len() - rows * LANES);
+        let packed: &mut [Piece] = cast_slice_mut(packed);
+        self.isa.vectorize(
+            #[inline(always)]
+            || {
+                for (row, values) in input.chunks_exact(self.inputs).enumerate() {
+                    scales[row] = round(values, |depth, piece| packed[depth * rows + row] = piece);
+                }
+            },
+        );
+    }
+
+    fn multiply(&self, strip: layout::Strip, input: layout::Input, store: &mut Store) {
+        let prefetcher = &mut Prefetcher::new(strip.upcoming, input.pass_count() * self.pieces());
+        let Aligned(sums) = &mut Aligned([[0.0; LANES]; STRIP * MAX_ROWS]);
+        for (rows, packed) in input.passes() {
+            let (pieces, scales) = packed.split_at(packed.len() - rows.len() * LANES);
+            // SAFETY: this layout exists only where the CPU has VNNI.
+            unsafe {
+                vnni::multiply(sums, (cast_slice(pieces), &scales[..rows.len()]), parts(strip.bytes), prefetcher)
+            };
+            store(rows, sums);
+        }
+    }
+
+    fn unpack_row(&self, out: &mut [f32], strip: layout::Strip, output: usize) -> Result<()> {
+        let (blocks, scales) = parts(strip.bytes);
+        let words = blocks.as_flattened().iter().flat_map(|line| line[output]);
+        let scale = scales.as_flattened()[output];
+        out.iter_mut().zip(words).for_each(|(out, word)| *out = f32::from(word) * scale);
+        Ok(())
+    }
+}
+
+fn parts(strip: &[u8]) -> Strip<'_> {
+    let (scales, blocks) = strip.split_at(size_of::<[f32; STRIP_WIDTH]>());
+    (cast_slice(blocks), cast_slice(scales))
 }
 
 /// Calls `put` with each piece of the row and its number. Returns what a word is worth, which is NaN if any value is.
@@ -149,7 +139,7 @@ mod vnni {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::{F32x16, Input, Isa, PIECE, Prefetch, STRIP, Strip};
+    use super::{F32x16, Input, Isa, PIECE, Prefetcher, STRIP, Strip};
 
     pub fn is_supported(isa: Isa) -> bool {
         matches!(isa, Isa::Avx512 | Isa::Avx512Bf16) && is_x86_feature_detected!("avx512vnni")
@@ -159,12 +149,12 @@ mod vnni {
     ///
     /// # Safety
     /// [`is_supported`] must hold.
-    pub unsafe fn multiply(out: &mut [F32x16], input: Input, strip: Strip, prefetch: Prefetch) {
+    pub unsafe fn multiply(out: &mut [F32x16], input: Input, strip: Strip, prefetcher: &mut Prefetcher) {
         macro_rules! by_rows {
-            ($($rows:literal)+) => { [$(kernel::<$rows> as unsafe fn(&mut [F32x16], Input, Strip, Prefetch)),+] };
+            ($($rows:literal)+) => { [$(kernel::<$rows> as unsafe fn(&mut [F32x16], Input, Strip, &mut Prefetcher)),+] };
         }
         // SAFETY: the caller vouches for the instruction set.
-        unsafe { by_rows!(1 2 3 4 5 6 7 8 9 10 11 12)[input.1.len() - 1](out, input, strip, prefetch) }
+        unsafe { by_rows!(1 2 3 4 5 6 7 8 9 10 11 12)[input.1.len() - 1](out, input, strip, prefetcher) }
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
@@ -172,12 +162,11 @@ mod vnni {
         out: &mut [F32x16],
         (input, units): Input,
         (blocks, scales): Strip,
-        prefetch: Prefetch,
+        prefetcher: &mut Prefetcher,
     ) {
         let mut sums = [[_mm512_setzero_si512(); STRIP]; ROWS];
-        let mut prefetcher = prefetch.over(blocks.len());
         for (block, pieces) in blocks.iter().zip(input.as_chunks::<ROWS>().0) {
-            prefetcher.advance();
+            prefetcher.advance(1);
             // Unrolled, the loop would need more registers than there are.
             for (pair, &weights) in block.iter().enumerate().take(std::hint::black_box(PIECE / 2)) {
                 // SAFETY: any bits are a vector, and the sizes are equal.
@@ -219,13 +208,13 @@ mod vnni {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod vnni {
-    use super::{F32x16, Input, Isa, Prefetch, Strip};
+    use super::{F32x16, Input, Isa, Prefetcher, Strip};
 
     pub fn is_supported(_: Isa) -> bool {
         false
     }
 
-    pub unsafe fn multiply(_: &mut [F32x16], _: Input, _: Strip, _: Prefetch) {
+    pub unsafe fn multiply(_: &mut [F32x16], _: Input, _: Strip, _: &mut Prefetcher) {
         unreachable!("there is no such layout on this CPU")
     }
 }

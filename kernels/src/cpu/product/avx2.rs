@@ -2,10 +2,13 @@
 
 use std::arch::x86_64::*;
 
+use super::compressed::{Decompress, compressed_table};
 use super::{Quarter, Simd, kernel_table};
+use crate::cpu::compression::{Group, KEPT, Line, SIGN};
 use crate::cpu::tile::{Element, F32x16, Kind, NormalFp8};
 
 kernel_table!(kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 2, 3 x 1, 4 x 1, 5 x 1, 6 x 1]);
+compressed_table!(compressed_kernels, Avx2, "avx2,fma,f16c", [1 x 2, 2 x 1, 3 x 1, 4 x 1]);
 
 struct Avx2;
 
@@ -44,6 +47,37 @@ impl Simd for Avx2 {
     unsafe fn lanes(vector: [__m256; 2]) -> F32x16 {
         bytemuck::cast(vector)
     }
+}
+
+impl Decompress for Avx2 {
+    #[inline(always)]
+    unsafe fn line(group: &Group, line: usize, floor: u16) -> Line {
+        let words: [[__m256i; 2]; 3] = bytemuck::cast(*group);
+        let mut halves = words[0];
+        for (half, weights) in halves.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for AVX2.
+            unsafe {
+                let code = match words.get(line) {
+                    Some(words) => masked(words[half], KEPT),
+                    None => {
+                        let first = masked(_mm256_srli_epi16::<11>(words[0][half]), 0x000F);
+                        let second = masked(_mm256_srli_epi16::<7>(words[1][half]), 0x00F0);
+                        let third = masked(_mm256_srli_epi16::<3>(words[2][half]), 0x0700);
+                        let sign = masked(_mm256_slli_epi16::<1>(words[2][half]), SIGN);
+                        _mm256_or_si256(_mm256_or_si256(first, second), _mm256_or_si256(third, sign))
+                    }
+                };
+                *weights = _mm256_add_epi16(code, _mm256_set1_epi16(floor as i16));
+            }
+        }
+        bytemuck::cast(halves)
+    }
+}
+
+#[inline(always)]
+unsafe fn masked(words: __m256i, mask: u16) -> __m256i {
+    // SAFETY: the caller vouches for AVX2.
+    unsafe { _mm256_and_si256(words, _mm256_set1_epi16(mask as i16)) }
 }
 
 /// One line of an FP8 tile.

@@ -6,7 +6,6 @@
 
 mod convolution;
 mod gate;
-mod lanes;
 mod scan;
 
 use std::f32::consts::LOG2_E;

@@ -6,12 +6,12 @@
 
 use paceline_core::States;
 
-use super::lanes::Lanes;
 use super::{Job, sigmoid};
 use crate::Rule;
+use crate::cpu::lanes::{self, Lanes};
 use crate::cpu::memory::THREAD_SCRATCH;
 use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::Prefetch;
+use crate::cpu::prefetch::{Prefetch, Prefetcher};
 use crate::cpu::state::StateLines;
 use crate::cpu::tile::{F32x16, LANES};
 use crate::cpu::{Cpu, Isa};
@@ -98,12 +98,12 @@ impl Task<'_> {
             #[target_feature(enable = "avx2,fma")]
             fn avx2<const DELTA: bool>(task: Task) {
                 // SAFETY: this function has the instruction set.
-                unsafe { task.run::<super::lanes::Avx2, DELTA>() }
+                unsafe { task.run::<lanes::Avx2, DELTA>() }
             }
             #[target_feature(enable = "avx512f")]
             fn avx512<const DELTA: bool>(task: Task) {
                 // SAFETY: as above.
-                unsafe { task.run::<super::lanes::Avx512, DELTA>() }
+                unsafe { task.run::<lanes::Avx512, DELTA>() }
             }
             match isa {
                 Isa::Portable => {}
@@ -182,7 +182,8 @@ unsafe fn sweep<L: Lanes, const DELTA: bool>(
     ahead: Prefetch,
 ) -> [L; 2] {
     const UNROLLED: usize = 8;
-    let mut ahead = ahead.over(strip.len() / UNROLLED);
+    let ahead = [ahead];
+    let mut ahead = Prefetcher::new(&ahead, strip.len() / UNROLLED);
     let keys = key.as_chunks::<UNROLLED>().0.iter().zip(next_key.as_chunks::<UNROLLED>().0);
     let turns = strip.as_chunks_mut::<UNROLLED>().0.iter_mut().zip(query.as_chunks::<UNROLLED>().0).zip(keys);
     // SAFETY: the caller vouches for the instruction set.
@@ -191,7 +192,7 @@ unsafe fn sweep<L: Lanes, const DELTA: bool>(
         let mut results = [L::splat(0.0); 2];
         let mut recalled = results;
         for ((lines, query), (key, next_key)) in turns {
-            ahead.advance();
+            ahead.advance(1);
             for (at, line) in lines.iter_mut().enumerate() {
                 let new = update.multiply_add(L::splat(key[at]), L::load(line).times(decay));
                 new.store(line);

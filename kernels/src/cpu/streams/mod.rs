@@ -28,7 +28,7 @@ pub fn run(
         StreamOp::Activate { out, projected } => job.activate(out, projected),
         StreamOp::Mix { out, streams, normed, gates, projected } => job.mix(out, streams, normed, gates, projected),
         StreamOp::EmbedNgrams { out, table, hashes, state } => {
-            ngrams::embed(cpu, out, table, hashes, state, batch, &tokens()?)
+            ngrams::embed(out, table, hashes, state, batch, &tokens()?)
         }
         StreamOp::AddValues { out, streams, queries, projected, key_norm, norm } => {
             job.add_values(out, streams, queries, projected, [key_norm, norm])

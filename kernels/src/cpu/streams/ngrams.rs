@@ -6,11 +6,11 @@ use paceline_core::States;
 
 use super::{Job, sigmoid};
 use crate::batch::{NO_STATES, Segment};
+use crate::cpu::linear;
 use crate::cpu::memory::{THREAD_SCRATCH, read, write};
 use crate::cpu::pool::Disjoint;
 use crate::cpu::state::StateLines;
 use crate::cpu::tile::LANES;
-use crate::cpu::{Cpu, linear};
 use crate::streams::history;
 use crate::{Batch, LayerState, MAX_NGRAM, Matrix, NgramHashes};
 
@@ -21,7 +21,6 @@ fn with_states(batch: &Batch) -> Result<Vec<(&Segment, &States)>> {
 
 /// The state holds the last tokens in order, each plus 1, so that 0 is none.
 pub fn embed(
-    cpu: &Cpu,
     out: &Tensor,
     table: &Matrix,
     hashes: &NgramHashes,
@@ -52,7 +51,7 @@ pub fn embed(
     })?;
     write(out, &[batch.rows(), hashes.head_rows.len() * table.inputs], |out| {
         let mut heads = out.chunks_exact_mut(table.inputs).zip(table_rows);
-        heads.try_for_each(|(out, row)| linear::unpack_row(cpu.isa, out, table, row))
+        heads.try_for_each(|(out, row)| linear::unpack_row(out, table, row))
     })?
 }
 

@@ -2,13 +2,8 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::{DEPTH, PASS_ROWS};
-use crate::cpu::Cpu;
-use crate::cpu::memory::Scratch;
-use crate::cpu::pool::Disjoint;
+use super::DEPTH;
 
-/// This many rows fill whole cache lines.
-const ROWS_PER_TASK: usize = 16;
 const LARGEST: f32 = i16::MAX as f32;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,31 +14,16 @@ pub struct Piece {
     pub scale: f32,
 }
 
-/// Returns `[pass][step][row]`.
-pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], steps: usize) -> &'a [Piece] {
-    let isa = cpu.isa;
-    let input = input.as_chunks::<DEPTH>().0;
-    let pieces = cast_slice_mut(scratch.take(input.len() * size_of::<Piece>() / size_of::<f32>()));
-    let rows = input.len() / steps;
-    let writing = Disjoint::new(pieces);
-    cpu.pool.run(rows.div_ceil(ROWS_PER_TASK), |task| {
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                for row in task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK) {
-                    let first_row = row - row % PASS_ROWS;
-                    let pass_rows = PASS_ROWS.min(rows - first_row);
-                    for (step, values) in input[row * steps..][..steps].iter().enumerate() {
-                        let at = first_row * steps + step * pass_rows + row - first_row;
-                        // SAFETY: each row belongs to one task.
-                        let place = unsafe { writing.slice(at..at + 1) };
-                        place[0] = Piece::new(values);
-                    }
-                }
-            },
-        );
-    });
-    pieces
+/// Makes `[step][row]` of rows that have so many `steps`.
+#[inline(always)]
+pub fn quantise(out: &mut [f32], input: &[f32], steps: usize) {
+    let out: &mut [Piece] = cast_slice_mut(out);
+    let rows = out.len() / steps;
+    for (row, values) in input.as_chunks::<DEPTH>().0.chunks_exact(steps).enumerate() {
+        for (step, values) in values.iter().enumerate() {
+            out[step * rows + row] = Piece::new(values);
+        }
+    }
 }
 
 impl Piece {

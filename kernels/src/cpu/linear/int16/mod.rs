@@ -12,17 +12,17 @@ mod portable;
 #[cfg(target_arch = "x86_64")]
 mod simd;
 
-use bytemuck::{cast_slice_mut, from_bytes};
+use bytemuck::{cast_slice, cast_slice_mut, from_bytes};
 
 use self::input::Piece;
-use super::{Columns, PREFETCH_BYTES, Shape};
+use super::Shape;
+use super::layout::{self, Input, Layout, Store};
 use crate::Codes;
-use crate::cpu::prefetch::Prefetch;
+use crate::cpu::Isa;
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{F32x16, LANES};
-use crate::cpu::{Cpu, Isa};
+use crate::cpu::tile::{Aligned, F32x16, LANES};
 use crate::fp4_scales::Compact;
-use crate::kernels::pieces;
 
 /// The inputs of a step.
 const DEPTH: usize = 16;
@@ -37,7 +37,8 @@ const FP4_UNIT: f32 = 1.0 / 512.0;
 type Units = [F32x16; STRIP];
 
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct Int16 {
+    pub isa: Isa,
     pub shape: Shape,
     pub group: usize,
     /// If not, the codes are INT8.
@@ -61,11 +62,7 @@ const fn shift_of(input: usize) -> usize {
     input % 2 * 16 + input / 2 % 2 * 8 + input / 4 * 4
 }
 
-impl Layout {
-    pub fn strip_bytes(self) -> usize {
-        (size_of::<Units>() + self.groups_bytes()).next_multiple_of(CACHE_LINE_BYTES)
-    }
-
+impl Int16 {
     fn groups_bytes(self) -> usize {
         let inputs = self.shape.inputs;
         inputs.div_ceil(self.group) * header_bytes(self.is_fp4) + inputs / DEPTH * step_bytes(self.is_fp4)
@@ -118,42 +115,48 @@ impl Layout {
             }
         }
     }
+}
 
-    pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
-        let isa = cpu.isa;
-        let kernel = if self.is_fp4 { kernel::<true>(isa) } else { kernel::<false>(isa) };
-        let mut scratch = cpu.scratch.borrow_mut();
-        let steps = self.shape.inputs / DEPTH;
-        let input = input::quantise(cpu, &mut scratch, input, steps);
-        let rows = input.len() / steps;
-        let passes = rows.div_ceil(PASS_ROWS);
-        let len = self.strip_bytes();
-        let ahead = if passes == 1 { PREFETCH_BYTES } else { len };
-        cpu.pool.run(self.shape.strips(), |index| {
-            #[repr(align(64))]
-            struct Aligned([F32x16; STRIP * PASS_ROWS]);
-            let bytes = &matrix[index * len..][..len];
-            let (units, groups) = bytes.split_at(size_of::<Units>());
-            let groups = &groups[..self.groups_bytes()];
-            for (pass, rows) in pieces(rows, PASS_ROWS).enumerate() {
-                let prefetch = Prefetch::of(bytes, ahead..ahead + len).part(pass, passes);
-                let strip = Strip { groups, group_bytes: self.group_bytes(), prefetch };
-                let mut sums = Aligned([[0.0; LANES]; _]);
-                let sums = &mut sums.0[..STRIP * rows.len()];
-                // SAFETY: the kernel is one that this CPU can run.
-                unsafe { kernel(sums, &input[rows.start * steps..rows.end * steps], &strip) };
-                isa.vectorize(
-                    #[inline(always)]
-                    || {
-                        for (sums, units) in sums.chunks_exact_mut(rows.len()).zip(*from_bytes::<Units>(units)) {
-                            sums.iter_mut().for_each(|sums| *sums = std::array::from_fn(|at| sums[at] * units[at]));
-                        }
-                        // SAFETY: each strip has one task.
-                        unsafe { out.store(index, rows.clone(), sums) }
-                    },
-                );
-            }
-        });
+impl Layout for Int16 {
+    fn strip_bytes(&self) -> usize {
+        (size_of::<Units>() + self.groups_bytes()).next_multiple_of(CACHE_LINE_BYTES)
+    }
+
+    fn pass_rows(&self, _rows: usize) -> usize {
+        PASS_ROWS
+    }
+
+    fn packed_len(&self) -> usize {
+        self.shape.inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        self.isa.vectorize(
+            #[inline(always)]
+            || input::quantise(out, input, self.shape.inputs / DEPTH),
+        );
+    }
+
+    fn multiply(&self, strip: layout::Strip, input: Input, store: &mut Store) {
+        let kernel = if self.is_fp4 { kernel::<true>(self.isa) } else { kernel::<false>(self.isa) };
+        let (units, groups) = strip.bytes.split_at(size_of::<Units>());
+        let prefetcher = Prefetcher::new(strip.upcoming, input.pass_count() * self.shape.inputs / DEPTH);
+        let strip = &mut Strip { groups: &groups[..self.groups_bytes()], group_bytes: self.group_bytes(), prefetcher };
+        for (rows, packed) in input.passes() {
+            let Aligned(sums) = &mut Aligned([[0.0; LANES]; STRIP * PASS_ROWS]);
+            let sums = &mut sums[..STRIP * rows.len()];
+            // SAFETY: the kernel is one that this CPU can run.
+            unsafe { kernel(sums, cast_slice(packed), strip) };
+            self.isa.vectorize(
+                #[inline(always)]
+                || {
+                    for (sums, units) in sums.chunks_exact_mut(rows.len()).zip(*from_bytes::<Units>(units)) {
+                        sums.iter_mut().for_each(|sums| *sums = std::array::from_fn(|at| sums[at] * units[at]));
+                    }
+                },
+            );
+            store(rows, sums);
+        }
     }
 }
 
@@ -168,23 +171,23 @@ fn put_codes<const PER_WORD: usize>(lines: &mut [u8], output: usize, codes: &[u8
 struct Strip<'a> {
     groups: &'a [u8],
     group_bytes: usize,
-    prefetch: Prefetch,
+    /// Each step is a turn.
+    prefetcher: Prefetcher<'a>,
 }
 
 impl Strip<'_> {
     /// Calls `work` with each step's group, which starts with its header, its own bytes, and the rows' inputs for it.
     #[inline(always)]
     fn for_steps<const IS_FP4: bool>(
-        &self,
+        &mut self,
         input: &[Piece],
         rows: usize,
         mut work: impl FnMut(&[u8], &[u8], &[Piece]),
     ) {
-        let mut prefetcher = self.prefetch.over(input.len() / rows);
         let mut input = input.chunks_exact(rows);
         for group in self.groups.chunks(self.group_bytes) {
             for (step, pieces) in group[header_bytes(IS_FP4)..].chunks_exact(step_bytes(IS_FP4)).zip(&mut input) {
-                prefetcher.advance();
+                self.prefetcher.advance(1);
                 work(group, step, pieces);
             }
         }
@@ -192,7 +195,7 @@ impl Strip<'_> {
 }
 
 /// Adds rows of input, `[step][row]`, times a strip to their sums, `[panel][row]`.
-type Kernel = unsafe fn(&mut [F32x16], &[Piece], &Strip);
+type Kernel = unsafe fn(&mut [F32x16], &[Piece], &mut Strip);
 
 fn kernel<const IS_FP4: bool>(isa: Isa) -> Kernel {
     match isa {

@@ -3,7 +3,7 @@ use crate::cpu::product::{STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{F32x16, LANES};
 use crate::fp4_scales::decode_scale;
 
-pub fn kernel<const IS_FP4: bool>(sums: &mut [F32x16], input: &[Piece], strip: &Strip) {
+pub fn kernel<const IS_FP4: bool>(sums: &mut [F32x16], input: &[Piece], strip: &mut Strip) {
     let rows = sums.len() / STRIP;
     let per_word = codes_per_word(IS_FP4);
     strip.for_steps::<IS_FP4>(input, rows, |header, step, pieces| {

@@ -26,7 +26,7 @@ macro_rules! kernel {
         const OUTPUTS: usize = size_of::<Floats>() / size_of::<f32>();
 
         #[target_feature(enable = $features)]
-        pub unsafe fn kernel<const IS_FP4: bool>(sums: &mut [F32x16], input: &[Piece], strip: &Strip) {
+        pub unsafe fn kernel<const IS_FP4: bool>(sums: &mut [F32x16], input: &[Piece], strip: &mut Strip) {
             let rows = sums.len() / STRIP;
             strip.for_steps::<IS_FP4>(
                 input,

@@ -9,7 +9,7 @@ use super::{Block, Header, Piece, Simd, Strip, multiply};
 use crate::cpu::tile::F32x16;
 
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx2>(input, rows, strip, store) }
 }

@@ -11,18 +11,18 @@ use crate::cpu::tile::{F32x16, LANES};
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
+pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx512<true>>(input, rows, strip, store) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
+pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe { multiply::<Avx512<false>>(input, rows, strip, store) }
 }
 
-/// A block, unpacked.
+/// A block, unpacked. With VNNI the codes have their zero points taken off, which spares each row a multiplication.
 struct Avx512<const VNNI: bool> {
     codes: [[__m512i; STRIP]; 8],
     multiples: [__m512; STRIP],
@@ -61,10 +61,19 @@ impl<const VNNI: bool> Avx512<VNNI> {
                 let words = _mm512_cvtepu16_epi32(bytemuck::cast(*words));
                 unpacked.multiples[panel] = _mm512_cvtepi32_ps(_mm512_srli_epi32::<4>(words));
                 unpacked.zeros[panel] = _mm512_cvtepi32_ps(_mm512_and_si512(words, _mm512_set1_epi32(15)));
+                // In each byte of an output's word. 15 less a zero point is its complement.
+                let shifts = match VNNI {
+                    true => {
+                        let lowest_bytes = _mm512_set4_epi32(0x0C0C_0C0C, 0x0808_0808, 0x0404_0404, 0);
+                        _mm512_andnot_si512(_mm512_shuffle_epi8(words, lowest_bytes), nibble)
+                    }
+                    false => _mm512_setzero_si512(),
+                };
                 for (line, outputs) in block.iter().enumerate() {
                     let both = transmute::<[[u8; 4]; LANES], __m512i>(outputs.as_chunks().0[panel]);
-                    unpacked.codes[2 * line][panel] = _mm512_and_si512(both, nibble);
-                    unpacked.codes[2 * line + 1][panel] = _mm512_and_si512(_mm512_srli_epi16::<4>(both), nibble);
+                    unpacked.codes[2 * line][panel] = _mm512_add_epi8(_mm512_and_si512(both, nibble), shifts);
+                    unpacked.codes[2 * line + 1][panel] =
+                        _mm512_add_epi8(_mm512_and_si512(_mm512_srli_epi16::<4>(both), nibble), shifts);
                 }
             }
             unpacked
@@ -76,6 +85,11 @@ impl<const VNNI: bool> Avx512<VNNI> {
         // SAFETY: the caller vouches for the instruction set, and a vector is 16 `f32`.
         unsafe {
             let mut dots = [[_mm512_setzero_si512(); STRIP]; ROWS];
+            if VNNI {
+                for (dots, piece) in dots.iter_mut().zip(rows) {
+                    *dots = [_mm512_set1_epi32(piece.unbias); STRIP];
+                }
+            }
             for word in 0..self.codes.len() {
                 for row in 0..ROWS {
                     let bytes = _mm512_set1_epi32(rows[row].words[word]);
@@ -92,8 +106,13 @@ impl<const VNNI: bool> Avx512<VNNI> {
                 let scale = _mm512_set1_ps(piece.scale);
                 for panel in 0..STRIP {
                     let dots = dots[row][panel];
-                    let dots = if VNNI { dots } else { _mm512_madd_epi16(dots, _mm512_set1_epi16(1)) };
-                    let centred = _mm512_fnmadd_ps(self.zeros[panel], sum, _mm512_cvtepi32_ps(dots));
+                    let centred = match VNNI {
+                        true => _mm512_cvtepi32_ps(dots),
+                        false => {
+                            let dots = _mm512_cvtepi32_ps(_mm512_madd_epi16(dots, _mm512_set1_epi16(1)));
+                            _mm512_fnmadd_ps(self.zeros[panel], sum, dots)
+                        }
+                    };
                     let before = transmute::<F32x16, __m512>(sums[panel][row]);
                     let after = _mm512_fmadd_ps(centred, _mm512_mul_ps(self.multiples[panel], scale), before);
                     sums[panel][row] = transmute::<__m512, F32x16>(after);

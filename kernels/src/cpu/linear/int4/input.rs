@@ -2,13 +2,7 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
-use super::{DEPTH, PASS_ROWS};
-use crate::cpu::Cpu;
-use crate::cpu::memory::Scratch;
-use crate::cpu::pool::Disjoint;
-
-/// This many rows fill whole cache lines, so no two threads write the same line.
-const ROWS_PER_TASK: usize = 8;
+use super::{DEPTH, ZERO_BIAS};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -18,36 +12,25 @@ pub struct Piece {
     pub scale: f32,
     /// The sum of the bytes, which the weights' zero point is multiplied by.
     pub sum: f32,
+    /// What takes [`ZERO_BIAS`] out of a dot product with biased weights.
+    pub unbias: i32,
 }
 
-/// Makes `planes` rows of each, 1 or 2. Returns `[pass][block][row]`.
-pub fn quantise<'a>(cpu: &Cpu, scratch: &'a mut Scratch, input: &[f32], blocks: usize, planes: usize) -> &'a [Piece] {
-    let isa = cpu.isa;
-    let input = input.as_chunks::<DEPTH>().0;
-    let pieces = cast_slice_mut(scratch.take(planes * input.len() * size_of::<Piece>() / size_of::<f32>()));
-    let rows = pieces.len() / blocks;
-    let writing = Disjoint::new(pieces);
-    cpu.pool.run(rows.div_ceil(ROWS_PER_TASK), |task| {
-        isa.vectorize(
-            #[inline(always)]
-            || {
-                for row in (task * ROWS_PER_TASK..rows.min((task + 1) * ROWS_PER_TASK)).step_by(planes) {
-                    let first_row = row - row % PASS_ROWS;
-                    let pass_rows = PASS_ROWS.min(rows - first_row);
-                    for (block, values) in input[row / planes * blocks..][..blocks].iter().enumerate() {
-                        let at = first_row * blocks + block * pass_rows + row - first_row;
-                        // SAFETY: each row belongs to one task.
-                        let pieces = unsafe { writing.slice(at..at + planes) };
-                        pieces[0] = Piece::new(values);
-                        if let [coarse, fine] = pieces {
-                            *fine = Piece::new(&coarse.lost_of(values));
-                        }
-                    }
-                }
-            },
-        );
-    });
-    pieces
+/// Makes `[block][row]` of rows that have so many `blocks`, with `planes` rows for each, 1 or 2.
+#[inline(always)]
+pub fn quantise(out: &mut [f32], input: &[f32], blocks: usize, planes: usize) {
+    let out: &mut [Piece] = cast_slice_mut(out);
+    let rows = out.len() / blocks;
+    for (row, values) in input.as_chunks::<DEPTH>().0.chunks_exact(blocks).enumerate() {
+        for (block, values) in values.iter().enumerate() {
+            let at = block * rows + row * planes;
+            let coarse = Piece::new(values);
+            out[at] = coarse;
+            if planes == 2 {
+                out[at + 1] = Piece::new(&coarse.lost_of(values));
+            }
+        }
+    }
 }
 
 impl Piece {
@@ -73,6 +56,11 @@ impl Piece {
             let steps = (value * per_step + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
             (*byte, sum) = (steps as i8, sum.wrapping_add(steps));
         }
-        Self { words: bytemuck::cast(bytes), scale: largest * (1.0 / 127.0), sum: sum as f32 }
+        Self {
+            words: bytemuck::cast(bytes),
+            scale: largest * (1.0 / 127.0),
+            sum: sum as f32,
+            unbias: sum.wrapping_mul(-ZERO_BIAS),
+        }
     }
 }

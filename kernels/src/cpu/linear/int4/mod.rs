@@ -17,12 +17,12 @@ mod portable;
 use bytemuck::{cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
 
 use self::input::Piece;
-use super::{Columns, PREFETCH_BYTES, Shape};
-use crate::cpu::prefetch::Prefetch;
+use super::Shape;
+use super::layout::{self, Input, Layout, Store};
+use crate::cpu::Isa;
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{F32x16, LANES};
-use crate::cpu::{Cpu, Isa};
-use crate::kernels::pieces;
+use crate::cpu::tile::{Aligned, F32x16, LANES};
 use crate::{Codes, Format};
 
 /// The inputs of a block.
@@ -30,6 +30,8 @@ const DEPTH: usize = Format::ALIGNMENT;
 /// A block is unpacked once for this many rows, whose sums stay in L1.
 const PASS_ROWS: usize = 32;
 const LARGEST_MULTIPLE: f32 = 4095.0;
+/// VNNI multiplies by `code - zero` plus this, since one of its operands has no sign.
+const ZERO_BIAS: i32 = 15;
 
 type Units = [F32x16; STRIP];
 /// For each output, `multiple << 4 | zero`.
@@ -38,16 +40,17 @@ type Header = [u16; STRIP_WIDTH];
 type Block = [[[u8; 4]; STRIP_WIDTH]; DEPTH / 8];
 
 #[derive(Clone, Copy)]
-pub struct Layout {
+pub struct Int4 {
+    pub isa: Isa,
     pub shape: Shape,
     pub group: usize,
     pub byte_inputs: bool,
 }
 
-impl Layout {
-    pub fn strip_bytes(self) -> usize {
-        let Shape { inputs, .. } = self.shape;
-        size_of::<Units>() + inputs.div_ceil(self.group) * size_of::<Header>() + inputs / DEPTH * size_of::<Block>()
+impl Int4 {
+    /// The rows that each row of input becomes.
+    fn planes(self) -> usize {
+        if self.byte_inputs { 1 } else { 2 }
     }
 
     fn group_bytes(self) -> usize {
@@ -77,40 +80,47 @@ impl Layout {
             }
         }
     }
+}
 
-    pub fn multiply(self, cpu: &Cpu, out: &Columns, input: &[f32], matrix: &[u8]) {
-        let isa = cpu.isa;
-        let kernel = kernel(cpu.isa);
-        let mut scratch = cpu.scratch.borrow_mut();
-        let blocks = self.shape.inputs / DEPTH;
-        let planes = if self.byte_inputs { 1 } else { 2 };
-        let input = input::quantise(cpu, &mut scratch, input, blocks, planes);
-        let rows = input.len() / blocks;
-        let passes = rows.div_ceil(PASS_ROWS);
-        let len = self.strip_bytes();
-        let ahead = if passes == 1 { PREFETCH_BYTES } else { len };
-        cpu.pool.run(self.shape.strips(), |index| {
-            let bytes = &matrix[index * len..][..len];
-            let (units, groups) = bytes.split_at(size_of::<Units>());
-            for (pass, rows) in pieces(rows, PASS_ROWS).enumerate() {
-                let prefetch = Prefetch::of(bytes, ahead..ahead + len).part(pass, passes);
-                let strip = Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetch };
-                let store = |sums: &mut [F32x16]| {
-                    isa.vectorize(
+impl Layout for Int4 {
+    fn strip_bytes(&self) -> usize {
+        let Shape { inputs, .. } = self.shape;
+        size_of::<Units>() + inputs.div_ceil(self.group) * size_of::<Header>() + inputs / DEPTH * size_of::<Block>()
+    }
+
+    fn pass_rows(&self, _rows: usize) -> usize {
+        PASS_ROWS / self.planes()
+    }
+
+    fn packed_len(&self) -> usize {
+        self.planes() * self.shape.inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
+    }
+
+    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+        self.isa.vectorize(
+            #[inline(always)]
+            || input::quantise(out, input, self.shape.inputs / DEPTH, self.planes()),
+        );
+    }
+
+    fn multiply(&self, strip: layout::Strip, input: Input, store: &mut Store) {
+        let kernel = kernel(self.isa);
+        let (units, groups) = strip.bytes.split_at(size_of::<Units>());
+        let prefetcher = Prefetcher::new(strip.upcoming, input.pass_count() * self.shape.inputs / DEPTH);
+        let strip = &mut Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetcher };
+        for (rows, packed) in input.passes() {
+            let mut store = |sums: &mut [F32x16]| {
+                if self.planes() == 2 {
+                    self.isa.vectorize(
                         #[inline(always)]
-                        || {
-                            if planes == 2 {
-                                add_pairs(&mut sums[..STRIP * rows.len()]);
-                            }
-                            // SAFETY: each strip has one task.
-                            unsafe { out.store(index, rows.start / planes..rows.end / planes, sums) }
-                        },
-                    )
-                };
-                // SAFETY: the kernel is one that this CPU can run.
-                unsafe { kernel(&input[rows.start * blocks..rows.end * blocks], rows.len(), &strip, &store) };
-            }
-        });
+                        || add_pairs(&mut sums[..2 * STRIP * rows.len()]),
+                    );
+                }
+                store(rows.clone(), sums);
+            };
+            // SAFETY: the kernel is one that this CPU can run.
+            unsafe { kernel(cast_slice(packed), self.planes() * rows.len(), strip, &mut store) };
+        }
     }
 }
 
@@ -128,11 +138,12 @@ struct Strip<'a> {
     units: &'a Units,
     groups: &'a [u8],
     group_bytes: usize,
-    prefetch: Prefetch,
+    /// Each block is a turn.
+    prefetcher: Prefetcher<'a>,
 }
 
 /// Multiplies so many rows of input by a strip, and hands on the sums, `[panel][row]`.
-type Kernel = unsafe fn(&[Piece], usize, &Strip, &dyn Fn(&mut [F32x16]));
+type Kernel = unsafe fn(&[Piece], usize, &mut Strip, &mut dyn FnMut(&mut [F32x16]));
 
 fn kernel(isa: Isa) -> Kernel {
     match isa {
@@ -155,9 +166,7 @@ trait Simd {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: &dyn Fn(&mut [F32x16])) {
-    #[repr(align(64))]
-    struct Aligned<T>(T);
+unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe {
         // A number of rows that is known at compile time keeps their sums in registers.
@@ -174,7 +183,7 @@ unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &Strip, store: 
 }
 
 #[inline(always)]
-unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) -> [F32x16; SUMS] {
+unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &mut Strip) -> [F32x16; SUMS] {
     let mut sums = [[0.0; LANES]; SUMS];
     // SAFETY: this function has the same requirement of its caller.
     unsafe { sum_blocks::<S>(&mut sums, input, strip) };
@@ -182,18 +191,19 @@ unsafe fn sum_few<S: Simd, const SUMS: usize>(input: &[Piece], strip: &Strip) ->
 }
 
 #[inline(always)]
-unsafe fn sum_blocks<S: Simd>(sums: &mut [F32x16], mut input: &[Piece], strip: &Strip) {
+unsafe fn sum_blocks<S: Simd>(sums: &mut [F32x16], mut input: &[Piece], strip: &mut Strip) {
     let rows = sums.len() / STRIP;
-    let mut prefetcher = strip.prefetch.over(input.len() / rows);
+    let mut prefetcher = strip.prefetcher;
     for group in strip.groups.chunks(strip.group_bytes) {
         let (header, blocks) = group.split_at(size_of::<Header>());
         for block in cast_slice(blocks) {
-            prefetcher.advance();
+            prefetcher.advance(1);
             // SAFETY: this function has the same requirement of its caller.
             unsafe { S::add_block(sums, &input[..rows], from_bytes(header), block) };
             input = &input[rows..];
         }
     }
+    strip.prefetcher = prefetcher;
     for (sums, units) in sums.chunks_exact_mut(rows).zip(*strip.units) {
         for sums in sums {
             let before = *sums;

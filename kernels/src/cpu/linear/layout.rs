@@ -1,0 +1,78 @@
+//! What each width of weights provides, so that one driver can multiply by all.
+
+use std::ops::Range;
+
+use candle_core::{Result, bail};
+
+use crate::cpu::prefetch::Prefetch;
+use crate::cpu::tile::F32x16;
+
+/// How a matrix's strips are stored, and multiplied on one instruction set.
+pub trait Layout: Send + Sync {
+    fn strip_bytes(&self) -> usize;
+
+    /// The rows of each pass over a strip, of that many in all. The last pass may have fewer.
+    fn pass_rows(&self, rows: usize) -> usize;
+
+    /// The `f32` words that a row of input takes when it is packed.
+    fn packed_len(&self) -> usize;
+
+    /// Packs the rows of one pass.
+    fn pack_input(&self, out: &mut [f32], input: &[f32]);
+
+    /// The working memory that [`Layout::multiply`] needs, in `f32` words.
+    fn room_len(&self) -> usize {
+        0
+    }
+
+    /// Calls `store` with each pass's rows and their sums, `[panel][row]`.
+    fn multiply(&self, strip: Strip, input: Input, store: &mut Store);
+
+    /// Gives the weights of one of a strip's outputs.
+    fn unpack_row(&self, _out: &mut [f32], _strip: Strip, _output: usize) -> Result<()> {
+        bail!("an embedding table must be in floats or FP8")
+    }
+}
+
+pub type Store<'a> = dyn FnMut(Range<usize>, &[F32x16]) + 'a;
+
+pub struct Strip<'a> {
+    pub index: usize,
+    pub bytes: &'a [u8],
+    /// To prefetch during all the passes together.
+    pub upcoming: &'a [Prefetch],
+    pub room: &'a mut [f32],
+    /// Where each depth of a strip of tiles starts.
+    pub depths: &'a [usize],
+}
+
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub packed: &'a [f32],
+    pub rows: usize,
+    pub pass_rows: usize,
+    pub packed_len: usize,
+}
+
+impl<'a> Input<'a> {
+    #[inline(always)]
+    pub fn pass_count(self) -> usize {
+        self.rows.div_ceil(self.pass_rows)
+    }
+
+    /// Each pass's rows, and those packed.
+    #[inline(always)]
+    pub fn passes(self) -> impl Iterator<Item = (Range<usize>, &'a [f32])> {
+        let mut rows = 0..0;
+        std::iter::from_fn(move || {
+            rows = rows.end..self.rows.min(rows.end + self.pass_rows);
+            let packed = &self.packed[rows.start * self.packed_len..rows.end * self.packed_len];
+            (!rows.is_empty()).then_some((rows.clone(), packed))
+        })
+    }
+}
+
+/// The size of the fewest passes of at most `most` rows, made nearly equal.
+pub fn even_passes(rows: usize, most: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(most))
+}
