@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
-use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
@@ -65,14 +65,23 @@ impl Machine {
 
     /// `work` gets memory that is in no cache, and returns how much it did.
     fn rates(&mut self, samples: usize, work: impl Fn(&mut [u8]) -> usize + Sync) -> Vec<f64> {
-        let (first, barrier, work) = (self.next_byte, &Barrier::new(self.memory.len()), &work);
+        let (first, threads, arrivals, work) = (self.next_byte, self.memory.len(), &AtomicUsize::new(0), &work);
         self.next_byte += samples * SAMPLE_BYTES;
+        // A sample lasts until the last thread has done its part, as a kernel's job does.
+        let meet = move |meeting: usize| {
+            arrivals.fetch_add(1, Ordering::SeqCst);
+            while arrivals.load(Ordering::SeqCst) < meeting * threads {
+                thread::yield_now();
+            }
+            Instant::now()
+        };
         let sample = move |memory: &mut Vec<u8>| {
-            barrier.wait();
+            let mut start = meet(1);
             let once = |sample: usize| {
                 let at = (first + sample * SAMPLE_BYTES) % memory.len();
-                let start = Instant::now();
-                work(&mut memory[at..][..SAMPLE_BYTES]) as f64 / start.elapsed().as_secs_f64()
+                let done = work(&mut memory[at..][..SAMPLE_BYTES]);
+                let end = meet(sample + 2);
+                (end - std::mem::replace(&mut start, end)).as_secs_f64() / (threads * done) as f64
             };
             (0..samples).map(once).collect::<Vec<f64>>()
         };
@@ -80,7 +89,7 @@ impl Machine {
             let workers: Vec<_> = self.memory.iter_mut().map(|memory| scope.spawn(move || sample(memory))).collect();
             workers.into_iter().map(|worker| worker.join().expect("the loops do not panic")).collect()
         });
-        (0..samples).map(|sample| by_thread.iter().map(|rates| rates[sample]).sum()).collect()
+        (0..samples).map(|sample| by_thread.iter().map(|times| times[sample]).fold(0.0, f64::max).recip()).collect()
     }
 }
 

@@ -21,47 +21,53 @@ pub fn run<W: Element>(
     // One task for each head, since two segments may fill one shared page in turn.
     cpu.pool.run(paging.heads.kv, |head| {
         let mut key = vec![0.0; paging.heads.size];
-        for segment in batch.segments() {
-            for (row, position) in segment.rows_and_positions() {
+        // Its zeros overwrite what a layer of another shape may have left in a page's padding.
+        let mut narrowed = vec![W::zeroed(); paging.heads.size.next_multiple_of(LANES)];
+        let places = batch.segments().iter().flat_map(|segment| {
+            let table = batch.table(segment, group);
+            segment.rows_and_positions().map(move |(row, position)| {
                 let (page, slot) = paging.locate(position);
-                let start = paging.page_start(batch.table(segment, group), head, page);
-                // SAFETY: a page belongs to one head, and so to one task.
-                let page = unsafe { cache.slice(start..start + paging.page_len()) };
-                let (keys, values) = page.split_at_mut(paging.values_offset());
-                isa.vectorize(
-                    #[inline(always)]
-                    || {
-                        if slot == 0 {
-                            // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
-                            values.fill(W::zeroed());
-                            // The same goes for a key's padding, where a layer of another shape may have written.
-                            keys[key.len() / LANES * TILE..].fill(W::zeroed());
-                        }
-                        input.rotated_key(&mut key, row, head);
-                        scatter(keys, &key, scales.key, |dimension| W::place(dimension, slot % LANES));
-                        let (value, factor) = input.value(row, head);
-                        scatter(values, value, scales.value / factor, |dimension| W::place(slot % LANES, dimension));
-                    },
-                );
+                let start = paging.page_start(table, head, page);
+                (row, start..start + paging.page_len(), slot % LANES)
+            })
+        });
+        let mut places = places.peekable();
+        while let Some((row, page, slot)) = places.next() {
+            if let Some((_, next, _)) = places.peek().filter(|(_, next, _)| *next != page) {
+                cache.prefetch(next.clone()).all();
             }
+            // SAFETY: a page belongs to one head, and so to one task.
+            let (keys, values) = unsafe { cache.slice(page) }.split_at_mut(paging.values_offset());
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    if slot == 0 {
+                        // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
+                        values.fill(W::zeroed());
+                    }
+                    input.rotated_key(&mut key, row, head);
+                    narrow(&mut narrowed, &key, scales.key);
+                    scatter(keys, &narrowed, |dimension| W::place(dimension, slot));
+                    let (value, factor) = input.value(row, head);
+                    narrow(&mut narrowed, value, scales.value / factor);
+                    scatter(values, &narrowed, |dimension| W::place(slot, dimension));
+                },
+            );
         }
     });
 }
 
-/// Stores each 16 of `values`, over `scale`, in one of `tiles`.
 #[inline(always)]
-fn scatter<W: Element>(tiles: &mut [W], values: &[f32], scale: f32, place: impl Fn(usize) -> usize) {
-    let (whole, rest) = values.as_chunks::<LANES>();
-    let tiles = tiles.as_chunks_mut::<TILE>().0;
-    for (tile, values) in tiles.iter_mut().zip(whole) {
-        let mut narrowed = [W::zeroed(); LANES];
-        narrowed.iter_mut().zip(values).for_each(|(narrowed, value)| *narrowed = W::narrow(value / scale));
-        // Otherwise the compiler narrows each value on its own, just before it stores it.
-        for (dimension, &value) in std::hint::black_box(&narrowed).iter().enumerate() {
-            tile[place(dimension)] = value;
+fn narrow<W: Element>(out: &mut [W], values: &[f32], scale: f32) {
+    out.iter_mut().zip(values).for_each(|(out, value)| *out = W::narrow(value / scale));
+}
+
+/// Stores each 16 of `values` in one of `tiles`.
+#[inline(always)]
+fn scatter<W: Element>(tiles: &mut [W], values: &[W], place: impl Fn(usize) -> usize) {
+    for (tile, &values) in tiles.as_chunks_mut::<TILE>().0.iter_mut().zip(values.as_chunks::<LANES>().0) {
+        for dimension in 0..LANES {
+            tile[place(dimension)] = values[dimension];
         }
-    }
-    for (dimension, &value) in rest.iter().enumerate() {
-        tiles[whole.len()][place(dimension)] = W::narrow(value / scale);
     }
 }

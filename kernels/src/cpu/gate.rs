@@ -22,10 +22,15 @@ pub fn run(cpu: &Cpu, out: &mut [f32], gate_up: &[f32], width: usize, activation
 }
 
 #[inline(always)]
-pub fn apply(out: &mut [f32], gate: &[f32], up: &[f32], Gate { linear, cubic, limit, offset }: Gate) {
-    let at_most = |value: f32| if value > limit { limit } else { value };
+pub fn apply(out: &mut [f32], gate: &[f32], up: &[f32], factors: Gate) {
     for ((out, &gate), &up) in out.iter_mut().zip(gate).zip(up) {
-        let gate = at_most(gate);
-        *out = gate / (1.0 + exp2(-gate * (linear + cubic * gate * gate))) * (larger(at_most(up), -limit) + offset);
+        *out = activate(gate, up, factors);
     }
+}
+
+#[inline(always)]
+pub fn activate(gate: f32, up: f32, Gate { linear, cubic, limit, offset }: Gate) -> f32 {
+    let at_most = |value: f32| if value > limit { limit } else { value };
+    let gate = at_most(gate);
+    gate / (1.0 + exp2(-gate * (linear + cubic * gate * gate))) * (larger(at_most(up), -limit) + offset)
 }

@@ -22,6 +22,28 @@ pub fn exp2(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits() << 23)
 }
 
+/// For the body of a loop whose every turn works on whole vectors. The compiler would otherwise vectorise that loop once
+/// more, with gathers and scatters, at a tenth of the speed. It leaves a loop with assembly in it alone.
+#[inline(always)]
+pub fn keep_turns_apart() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is empty.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
+/// A vector from its lanes, in a loop over vectors.
+#[inline(always)]
+pub fn vector(lane: impl Fn(usize) -> f32) -> F32x16 {
+    keep_turns_apart();
+    let mut lanes = [0.0; LANES];
+    for (index, value) in lanes.iter_mut().enumerate() {
+        *value = lane(index);
+    }
+    lanes
+}
+
 /// The larger of two numbers in one instruction, unlike `f32::max`. `a` if either is NaN.
 #[inline(always)]
 pub fn larger(a: f32, b: f32) -> f32 {

@@ -52,6 +52,11 @@ impl Paging {
         self.block_size.is_multiple_of(LANES)
     }
 
+    /// Whether a page is followed by the next head's for the same positions.
+    pub fn has_heads_side_by_side(self) -> bool {
+        self.pages_per_block == 1
+    }
+
     /// The page of a sequence that holds `position`, and its slot there.
     pub fn locate(self, position: usize) -> (usize, usize) {
         let in_block = position % self.block_size;

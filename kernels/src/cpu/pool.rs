@@ -183,6 +183,7 @@ impl Shared {
         while !ahead.is_empty() && open_job().is_none() {
             ahead.first(WAITING_PREFETCH_PIECE).all();
             *ahead = ahead.after(WAITING_PREFETCH_PIECE);
+            std::hint::spin_loop();
         }
         let mut idle_since = Instant::now();
         while !self.stopping.load(SeqCst) {
@@ -222,6 +223,7 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
 }
 
 /// A slice that a job's tasks write different parts of.
+#[derive(Clone, Copy)]
 pub struct Disjoint<'a, T> {
     start: *mut T,
     len: usize,

@@ -1,8 +1,15 @@
 //! Software prefetches. One core reads memory fastest when it asks for each line well ahead, at an even pace.
+//! Of a burst of 32 lines or more, many are dropped.
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+
+use super::math::keep_turns_apart;
+
 const LINE_BYTES: usize = 64;
+/// A [`Prefetcher`] asks for this much at a time, which spares it instructions.
+const PIECE_BYTES: usize = 4 * LINE_BYTES;
 
 /// Addresses to bring into the cache. Nothing reads through them, so they may run past a matrix into the next.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,7 +21,7 @@ pub struct Prefetch {
 impl Prefetch {
     #[inline(always)]
     pub fn of<T>(values: *const [T], range: Range<usize>) -> Self {
-        Self { start: values.addr() + range.start * size_of::<T>(), bytes: range.len() * size_of::<T>() }
+        Self { start: values.addr() + range.start * size_of::<T>(), bytes: (range.end - range.start) * size_of::<T>() }
     }
 
     pub fn is_empty(self) -> bool {
@@ -40,7 +47,7 @@ impl Prefetch {
 
     #[inline(always)]
     pub fn all(self) {
-        (self.start..self.start + self.bytes).step_by(LINE_BYTES).for_each(prefetch_line);
+        (0..self.bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line(self.start + line * LINE_BYTES));
     }
 }
 
@@ -50,7 +57,7 @@ pub struct Prefetcher<'a> {
     next: usize,
     end: usize,
     later: &'a [Prefetch],
-    bytes_per_turn: isize,
+    bytes_per_quarter: isize,
     bytes_due: isize,
 }
 
@@ -58,24 +65,42 @@ impl<'a> Prefetcher<'a> {
     #[inline(always)]
     pub fn new(runs: &'a [Prefetch], turns: usize) -> Self {
         let bytes: usize = runs.iter().map(|run| run.bytes).sum();
-        Self { later: runs, bytes_per_turn: bytes.div_ceil(turns.max(1)) as isize, ..Self::default() }
+        let even = bytes.div_ceil(turns.max(1));
+        // Pieces that come at regular turns keep the branch predictable.
+        let bytes_per_turn = if (1..LINE_BYTES * 2).contains(&even) { even.next_power_of_two() } else { even };
+        Self { later: runs, bytes_per_quarter: bytes_per_turn.div_ceil(4) as isize, ..Self::default() }
     }
 
     #[inline(always)]
     pub fn advance(&mut self, turns: usize) {
-        self.bytes_due += turns as isize * self.bytes_per_turn;
+        self.advance_quarters(4 * turns);
+    }
+
+    #[inline(always)]
+    pub fn advance_quarters(&mut self, quarters: usize) {
+        self.bytes_due += quarters as isize * self.bytes_per_quarter;
         while self.bytes_due > 0 {
             if self.next < self.end {
-                prefetch_line(self.next);
-                self.next += LINE_BYTES;
-                self.bytes_due -= LINE_BYTES as isize;
+                (0..PIECE_BYTES / LINE_BYTES).for_each(|line| prefetch_line(self.next + line * LINE_BYTES));
+                self.next += PIECE_BYTES;
+                self.bytes_due -= PIECE_BYTES as isize;
             } else if let Some(run) = self.later.split_off_first() {
                 (self.next, self.end) = (run.start, run.start + run.bytes);
             } else {
-                (self.bytes_per_turn, self.bytes_due) = (0, 0);
+                (self.bytes_per_quarter, self.bytes_due) = (0, 0);
             }
         }
     }
+}
+
+/// Brings many values into the cache, and waits for them.
+#[inline(always)]
+pub fn load<T: Pod>(values: &[T]) {
+    let bytes: &[u8] = bytemuck::cast_slice(values);
+    std::hint::black_box(bytes.as_chunks::<LINE_BYTES>().0.iter().fold(0, |all, line| {
+        keep_turns_apart();
+        all | line[0]
+    }));
 }
 
 #[inline(always)]

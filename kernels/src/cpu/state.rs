@@ -57,6 +57,17 @@ impl StateLines<'_> {
         }
     }
 
+    /// The lines where they lie, unless a block ends among them.
+    ///
+    /// # Safety
+    /// As for [`StateLines::store`], for as long as they are in use.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn in_place(&self, state: &State, first: usize, count: usize) -> Option<&mut [F32x16]> {
+        let (_, start) = self.parts(state, first, count).next().filter(|(part, _)| part.len() == count)?;
+        // SAFETY: `parts` has checked the bounds, and the caller rules out any other use.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.pool.add(start), count) })
+    }
+
     /// Those of `count` lines that are in the same block as the `first`.
     pub fn prefetch(&self, state: &State, first: usize, count: usize) -> Prefetch {
         let Some((part, start)) = self.parts(state, first, count).next() else { return Prefetch::default() };

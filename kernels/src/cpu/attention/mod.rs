@@ -26,7 +26,7 @@ use super::math::exp2;
 use super::memory::{Scratch, THREAD_SCRATCH};
 use super::paging::Paging;
 use super::pool::Disjoint;
-use super::prefetch::{Prefetch, Prefetcher};
+use super::prefetch::{Prefetch, Prefetcher, load};
 use super::product::{MAX_ROWS, Multiplier};
 use super::rotary::Projections;
 use super::shares::Turn;
@@ -67,6 +67,7 @@ struct Run<'a, W: 'static> {
     /// A place for each task, if any of them is not whole.
     partials: Disjoint<'a, F32x16>,
     partial_len: usize,
+    place_len: usize,
 }
 
 impl<W: Element> Job<'_, W> {
@@ -74,12 +75,14 @@ impl<W: Element> Job<'_, W> {
         let isa = cpu.isa;
         let multiplier = Multiplier::<W>::rounding_inputs(isa, self.is_bf16);
         let groups = self.groups(&multiplier);
-        let tasks = Task::all(&groups, cpu.pool.threads());
+        let page_bytes = self.paging.has_heads_side_by_side().then(|| self.paging.page_len() * size_of::<W>());
+        let tasks = Task::all(&groups, cpu.pool.threads(), page_bytes);
         let most_rows = groups.iter().map(|group| group.queries.len()).max().unwrap_or(0);
         let partial_len = Partial::len(self.paging, most_rows);
-        let is_split = tasks.len() > groups.len();
+        let is_split = tasks.iter().any(|task| !task.is_whole());
+        let place_len = partial_len * tasks.iter().map(|task| task.groups.len()).max().unwrap_or(0);
         let mut scratch = cpu.scratch.borrow_mut();
-        let partials = scratch.take(usize::from(is_split) * tasks.len() * partial_len * LANES);
+        let partials = scratch.take(usize::from(is_split) * tasks.len() * place_len * LANES);
         let tiles: Vec<usize> = (0..self.paging.page_len()).step_by(TILE).collect();
         let run = Run {
             job: self,
@@ -92,6 +95,7 @@ impl<W: Element> Job<'_, W> {
             out: Disjoint::new(out),
             partials: Disjoint::new(partials.as_chunks_mut().0),
             partial_len,
+            place_len,
         };
         cpu.pool.run_turns(tasks.len(), None, |turn| {
             THREAD_SCRATCH.with_borrow_mut(|scratch| {
@@ -102,7 +106,7 @@ impl<W: Element> Job<'_, W> {
             });
         });
         if is_split {
-            let is_first_part = |task: &Task| !task.is_whole() && task.spans.start == task.groups[0].spans().start;
+            let is_first_part = |task: &Task| !task.is_whole() && task.spans.start == task.bundle_spans().start;
             let firsts: Vec<usize> = (0..tasks.len()).filter(|&task| is_first_part(&tasks[task])).collect();
             cpu.pool.run(firsts.len(), |index| {
                 isa.vectorize(
@@ -120,7 +124,7 @@ impl<W: Element> Run<'_, W> {
     fn attend(&self, turn: Turn, scratch: &mut Scratch) {
         let Job { cache, paging, .. } = *self.job;
         let task = &self.tasks[turn.task];
-        let widens = W::KIND == Kind::Fp8 && task.groups.len() >= GROUPS_FOR_WIDENING;
+        let widens = W::KIND == Kind::Fp8 && task.groups.len() >= GROUPS_FOR_WIDENING && task.kv_heads() == 1;
         let head_len = MAX_ROWS * paging.padded_head() / LANES;
         let lens = [
             task.groups.len() * head_len,
@@ -134,7 +138,7 @@ impl<W: Element> Run<'_, W> {
 
         let mut starts = self.page_starts(task, task.spans.start);
         if turn.is_first {
-            starts.runs(cache, paging).iter().for_each(|page| page.all());
+            starts.in_cache().iter().for_each(|&start| load(&cache[start..][..starts.run_len]));
         }
         for (index, group) in task.groups.iter().enumerate() {
             self.put_queries(queries[index * head_len..].as_flattened_mut(), group, sums.as_flattened_mut());
@@ -148,7 +152,7 @@ impl<W: Element> Run<'_, W> {
                 Some(next) => self.page_starts(next, next.spans.start),
                 None => PageStarts::default(),
             };
-            let runs = upcoming.runs(cache, paging);
+            let runs = upcoming.runs(cache);
             let turns = task.groups.len() * work.turns(starts.pages.len(), task.groups[0].queries.len());
             let prefetcher = &mut Prefetcher::new(&runs, turns);
             let copy: &mut [bf16] = cast_slice_mut(copy);
@@ -165,7 +169,8 @@ impl<W: Element> Run<'_, W> {
                     let pages = Pages { multiplier: self.widened, memory: copy, first, starts };
                     work.attend(group, queries, &pages, partial, prefetcher);
                 } else {
-                    let pages = Pages { multiplier: self.multiplier, memory: cache, first, starts };
+                    let memory = &cache[(group.kv_head - task.groups[0].kv_head) * paging.page_len()..];
+                    let pages = Pages { multiplier: self.multiplier, memory, first, starts };
                     work.attend(group, queries, &pages, partial, prefetcher);
                 }
             }
@@ -177,23 +182,27 @@ impl<W: Element> Run<'_, W> {
             }
         } else {
             // SAFETY: each task has a place of its own.
-            unsafe { self.places(turn.task..turn.task + 1) }.copy_from_slice(partials);
+            unsafe { self.places(turn.task..turn.task + 1)[..partials.len()].copy_from_slice(partials) };
         }
     }
 
-    /// Merges the spans of the group whose tasks start at `first`.
+    /// Merges the spans of the bundle whose tasks start at `first`.
     #[inline(always)]
     fn join(&self, first: usize) {
-        let group = &self.tasks[first].groups[0];
-        // SAFETY: these tasks are this group's alone, and have ended.
-        let places = unsafe { self.places(first..first + group.spans().len()) };
-        let partial = |place| Partial::of(place, self.job.paging, group.queries.len());
-        let (whole, later) = places.split_at_mut(self.partial_len);
-        let mut whole = partial(whole);
-        for place in later.chunks_exact_mut(self.partial_len) {
-            whole.merge_partial(&partial(place));
+        let task = &self.tasks[first];
+        // SAFETY: these tasks are this bundle's alone, and have ended.
+        let places = unsafe { self.places(first..first + task.bundle_spans().len()) };
+        // Other threads wrote most of them.
+        Prefetch::of(places, 0..places.len()).all();
+        let (wholes, later) = places.split_at_mut(self.place_len);
+        for (index, group) in task.groups.iter().enumerate() {
+            let (start, paging, rows) = (index * self.partial_len, self.job.paging, group.queries.len());
+            let mut whole = Partial::of(&mut wholes[start..], paging, rows);
+            for place in later.chunks_exact_mut(self.place_len) {
+                whole.merge_partial(&Partial::of(&mut place[start..], paging, rows));
+            }
+            self.finish(group, &whole);
         }
-        self.finish(group, &whole);
     }
 
     /// # Safety
@@ -202,7 +211,7 @@ impl<W: Element> Run<'_, W> {
     #[inline(always)]
     unsafe fn places(&self, tasks: Range<usize>) -> &mut [F32x16] {
         // SAFETY: the caller rules out any other use.
-        unsafe { self.partials.slice(tasks.start * self.partial_len..tasks.end * self.partial_len) }
+        unsafe { self.partials.slice(tasks.start * self.place_len..tasks.end * self.place_len) }
     }
 
     /// Makes the multiplier's input of a group's queries, rotated and scaled.
@@ -241,7 +250,7 @@ impl<W: Element> Run<'_, W> {
             let page = group.selected.as_ref().map_or(page, |selected| selected[page].0);
             *start = self.job.paging.page_start(table, group.kv_head, page);
         }
-        PageStarts { pages, starts }
+        PageStarts { pages, starts, run_len: task.kv_heads() * self.job.paging.page_len() }
     }
 }
 
@@ -249,7 +258,10 @@ impl<W: Element> Run<'_, W> {
 #[derive(Default)]
 struct PageStarts {
     pages: Range<usize>,
+    /// For its first head.
     starts: [usize; SPAN_PAGES],
+    /// The values of all its heads' pages together.
+    run_len: usize,
 }
 
 impl PageStarts {
@@ -259,10 +271,10 @@ impl PageStarts {
     }
 
     #[inline(always)]
-    fn runs<W>(&self, cache: &[W], paging: Paging) -> [Prefetch; SPAN_PAGES] {
+    fn runs<W>(&self, cache: &[W]) -> [Prefetch; SPAN_PAGES] {
         let mut runs = [Prefetch::default(); SPAN_PAGES];
         for (run, &start) in runs.iter_mut().zip(self.in_cache()) {
-            *run = Prefetch::of(cache, start..start + paging.page_len());
+            *run = Prefetch::of(cache, start..start + self.run_len);
         }
         runs
     }

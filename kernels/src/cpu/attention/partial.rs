@@ -1,7 +1,7 @@
 //! A group's attention over some spans, not yet normalised.
 
 use super::softmax::Softmax;
-use crate::cpu::math::{exp2, larger};
+use crate::cpu::math::{exp2, larger, vector};
 use crate::cpu::paging::Paging;
 use crate::cpu::tile::{F32x16, LANES};
 
@@ -51,7 +51,7 @@ impl<'a> Partial<'a> {
             let mut at = query;
             while at < sums.len() {
                 let (own, other) = (self.sums[at], sums[at]);
-                self.sums[at] = std::array::from_fn(|lane| own[lane] * own_scale + other[lane] * other_scale);
+                self.sums[at] = vector(|lane| own[lane] * own_scale + other[lane] * other_scale);
                 at += self.rows;
             }
         }
@@ -69,7 +69,7 @@ impl<'a> Partial<'a> {
         let (whole, rest) = out.as_chunks_mut::<LANES>();
         for (panel, out) in whole.iter_mut().enumerate() {
             let sums = self.sums[panel * self.rows + query];
-            *out = std::array::from_fn(|lane| sums[lane] * scale);
+            *out = vector(|lane| sums[lane] * scale);
         }
         for (lane, out) in rest.iter_mut().enumerate() {
             *out = self.sums[whole.len() * self.rows + query][lane] * scale;

@@ -4,6 +4,7 @@ use crate::cpu::Isa;
 use crate::cpu::lanes::Lanes;
 use crate::cpu::math::{EXP2_SERIES, ROUNDER};
 use crate::cpu::prefetch::Prefetcher;
+use crate::cpu::product::MAX_ROWS;
 use crate::cpu::tile::{F32x16, LANES};
 
 /// Each lane is one query.
@@ -55,8 +56,9 @@ unsafe fn in_floats<L: Lanes>(out: &mut [f32], scores: &[F32x16], rows: usize, p
             out,
             scores,
             rows,
-            &EXP2_SERIES,
             prefetcher,
+            #[inline(always)]
+            |x| exp2(x),
             #[inline(always)]
             |out, weights| weights.store(out),
         )
@@ -69,33 +71,40 @@ unsafe fn weigh<L: Lanes, const WORDS: usize>(
     out: &mut [f32],
     scores: &[F32x16],
     rows: usize,
-    series: &[f32],
     prefetcher: &mut Prefetcher,
+    exp2: impl Fn(L) -> L,
     put: impl Fn(&mut [f32; WORDS], L),
 ) -> Softmax {
     let out = &mut out.as_chunks_mut::<WORDS>().0[..scores.len()];
     let mut softmax = Softmax::EMPTY;
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
-        for (row, top) in softmax.tops[..rows].iter_mut().enumerate() {
-            let mut tops = L::splat(*top);
+        for row in 0..rows {
+            let mut tops = [L::splat(f32::MIN); 2];
             let mut at = row;
-            while at < scores.len() {
-                tops = tops.larger(L::load(&scores[at]));
-                at += rows;
+            while at + rows < scores.len() {
+                tops = [tops[0].larger(L::load(&scores[at])), tops[1].larger(L::load(&scores[at + rows]))];
+                at += 2 * rows;
             }
-            *top = tops.largest();
+            if let Some(last) = scores.get(at) {
+                tops[0] = tops[0].larger(L::load(last));
+            }
+            softmax.tops[row] = tops[0].larger(tops[1]).largest();
         }
-        for (row, (&top, total)) in softmax.tops[..rows].iter().zip(&mut softmax.totals).enumerate() {
+        let mut totals = [L::splat(0.0); MAX_ROWS];
+        for (row, all) in totals[..rows].iter_mut().enumerate() {
             prefetcher.advance(1);
-            let mut totals = L::splat(0.0);
+            let (top, mut totals) = (L::splat(softmax.tops[row]), *all);
             let mut at = row;
             while at < scores.len() {
-                let weights = exp2(L::load(&scores[at]).minus(L::splat(top)), series);
+                let weights = exp2(L::load(&scores[at]).minus(top));
                 totals = totals.plus(weights);
                 put(&mut out[at], weights);
                 at += rows;
             }
+            *all = totals;
+        }
+        for (total, totals) in softmax.totals.iter_mut().zip(&totals[..rows]) {
             *total = totals.sum();
         }
     }
@@ -104,14 +113,14 @@ unsafe fn weigh<L: Lanes, const WORDS: usize>(
 
 /// As [`crate::cpu::math::exp2`], for `x` up to 0.
 #[inline(always)]
-unsafe fn exp2<L: Lanes>(x: L, series: &[f32]) -> L {
+unsafe fn exp2<L: Lanes>(x: L) -> L {
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
         let x = x.larger(L::splat(-127.0));
         let shifted = x.plus(L::splat(ROUNDER));
         let fraction = x.minus(shifted.minus(L::splat(ROUNDER)));
-        let mut sum = L::splat(series[0]);
-        for &coefficient in &series[1..] {
+        let mut sum = L::splat(EXP2_SERIES[0]);
+        for &coefficient in &EXP2_SERIES[1..] {
             sum = sum.multiply_add(fraction, L::splat(coefficient));
         }
         sum.times(shifted.low_bits_as_exponent())
@@ -120,9 +129,9 @@ unsafe fn exp2<L: Lanes>(x: L, series: &[f32]) -> L {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__m256bh, _mm512_cvtneps_pbh};
+    use std::arch::x86_64::*;
 
-    use super::{EXP2_SERIES, F32x16, LANES, Prefetcher, Softmax, in_floats, weigh};
+    use super::{F32x16, LANES, Prefetcher, Softmax, in_floats, weigh};
     use crate::cpu::lanes::{Avx2, Avx512};
 
     #[target_feature(enable = "avx2,fma")]
@@ -137,8 +146,22 @@ mod x86 {
         unsafe { in_floats::<Avx512>(out, scores, rows, prefetcher) }
     }
 
-    /// Without the two highest powers, the series errs by a thirtieth of what rounding to bf16 does.
-    #[target_feature(enable = "avx512f,avx512bf16")]
+    /// The cubic that is 1 at 0 and nearest to `2^x` up to 1. It errs by a fortieth of what rounding to bf16 may.
+    const CUBIC: [f32; 4] = [0.077_067_04, 0.227_644_99, 0.695_116_8, 1.0];
+
+    /// Every CPU with the bf16 instructions has the DQ ones.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512dq")]
+    fn rough_exp2(x: Avx512) -> Avx512 {
+        let above_floor = _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
+        let mut sum = _mm512_set1_ps(CUBIC[0]);
+        for &coefficient in &CUBIC[1..] {
+            sum = _mm512_fmadd_ps(sum, above_floor, _mm512_set1_ps(coefficient));
+        }
+        _mm512_scalef_ps(sum, x)
+    }
+
+    #[target_feature(enable = "avx512f,avx512dq,avx512bf16")]
     pub unsafe fn bf16(out: &mut [f32], scores: &[F32x16], rows: usize, prefetcher: &mut Prefetcher) -> Softmax {
         // SAFETY: this function has the instruction set, and 16 bf16 fill 8 words.
         unsafe {
@@ -146,11 +169,38 @@ mod x86 {
                 out,
                 scores,
                 rows,
-                &EXP2_SERIES[2..],
                 prefetcher,
+                #[inline(always)]
+                |x| rough_exp2(x),
                 #[inline(always)]
                 |out, weights| *out = std::mem::transmute::<__m256bh, [f32; LANES / 2]>(_mm512_cvtneps_pbh(weights)),
             )
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    #[test]
+    fn weights_are_powers_of_the_distance_to_the_top_and_unseen_scores_weigh_nothing() {
+        let score = |at: usize| if at % 7 == 3 { f32::NEG_INFINITY } else { 5.0 - at as f32 * 0.173 };
+        let scores: Vec<F32x16> = (0..5).map(|page| std::array::from_fn(|slot| score(page * LANES + slot))).collect();
+        for isa in Isa::supported() {
+            let in_bf16 = isa == Isa::Avx512Bf16;
+            let mut out = vec![0.0; 5 * LANES];
+            let softmax = Weigher::new(isa, in_bf16).weigh(&mut out, &scores, 1, &mut Prefetcher::default());
+            let expected: Vec<f32> = scores.as_flattened().iter().map(|score| (score - 5.0).exp2()).collect();
+            let weight = |at: usize| if in_bf16 { bytemuck::cast_slice::<_, bf16>(&out)[at].to_f32() } else { out[at] };
+            let (rounding, series) = if in_bf16 { (1.0 / 256.0, 1e-4) } else { (0.0, 1e-6) };
+            for (at, &expected) in expected.iter().enumerate() {
+                assert!((weight(at) - expected).abs() <= (rounding + series) * expected, "{isa} {at}");
+            }
+            assert!((softmax.totals[0] / expected.iter().sum::<f32>() - 1.0).abs() <= series, "{isa}");
+            assert_eq!((softmax.tops[0], weight(0)), (5.0, 1.0));
         }
     }
 }

@@ -6,9 +6,10 @@ use super::Job;
 use super::partial::Partial;
 use super::softmax::Weigher;
 use super::tasks::{Group, SPAN_PAGES};
+use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, Multiplier, Panels, STRIP};
-use crate::cpu::tile::{Element, F32x16, LANES};
+use crate::cpu::tile::{Element, F32x16};
 
 /// Some pages of a span, in the cache or in a widened copy.
 pub struct Pages<'a, V: 'static> {
@@ -98,9 +99,6 @@ impl<W: Element> SpanWork<'_, W> {
 /// Hides the scores of the slots whose bits are not set.
 #[inline(always)]
 fn keep(scores: &mut F32x16, slots: u32) {
-    let mut kept = *scores;
-    for slot in 0..LANES {
-        kept[slot] = if slots & 1 << slot == 0 { f32::NEG_INFINITY } else { kept[slot] };
-    }
-    *scores = kept;
+    let all = *scores;
+    *scores = vector(|slot| if slots & 1 << slot == 0 { f32::NEG_INFINITY } else { all[slot] });
 }

@@ -6,15 +6,17 @@ use super::Job;
 use crate::batch::Segment;
 use crate::cpu::product::Multiplier;
 use crate::cpu::tile::{Element, LANES};
-use crate::kernels::pieces;
 
 /// A span's scores and weights should stay in L1.
 pub const SPAN_PAGES: usize = 16;
-/// With fewer groups than this for each thread, every span is a task.
-const GROUPS_PER_THREAD: usize = 4;
-/// Groups share a task, and with it each read of the cache, as far as this many tasks are left for each thread.
-const TASKS_PER_THREAD: usize = 6;
-const MAX_GROUPS_PER_TASK: usize = 16;
+/// With fewer bundles than this for each thread, every span is a task.
+const BUNDLES_PER_THREAD: usize = 4;
+/// A prompt's groups share each read of the cache, as far as this many bundles are left for each thread.
+const PROMPT_BUNDLES_PER_THREAD: usize = 6;
+const MAX_PROMPT_GROUPS: usize = 16;
+/// In decoding, neighbouring heads' pages are read as one run of up to this size. Memory delivers runs of a single
+/// page a quarter slower.
+const RUN_BYTES: usize = 24 << 10;
 
 pub struct Group<'a> {
     pub segment: &'a Segment,
@@ -48,38 +50,58 @@ impl Group<'_> {
         self.pages.start / SPAN_PAGES..self.pages.end.div_ceil(SPAN_PAGES)
     }
 
-    fn reads_with(&self, next: &Self) -> bool {
-        std::ptr::eq(self.segment, next.segment) && self.kv_head == next.kv_head && next.selected.is_none()
+    fn is_beside(&self, next: &Self) -> bool {
+        std::ptr::eq(self.segment, next.segment) && next.selected.is_none()
     }
 }
 
-/// Neighbouring groups of one sequence and KV head, over some spans.
+/// A *bundle* of groups over some spans. A bundle has one sequence's groups: those of neighbouring tokens for one KV
+/// head, or of the same tokens for neighbouring KV heads.
 pub struct Task<'a> {
     pub groups: &'a [Group<'a>],
     pub spans: Range<usize>,
 }
 
 impl<'a> Task<'a> {
-    pub fn all(groups: &'a [Group<'a>], threads: usize) -> Vec<Self> {
-        if groups.len() < GROUPS_PER_THREAD * threads {
-            let by_span =
-                |groups: &'a [Group<'a>]| groups[0].spans().map(move |span| Self { groups, spans: span..span + 1 });
-            return groups.chunks(1).flat_map(by_span).collect();
-        }
-        let most = (groups.len() / (TASKS_PER_THREAD * threads)).clamp(1, MAX_GROUPS_PER_TASK);
-        let mut tasks = Vec::with_capacity(groups.len() / most);
-        for reading in groups.chunk_by(Group::reads_with) {
-            for own in pieces(reading.len(), reading.len().div_ceil(reading.len().div_ceil(most))) {
-                let spans = reading[own.start].spans().start..reading[own.end - 1].spans().end;
-                tasks.push(Self { groups: &reading[own], spans });
+    /// `page_bytes` is there if neighbouring heads' pages lie side by side.
+    pub fn all(groups: &'a [Group<'a>], threads: usize, page_bytes: Option<usize>) -> Vec<Self> {
+        let spans: usize = groups.iter().map(|group| group.spans().len()).sum();
+        let most_heads = page_bytes.map_or(1, |bytes| RUN_BYTES / bytes).min(spans / (BUNDLES_PER_THREAD * threads));
+        let most_of_a_head = MAX_PROMPT_GROUPS.min(groups.len() / (PROMPT_BUNDLES_PER_THREAD * threads));
+        let mut tasks = Vec::with_capacity(groups.len());
+        let mut bundle = |groups: &'a [Group<'a>], most: usize| {
+            let size = groups.len().div_ceil(groups.len().div_ceil(most.max(1)));
+            tasks.extend(groups.chunks(size).map(|groups| Self { groups, spans: Self::all_spans(groups) }));
+        };
+        for sequence in groups.chunk_by(Group::is_beside) {
+            if sequence.iter().all(|group| group.queries.start == 0) {
+                bundle(sequence, most_heads);
+            } else {
+                sequence.chunk_by(|a, b| a.kv_head == b.kv_head).for_each(|head| bundle(head, most_of_a_head));
             }
         }
-        tasks
+        if tasks.len() >= BUNDLES_PER_THREAD * threads {
+            return tasks;
+        }
+        let by_span = |Self { groups, spans }| spans.map(move |span| Self { groups, spans: span..span + 1 });
+        tasks.into_iter().flat_map(by_span).collect()
     }
 
-    /// Whether it has all spans of its groups. If not, it has one group.
+    fn all_spans(groups: &[Group]) -> Range<usize> {
+        groups[0].spans().start..groups[groups.len() - 1].spans().end
+    }
+
+    /// Those of all tasks of its bundle.
+    pub fn bundle_spans(&self) -> Range<usize> {
+        Self::all_spans(self.groups)
+    }
+
     pub fn is_whole(&self) -> bool {
-        self.groups.len() > 1 || self.spans == self.groups[0].spans()
+        self.spans == self.bundle_spans()
+    }
+
+    pub fn kv_heads(&self) -> usize {
+        self.groups[self.groups.len() - 1].kv_head + 1 - self.groups[0].kv_head
     }
 
     /// The pages of a span that any of its groups sees.

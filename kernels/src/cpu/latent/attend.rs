@@ -13,7 +13,7 @@ use super::inputs::{Adjacent, Lines, put_in_lane, widen};
 use crate::LatentHeads;
 use crate::batch::Segment;
 use crate::cpu::Cpu;
-use crate::cpu::math::{exp2, larger};
+use crate::cpu::math::{exp2, larger, vector};
 use crate::cpu::memory::{Scratch, THREAD_SCRATCH};
 use crate::cpu::pool::Disjoint;
 use crate::cpu::prefetch::Prefetch;
@@ -280,8 +280,8 @@ impl<'a> Work<'a> {
             let before = self.tops.as_chunks::<LANES>().0[panel];
             let mut tops = before;
             for (scores, key) in scores[..len].iter_mut().zip(start as u32..) {
-                *scores = std::array::from_fn(|lane| if key < seen[lane] { scores[lane] } else { f32::NEG_INFINITY });
-                tops = std::array::from_fn(|lane| larger(tops[lane], scores[lane]));
+                *scores = vector(|lane| if key < seen[lane] { scores[lane] } else { f32::NEG_INFINITY });
+                tops = vector(|lane| larger(tops[lane], scores[lane]));
             }
             let mut shrinks = [0.0; LANES];
             let mut totals = self.totals.as_chunks::<LANES>().0[panel];
@@ -325,7 +325,7 @@ impl<'a> Work<'a> {
                     let own = &mut partials[query * partial_len + HEADER + index * STRIP_WIDTH..][..STRIP_WIDTH];
                     for (panel, own) in own.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
                         let added = sums[panel * rows + row];
-                        *own = std::array::from_fn(|lane| own[lane] * shrink + added[lane]);
+                        *own = vector(|lane| own[lane] * shrink + added[lane]);
                     }
                 }
             }

@@ -9,7 +9,7 @@ use super::inputs::{Adjacent, Lines, ReadColumns, ReadRotary, Rotations, Rows, p
 use crate::batch::Segment;
 use crate::cache::PART_ALIGNMENT;
 use crate::cpu::Cpu;
-use crate::cpu::math::{across, larger, sum_of};
+use crate::cpu::math::{across, larger, sum_of, vector};
 use crate::cpu::memory::{Scratch, THREAD_SCRATCH, read, write};
 use crate::cpu::pool::Disjoint;
 use crate::cpu::prefetch::Prefetch;
@@ -219,7 +219,7 @@ impl Job<'_> {
                 queries.multiply(&multiplier, &mut sums, keys, group.len(), index);
                 for (weights, sums) in weights.iter().zip(sums.chunks_exact(group.len())) {
                     for (totals, sums) in totals.iter_mut().zip(sums) {
-                        *totals = std::array::from_fn(|lane| totals[lane] + weights[lane] * larger(0.0, sums[lane]));
+                        *totals = vector(|lane| totals[lane] + weights[lane] * larger(0.0, sums[lane]));
                     }
                 }
             }

@@ -14,6 +14,7 @@ use super::layout::{Input, Layout, Store, Strip, even_passes};
 use super::tiled;
 use crate::Codes;
 use crate::cpu::Isa;
+use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Aligned, Element, F32x16, LANES, NormalFp8};
@@ -137,7 +138,7 @@ fn add_scaled(totals: &mut [F32x16], sums: &[F32x16], rows: usize, scales: &[F32
     for (panel, &scales) in scales.iter().enumerate() {
         for (totals, &sums) in totals[panel * rows..][..rows].iter_mut().zip(&sums[panel * rows..]) {
             let before = if is_first { [0.0; LANES] } else { *totals };
-            *totals = std::array::from_fn(|lane| before[lane] + sums[lane] * scales[lane]);
+            *totals = vector(|lane| before[lane] + sums[lane] * scales[lane]);
         }
     }
 }

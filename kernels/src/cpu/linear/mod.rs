@@ -83,7 +83,7 @@ pub fn multiply_all(cpu: &Cpu, products: Vec<Product>) -> Result<()> {
     run(cpu, products, false)
 }
 
-fn run(cpu: &Cpu, mut products: Vec<Product>, keeps_order: bool) -> Result<()> {
+fn run(cpu: &Cpu, products: Vec<Product>, keeps_order: bool) -> Result<()> {
     let mut held = Vec::with_capacity(products.len());
     for product in &products {
         for part in product.parts {
@@ -92,9 +92,9 @@ fn run(cpu: &Cpu, mut products: Vec<Product>, keeps_order: bool) -> Result<()> {
             held.push((stored, read::<u8>(&stored.bytes, &[part.bytes])?, reordered));
         }
     }
-    let outs: Vec<_> = products.iter_mut().map(|product| Disjoint::new(std::mem::take(&mut product.out))).collect();
     let mut matmuls = Vec::with_capacity(held.len());
-    for (&Product { input, parts, bias, gate, .. }, out) in products.iter().zip(&outs) {
+    for Product { out, input, parts, bias, gate } in products {
+        let out = Disjoint::new(out);
         let projections = if gate.is_some() { 2 } else { 1 };
         let row_len = parts.iter().map(|part| part.outputs).sum::<usize>() / projections;
         let mut first = 0;

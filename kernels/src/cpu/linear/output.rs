@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::cpu::gate;
-use crate::cpu::math::add;
+use crate::cpu::math::vector;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{F32x16, LANES};
@@ -11,12 +11,15 @@ use crate::layer::Gate;
 
 /// The part of a matmul's output that one matrix fills.
 pub struct Columns<'a> {
-    pub out: &'a Disjoint<'a, f32>,
+    pub out: Disjoint<'a, f32>,
     pub row_len: usize,
     pub own: Range<usize>,
     /// For each of the matrix's outputs.
     pub bias: Option<&'a [f32]>,
 }
+
+/// A strip's outputs for one row.
+pub type Outputs = [F32x16; STRIP];
 
 impl Columns<'_> {
     /// Writes a strip's sums, `[panel][row]`.
@@ -25,21 +28,19 @@ impl Columns<'_> {
     /// No other thread may store the same strip meanwhile.
     #[inline(always)]
     pub unsafe fn store(&self, strip: usize, rows: Range<usize>, sums: &[F32x16]) {
-        for panel in 0..STRIP {
-            for (&sums, row) in sums[panel * rows.len()..].iter().zip(rows.clone()) {
-                // SAFETY: the caller's promise.
-                unsafe { self.write(strip, panel, row, self.biased(sums, strip, panel)) };
-            }
+        let (place, bias) = (self.place(strip), self.bias(strip));
+        for index in 0..rows.len() {
+            // SAFETY: the caller's promise.
+            unsafe { place.write(rows.start + index, biased(sums, index, rows.len(), bias)) };
         }
     }
 
-    /// Keeps the sums of a strip of gates, with their biases, in `gates`, which is `[row][panel]`.
+    /// Keeps the sums of a strip of gates, with their biases.
     #[inline(always)]
-    pub fn hold(&self, gates: &mut [[F32x16; STRIP]], strip: usize, rows: Range<usize>, sums: &[F32x16]) {
-        for panel in 0..STRIP {
-            for (&sums, gates) in sums[panel * rows.len()..].iter().zip(&mut gates[rows.clone()]) {
-                gates[panel] = self.biased(sums, strip, panel);
-            }
+    pub fn hold(&self, gates: &mut [Outputs], strip: usize, rows: Range<usize>, sums: &[F32x16]) {
+        let bias = self.bias(strip);
+        for (index, gates) in gates[rows.clone()].iter_mut().enumerate() {
+            *gates = biased(sums, index, rows.len(), bias);
         }
     }
 
@@ -50,51 +51,78 @@ impl Columns<'_> {
     #[inline(always)]
     pub unsafe fn store_gated(
         &self,
-        (gates, factors): (&[[F32x16; STRIP]], Gate),
+        (gates, factors): (&[Outputs], Gate),
         up_strip: usize,
         rows: Range<usize>,
         sums: &[F32x16],
     ) {
-        let strip = up_strip - self.own.len() / STRIP_WIDTH;
-        for panel in 0..STRIP {
-            for (&up, row) in sums[panel * rows.len()..].iter().zip(rows.clone()) {
-                let (gates, mut activated) = (gates[row][panel], [0.0; LANES]);
-                gate::apply(&mut activated, &gates, &self.biased(up, up_strip, panel), factors);
-                // SAFETY: the caller's promise.
-                unsafe { self.write(strip, panel, row, activated) };
-            }
+        let (place, bias) = (self.place(up_strip - self.own.len() / STRIP_WIDTH), self.bias(up_strip));
+        for (index, &gates) in gates[rows.clone()].iter().enumerate() {
+            let up = biased(sums, index, rows.len(), bias);
+            let activated = [
+                vector(
+                    #[inline(always)]
+                    |lane| gate::activate(gates[0][lane], up[0][lane], factors),
+                ),
+                vector(
+                    #[inline(always)]
+                    |lane| gate::activate(gates[1][lane], up[1][lane], factors),
+                ),
+            ];
+            // SAFETY: the caller's promise.
+            unsafe { place.write(rows.start + index, activated) };
         }
     }
 
     #[inline(always)]
-    fn biased(&self, mut sums: F32x16, strip: usize, panel: usize) -> F32x16 {
-        if let Some(bias) = self.bias.and_then(|bias| bias.get(strip * STRIP_WIDTH + panel * LANES..)) {
-            let bias = bias.first_chunk::<LANES>().copied().unwrap_or_else(|| padded(bias));
-            add(&mut sums, &bias);
-        }
-        sums
+    fn bias(&self, strip: usize) -> Outputs {
+        let Some(all) = self.bias else { return [[0.0; LANES]; STRIP] };
+        let own = &all[strip * STRIP_WIDTH..];
+        own.as_chunks().0.first_chunk().copied().unwrap_or_else(|| padded(own))
     }
 
     #[inline(always)]
-    unsafe fn write(&self, strip: usize, panel: usize, row: usize, values: F32x16) {
-        let column = self.own.start + strip * STRIP_WIDTH + panel * LANES;
-        let start = row * self.row_len + column;
-        // Rows lie apart, so the hardware does not see that the next strip's line will be written.
-        self.out.prefetch(start + STRIP_WIDTH..start + STRIP_WIDTH + 1).all();
+    fn place(&self, strip: usize) -> Place<'_> {
+        let column = self.own.start + strip * STRIP_WIDTH;
+        Place { out: self.out, row_len: self.row_len, column, width: STRIP_WIDTH.min(self.own.end - column) }
+    }
+}
+
+/// One strip's columns.
+struct Place<'a> {
+    out: Disjoint<'a, f32>,
+    row_len: usize,
+    column: usize,
+    width: usize,
+}
+
+impl Place<'_> {
+    #[inline(always)]
+    unsafe fn write(&self, row: usize, outputs: Outputs) {
+        let start = row * self.row_len + self.column;
+        // Rows lie apart, so the hardware does not see that the next strip's lines will be written.
+        self.out.prefetch(start + STRIP_WIDTH..start + 2 * STRIP_WIDTH).all();
         // SAFETY: these columns belong to this strip.
-        unsafe {
-            // A length that is known at compile time makes the copy one store.
-            if column + LANES <= self.own.end {
-                self.out.slice(start..start + LANES).copy_from_slice(&values);
-            } else if let Some(width @ 1..) = self.own.end.checked_sub(column) {
-                std::hint::cold_path();
-                self.out.slice(start..start + width).copy_from_slice(&{ values }[..width]);
-            }
+        let out = unsafe { self.out.slice(start..start + self.width) };
+        // A length that is known at compile time makes the copy two stores.
+        match out.as_chunks_mut().0.first_chunk_mut() {
+            Some(whole) => *whole = outputs,
+            // A copy of its own keeps the usual case out of the stack.
+            None => out.copy_from_slice(&std::hint::black_box(outputs).as_flattened()[..out.len()]),
         }
     }
 }
 
+/// One of so many `rows` of sums, which are `[panel][row]`.
+#[inline(always)]
+fn biased(sums: &[F32x16], row: usize, rows: usize, bias: Outputs) -> Outputs {
+    let (first, second) = (sums[row], sums[rows + row]);
+    [vector(|lane| first[lane] + bias[0][lane]), vector(|lane| second[lane] + bias[1][lane])]
+}
+
 #[cold]
-fn padded(values: &[f32]) -> F32x16 {
-    std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0))
+fn padded(values: &[f32]) -> Outputs {
+    let mut all = [[0.0; LANES]; STRIP];
+    all.as_flattened_mut()[..values.len()].copy_from_slice(values);
+    all
 }

@@ -88,14 +88,8 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
 
     #[inline(always)]
     unsafe fn multiply_add(a: __m512, b: __m512, sum: __m512) -> __m512 {
-        // SAFETY: the caller vouches for AVX-512, and with `DOT` for BF16. Any bits are valid bf16.
-        unsafe {
-            if DOT {
-                _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
-            } else {
-                _mm512_fmadd_ps(a, b, sum)
-            }
-        }
+        // SAFETY: the caller vouches for AVX-512, and with `DOT` for BF16.
+        unsafe { if DOT { dot_pairs(sum, a, b) } else { _mm512_fmadd_ps(a, b, sum) } }
     }
 
     #[inline(always)]
@@ -103,6 +97,21 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
         // SAFETY: both are 16 `f32`.
         unsafe { transmute::<__m512, F32x16>(vector) }
     }
+}
+
+/// Assembly keeps the products in their order. The compiler would put those of one sum close together, where each
+/// waits for the last.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn dot_pairs(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        std::arch::asm!(
+            "vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }
 
 impl<const DOT: bool> Decompress for Avx512<DOT> {

@@ -37,7 +37,6 @@ pub(super) unsafe fn multiply<S: Decompress, const ROWS: usize, const PANELS: us
         unsafe {
             let mut sums = [[S::splat(0.0); PANELS]; ROWS];
             for (depth, (groups, input)) in depths.iter().zip(input.chunks_exact(ROWS * piece_len)).enumerate() {
-                prefetcher.advance(PANELS);
                 let is_here = |&(index, _): &(u32, u16)| index as usize / (STRIP * TILE) == depth;
                 if patches.first().is_some_and(is_here) {
                     std::hint::cold_path();
@@ -49,9 +48,10 @@ pub(super) unsafe fn multiply<S: Decompress, const ROWS: usize, const PANELS: us
                     }
                     let tiles: &[[Quarter<bf16>; 4]; STRIP] = bytemuck::cast_ref(&tiles.0);
                     let tiles = std::array::from_fn(|panel| &tiles[walk * PANELS + panel]);
-                    add_tiles::<S, bf16, ROWS, PANELS>(&mut sums, input, tiles);
+                    add_tiles::<S, bf16, ROWS, PANELS>(&mut sums, input, tiles, &mut prefetcher);
                     continue;
                 }
+                prefetcher.advance(PANELS);
                 for half in 0..2 {
                     let groups: [&Group; PANELS] = std::array::from_fn(|panel| &groups[walk * PANELS + panel][half]);
                     add_lines::<S, ROWS, PANELS>(&mut sums, input, groups, floor, 2 * half, 0);

@@ -20,6 +20,7 @@ use half::bf16;
 
 use super::Isa;
 use super::compression::SideInfo;
+use super::math::vector;
 use super::prefetch::Prefetcher;
 use super::tile::{Element, F32x16, Kind, LANES, TILE};
 
@@ -115,14 +116,16 @@ impl<W: Element> Multiplier<W> {
     /// Stores `values` as piece number `piece` of an input.
     #[inline(always)]
     pub fn put(&self, input: &mut [f32], piece: usize, values: &F32x16) {
-        let values = &values.map(|value| value * W::INPUT_SCALE);
+        let values = *values;
+        let values = vector(|lane| values[lane] * W::INPUT_SCALE);
         if self.bf16_input {
-            let piece: &mut [bf16] = bytemuck::cast_slice_mut(&mut input[piece * LANES / 2..][..LANES / 2]);
-            for (out, &value) in piece.iter_mut().zip(values) {
-                *out = bf16::narrow(value);
+            let mut rounded = [bf16::ZERO; LANES];
+            for lane in 0..LANES {
+                rounded[lane] = bf16::narrow(values[lane]);
             }
+            input.as_chunks_mut::<{ LANES / 2 }>().0[piece] = bytemuck::cast(rounded);
         } else {
-            input[piece * LANES..][..LANES].copy_from_slice(values);
+            input.as_chunks_mut().0[piece] = values;
         }
     }
 
@@ -246,12 +249,11 @@ unsafe fn walk<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>(
     unsafe {
         let mut sums = [[S::splat(0.0); PANELS]; ROWS];
         for (depth, input) in depths.iter().zip(input[..depths.len() * ROWS * words].chunks_exact(ROWS * words)) {
-            prefetcher.advance(PANELS);
             let mut tiles = [values.as_chunks().0.first_chunk().expect("a whole tile"); PANELS];
             for (tile, start) in tiles.iter_mut().zip(starts) {
                 *tile = values[start + depth..].as_chunks().0.first_chunk().expect("a whole tile");
             }
-            add_tiles::<S, W, ROWS, PANELS>(&mut sums, input, tiles);
+            add_tiles::<S, W, ROWS, PANELS>(&mut sums, input, tiles, prefetcher);
         }
         store::<S, ROWS, PANELS>(out, &sums);
     }
@@ -276,7 +278,13 @@ unsafe fn add_tiles<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>
     sums: &mut [[S::Vector; PANELS]; ROWS],
     input: &[f32],
     tiles: [&[Quarter<W>; 4]; PANELS],
+    prefetcher: &mut Prefetcher,
 ) {
+    // Few rows by many panels are bound by memory, and a whole depth's prefetches would be too long a burst.
+    let prefetches_by_quarter = PANELS > STRIP;
+    if !prefetches_by_quarter {
+        prefetcher.advance(PANELS);
+    }
     let quarters = |quarter: usize| std::array::from_fn(|panel| &tiles[panel][quarter]);
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
@@ -287,6 +295,9 @@ unsafe fn add_tiles<S: Simd, W: Element, const ROWS: usize, const PANELS: usize>
             add_quarter::<S, W, ROWS, PANELS>(sums, input, quarters(3), 3);
         } else {
             for quarter in 0..4 {
+                if prefetches_by_quarter {
+                    prefetcher.advance_quarters(PANELS);
+                }
                 add_quarter::<S, W, ROWS, PANELS>(sums, input, quarters(quarter), quarter);
             }
         }

@@ -8,10 +8,13 @@ use super::{Job, sigmoid};
 use crate::cpu::Cpu;
 use crate::cpu::math::sum_of;
 use crate::cpu::pool::Disjoint;
+use crate::cpu::prefetch::Prefetch;
 use crate::cpu::state::StateLines;
-use crate::cpu::tile::{F32x16, LANES};
+use crate::cpu::tile::LANES;
 use crate::recurrent::{HISTORY, MAX_HEAD_SIZE, UNIT_EPSILON};
 use crate::{CONVOLUTION_TAPS, RecurrentShape, Rule};
+
+const ROWS_AHEAD: usize = 4;
 
 struct Head {
     channels: Range<usize>,
@@ -38,9 +41,13 @@ pub fn run(cpu: &Cpu, convolved: &mut [f32], job: &Job, lines: &StateLines) {
     let isa = cpu.isa;
     let heads = 2 * job.shape.key_heads + job.shape.value_heads;
     let convolved = Disjoint::new(convolved);
-    cpu.pool.run(job.segments.len() * heads, |task| {
-        let (segment, states) = job.segments[task / heads];
-        let head = Head::new(job.shape, task % heads);
+    let locate = |task: usize| (job.segments[task / heads], Head::new(job.shape, task % heads));
+    cpu.pool.run_turns(job.segments.len() * heads, None, |turn| {
+        if let Some(((_, States { read: Some(state), .. }), next)) = turn.next.map(locate) {
+            let history = job.shape.history_lines(next.channels);
+            lines.prefetch(state, history.start, history.len()).all();
+        }
+        let ((segment, states), head) = locate(turn.task);
         let size = head.channels.len();
         let start = head.channels.start * job.rows + segment.rows.start * size;
         // SAFETY: a head's rows of a segment belong to one task.
@@ -56,42 +63,50 @@ pub fn run(cpu: &Cpu, convolved: &mut [f32], job: &Job, lines: &StateLines) {
 fn convolve(out: &mut [f32], job: &Job, head: &Head, first_row: usize, states: &States, lines: &StateLines) {
     let size = head.channels.len();
     let first_line = job.shape.history_lines(head.channels.clone()).start;
-    let mut history = [[[0.0; LANES]; HISTORY]; MAX_HEAD_SIZE / LANES];
-    let history = &mut history[..size / LANES];
+    let mut stored = [[[0.0; LANES]; HISTORY]; MAX_HEAD_SIZE / LANES];
+    let stored = &mut stored[..size / LANES];
     // SAFETY: these lines are this head's, and no row writes a state that another row reads.
-    unsafe { lines.load(history.as_flattened_mut(), states.read.as_ref(), first_line) };
-    let weights: [&[F32x16]; CONVOLUTION_TAPS] =
-        std::array::from_fn(|tap| own(&job.convolution[tap * job.shape.convolved_width()..], head));
-    let bias = job.convolution_bias.map(|bias| own(bias, head));
+    unsafe { lines.load(stored.as_flattened_mut(), states.read.as_ref(), first_line) };
+    let mut earlier = [[[0.0; LANES]; MAX_HEAD_SIZE / LANES]; HISTORY];
+    for (line, stored) in stored.iter().enumerate() {
+        earlier.iter_mut().zip(stored).for_each(|(earlier, stored)| earlier[line] = *stored);
+    }
+    let [mut first, mut second, mut third] = earlier.each_ref().map(|earlier| &earlier.as_flattened()[..size]);
+    let weights: [&[f32]; CONVOLUTION_TAPS] =
+        std::array::from_fn(|tap| &job.convolution[tap * job.shape.convolved_width()..][head.channels.clone()]);
+    let bias = job.convolution_bias.map_or(&[0.0; MAX_HEAD_SIZE][..size], |bias| &bias[head.channels.clone()]);
+    let inputs = job.projections(first_row, job.shape.columns().channels + head.channels.start);
+    let row_len = job.shape.projected_width();
     let mut writes = states.writes.iter().peekable();
     for (token, out) in out.chunks_exact_mut(size).enumerate() {
-        let column = job.shape.columns().channels + head.channels.start;
-        let inputs = job.projections(first_row + token, column)[..size].as_chunks::<LANES>().0;
-        for (line, (out, history)) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(&mut *history).enumerate() {
-            let window = [history[0], history[1], history[2], inputs[line]];
-            let mut sums = bias.map_or([0.0; LANES], |bias| bias[line]);
-            for (weights, inputs) in weights.iter().zip(&window) {
-                for ((sum, weight), input) in sums.iter_mut().zip(&weights[line]).zip(inputs) {
-                    *sum += weight * input;
-                }
-            }
-            for (out, sum) in out.iter_mut().zip(sums) {
-                *out = sum * sigmoid(sum);
-            }
-            *history = [window[1], window[2], window[3]];
-        }
+        // Rows lie too far apart for the hardware to prefetch.
+        Prefetch::of(inputs, (token + ROWS_AHEAD) * row_len..(token + ROWS_AHEAD) * row_len + size).all();
+        let own = &inputs[token * row_len..][..size];
+        weigh(out, bias, weights, [first, second, third, own]);
+        (first, second, third) = (second, third, own);
         if let Some(length) = head.length {
             let scale = length / (sum_of(out, |value| value * value) + UNIT_EPSILON).sqrt();
             out.iter_mut().for_each(|value| *value *= scale);
         }
         if let Some(write) = writes.next_if(|write| write.after == token + 1) {
+            for (line, stored) in stored.iter_mut().enumerate() {
+                *stored = [first, second, third].map(|inputs| inputs.as_chunks().0[line]);
+            }
             // SAFETY: as above, and each write is to a state of its own.
-            unsafe { lines.store(history.as_flattened(), &write.state, first_line) };
+            unsafe { lines.store(stored.as_flattened(), &write.state, first_line) };
         }
     }
 }
 
 #[inline(always)]
-fn own<'a>(all_channels: &'a [f32], head: &Head) -> &'a [F32x16] {
-    all_channels[head.channels.clone()].as_chunks().0
+fn weigh(out: &mut [f32], bias: &[f32], weights: [&[f32]; CONVOLUTION_TAPS], window: [&[f32]; CONVOLUTION_TAPS]) {
+    let size = out.len();
+    let (bias, weights, window) = (&bias[..size], weights.map(|tap| &tap[..size]), window.map(|row| &row[..size]));
+    for channel in 0..size {
+        let mut sum = bias[channel];
+        for tap in 0..CONVOLUTION_TAPS {
+            sum += weights[tap][channel] * window[tap][channel];
+        }
+        out[channel] = sum * sigmoid(sum);
+    }
 }

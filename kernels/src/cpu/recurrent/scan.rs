@@ -1,5 +1,6 @@
 //! The recurrence. A task is one value head of one sequence. It takes one strip after another through all the
-//! sequence's tokens, so a strip stays in the L1 cache, and prefetches the next strip meanwhile.
+//! sequence's tokens, so a strip stays in the L1 cache, and prefetches the next strip meanwhile. A state that is only
+//! overwritten, as in decoding, is changed where it lies.
 //!
 //! A token costs one sweep over the strip, which also yields what the state recalls for the next token's key. Sums run
 //! over the even and the odd lines apart, to hide the latency of an addition.
@@ -11,7 +12,7 @@ use crate::Rule;
 use crate::cpu::lanes::{self, Lanes};
 use crate::cpu::memory::THREAD_SCRATCH;
 use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::{Prefetch, Prefetcher};
+use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::state::StateLines;
 use crate::cpu::tile::{F32x16, LANES};
 use crate::cpu::{Cpu, Isa};
@@ -20,6 +21,10 @@ use crate::cpu::{Cpu, Isa};
 const LINEAR_STEP: f32 = 20.0;
 /// Less of a state counts as none, which keeps slow subnormal numbers out of it.
 const LEAST_DECAY: f32 = 1e-20;
+
+/// The lines of one turn of a loop, and the sums that they go to in turn.
+const UNROLLED: usize = 8;
+const CHAINS: usize = 2;
 
 /// One value head's tokens of one sequence.
 struct Task<'a> {
@@ -127,16 +132,24 @@ impl Task<'_> {
         let size = strip.len();
         let strips = values.len() / steps.len();
         let read = states.read.as_ref();
+        let overwritten = read.filter(|&read| matches!(&states.writes[..], [write] if write.state == *read));
         for index in 0..strips {
             let first_line = first_line + index * size;
             // After the last strip comes another head's, or the convolution's inputs.
-            let mut ahead = read.map_or_else(Prefetch::default, |read| lines.prefetch(read, first_line + size, size));
-            let mut writes = states.writes.iter().peekable();
+            let next = read.map(|read| lines.prefetch(read, first_line + size, size));
+            let ahead = &mut Prefetcher::new(next.as_slice(), (usize::from(DELTA) + steps.len()) * size / UNROLLED);
             // SAFETY: the caller vouches for the instruction set. These lines are this head's, no row writes a state
             // that another row reads, and each write is to a state of its own.
             unsafe {
-                lines.load(strip, read, first_line);
-                let mut recalled = if DELTA { recall::<L>(strip, &keys[..size]) } else { L::splat(0.0) };
+                let (strip, writes) = match overwritten.and_then(|state| lines.in_place(state, first_line, size)) {
+                    Some(strip) => (strip, &[][..]),
+                    None => {
+                        lines.load(strip, read, first_line);
+                        (&mut *strip, &states.writes[..])
+                    }
+                };
+                let mut writes = writes.iter().peekable();
+                let mut recalled = if DELTA { recall::<L>(strip, &keys[..size], ahead) } else { L::splat(0.0) };
                 for (token, &[decay, factor]) in steps.iter().enumerate() {
                     let line = &mut values[token * strips + index];
                     let value = L::load(line);
@@ -146,7 +159,7 @@ impl Task<'_> {
                         [&queries[token * size..][..size], &keys[token * size..][..size], &keys[next * size..][..size]];
                     let update = unknown.times(L::splat(factor));
                     let result;
-                    [result, recalled] = sweep::<L, DELTA>(strip, vectors, decay, update, std::mem::take(&mut ahead));
+                    [result, recalled] = sweep::<L, DELTA>(strip, vectors, decay, update, ahead);
                     value.multiply_add(L::splat(skip), result).store(line);
                     if let Some(write) = writes.next_if(|write| write.after == token + 1) {
                         lines.store(strip, &write.state, first_line);
@@ -159,13 +172,14 @@ impl Task<'_> {
 
 /// `key · strip`, with the bits that [`sweep`] gives it.
 #[inline(always)]
-unsafe fn recall<L: Lanes>(strip: &[F32x16], key: &[f32]) -> L {
+unsafe fn recall<L: Lanes>(strip: &[F32x16], key: &[f32], ahead: &mut Prefetcher) -> L {
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
-        let mut sums = [L::splat(0.0); 2];
-        for (lines, key) in strip.as_chunks::<2>().0.iter().zip(key.as_chunks::<2>().0) {
-            for parity in 0..2 {
-                sums[parity] = L::load(&lines[parity]).multiply_add(L::splat(key[parity]), sums[parity]);
+        let mut sums = [L::splat(0.0); CHAINS];
+        for (lines, key) in strip.as_chunks::<UNROLLED>().0.iter().zip(key.as_chunks::<UNROLLED>().0) {
+            ahead.advance(1);
+            for at in 0..UNROLLED {
+                sums[at % CHAINS] = L::load(&lines[at]).multiply_add(L::splat(key[at]), sums[at % CHAINS]);
             }
         }
         total(sums)
@@ -179,26 +193,23 @@ unsafe fn sweep<L: Lanes, const DELTA: bool>(
     [query, key, next_key]: [&[f32]; 3],
     decay: f32,
     update: L,
-    ahead: Prefetch,
+    ahead: &mut Prefetcher,
 ) -> [L; 2] {
-    const UNROLLED: usize = 8;
-    let ahead = [ahead];
-    let mut ahead = Prefetcher::new(&ahead, strip.len() / UNROLLED);
     let keys = key.as_chunks::<UNROLLED>().0.iter().zip(next_key.as_chunks::<UNROLLED>().0);
     let turns = strip.as_chunks_mut::<UNROLLED>().0.iter_mut().zip(query.as_chunks::<UNROLLED>().0).zip(keys);
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
         let decay = L::splat(decay);
-        let mut results = [L::splat(0.0); 2];
+        let mut results = [L::splat(0.0); CHAINS];
         let mut recalled = results;
         for ((lines, query), (key, next_key)) in turns {
             ahead.advance(1);
             for (at, line) in lines.iter_mut().enumerate() {
                 let new = update.multiply_add(L::splat(key[at]), L::load(line).times(decay));
                 new.store(line);
-                results[at % 2] = new.multiply_add(L::splat(query[at]), results[at % 2]);
+                results[at % CHAINS] = new.multiply_add(L::splat(query[at]), results[at % CHAINS]);
                 if DELTA {
-                    recalled[at % 2] = new.multiply_add(L::splat(next_key[at]), recalled[at % 2]);
+                    recalled[at % CHAINS] = new.multiply_add(L::splat(next_key[at]), recalled[at % CHAINS]);
                 }
             }
         }
@@ -207,7 +218,7 @@ unsafe fn sweep<L: Lanes, const DELTA: bool>(
 }
 
 #[inline(always)]
-unsafe fn total<L: Lanes>([even, odd]: [L; 2]) -> L {
+unsafe fn total<L: Lanes>([even, odd]: [L; CHAINS]) -> L {
     // SAFETY: the caller vouches for the instruction set.
-    unsafe { even.multiply_add(L::splat(1.0), odd) }
+    unsafe { even.plus(odd) }
 }

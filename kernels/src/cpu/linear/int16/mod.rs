@@ -19,6 +19,7 @@ use super::Shape;
 use super::layout::{self, Input, Layout, Store};
 use crate::Codes;
 use crate::cpu::Isa;
+use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Aligned, F32x16, LANES};
@@ -151,7 +152,7 @@ impl Layout for Int16 {
                 #[inline(always)]
                 || {
                     for (sums, units) in sums.chunks_exact_mut(rows.len()).zip(*from_bytes::<Units>(units)) {
-                        sums.iter_mut().for_each(|sums| *sums = std::array::from_fn(|at| sums[at] * units[at]));
+                        sums.iter_mut().for_each(|sums| *sums = vector(|at| sums[at] * units[at]));
                     }
                 },
             );

@@ -3,6 +3,10 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::{DEPTH, ZERO_BIAS};
+use crate::cpu::math::{keep_turns_apart, vector};
+use crate::cpu::tile::LANES;
+
+const LARGEST_BYTE: f32 = 127.0;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -22,15 +26,39 @@ pub fn quantise(out: &mut [f32], input: &[f32], blocks: usize, planes: usize) {
     let out: &mut [Piece] = cast_slice_mut(out);
     let rows = out.len() / blocks;
     for (row, values) in input.as_chunks::<DEPTH>().0.chunks_exact(blocks).enumerate() {
-        for (block, values) in values.iter().enumerate() {
-            let at = block * rows + row * planes;
-            let coarse = Piece::new(values);
-            out[at] = coarse;
-            if planes == 2 {
-                out[at + 1] = Piece::new(&coarse.lost_of(values));
+        for (first, values) in (0..).step_by(LANES).zip(values.chunks(LANES)) {
+            // In a loop of their own, these long chains overlap.
+            let mut largest = [1.0; LANES];
+            largest.iter_mut().zip(values).for_each(|(largest, values)| *largest = largest_size(values));
+            let per_step = vector(|block| LARGEST_BYTE / largest[block]);
+            for (block, values) in values.iter().enumerate().take(LANES) {
+                let at = (first + block) * rows + row * planes;
+                let coarse = Piece::new(values, largest[block], per_step[block]);
+                out[at] = coarse;
+                if planes == 2 {
+                    let lost = coarse.lost_of(values);
+                    let largest = largest_size(&lost);
+                    out[at + 1] = Piece::new(&lost, largest, LARGEST_BYTE / largest);
+                }
             }
         }
     }
+}
+
+/// Magnitudes are compared by their bits, so that NaN counts as the largest and reaches the result.
+#[inline(always)]
+fn largest_size(values: &[f32; DEPTH]) -> f32 {
+    keep_turns_apart();
+    f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())))
+}
+
+/// In 16-bit parts of whole words, which is far quicker than the compiler's way, a byte at a time.
+#[inline(always)]
+fn sum_of_bytes(bytes: [i8; DEPTH]) -> i32 {
+    const EVEN_BYTES: u64 = 0x00FF_00FF_00FF_00FF;
+    let unsigned = bytemuck::cast::<_, [u64; DEPTH / 8]>(bytes).map(|word| word ^ 0x8080_8080_8080_8080);
+    let parts: u64 = unsigned.into_iter().map(|word| (word & EVEN_BYTES) + (word >> 8 & EVEN_BYTES)).sum();
+    (parts.wrapping_mul(0x0001_0001_0001_0001) >> 48) as i32 - 128 * DEPTH as i32
 }
 
 impl Piece {
@@ -43,24 +71,15 @@ impl Piece {
     }
 
     #[inline(always)]
-    fn new(values: &[f32; DEPTH]) -> Self {
+    fn new(values: &[f32; DEPTH], largest: f32, per_step: f32) -> Self {
         // Adding this leaves the nearest integer in the lowest bits.
         const ROUNDER: f32 = 12_582_912.0;
-        // Magnitudes are compared by their bits, so that NaN counts as the largest and reaches the result.
-        let largest =
-            f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())));
-        let per_step = 127.0 / largest;
         let mut bytes = [0i8; DEPTH];
-        let mut sum = 0i32;
-        for (byte, value) in bytes.iter_mut().zip(values) {
-            let steps = (value * per_step + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
-            (*byte, sum) = (steps as i8, sum.wrapping_add(steps));
+        for (byte, value) in bytes.iter_mut().zip(*values) {
+            *byte = (value * per_step + ROUNDER).to_bits() as i8;
         }
-        Self {
-            words: bytemuck::cast(bytes),
-            scale: largest * (1.0 / 127.0),
-            sum: sum as f32,
-            unbias: sum.wrapping_mul(-ZERO_BIAS),
-        }
+        let sum = sum_of_bytes(std::hint::black_box(bytes));
+        let scale = largest * (1.0 / LARGEST_BYTE);
+        Self { words: bytemuck::cast(bytes), scale, sum: sum as f32, unbias: -ZERO_BIAS * sum }
     }
 }

@@ -20,6 +20,7 @@ use self::input::Piece;
 use super::Shape;
 use super::layout::{self, Input, Layout, Store};
 use crate::cpu::Isa;
+use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Aligned, F32x16, LANES};
@@ -130,7 +131,7 @@ fn add_pairs(sums: &mut [F32x16]) {
     for index in 0..sums.len() / 2 {
         let coarse = sums[2 * index];
         let fine = sums[2 * index + 1];
-        sums[index] = std::array::from_fn(|lane| coarse[lane] + fine[lane]);
+        sums[index] = vector(|lane| coarse[lane] + fine[lane]);
     }
 }
 
@@ -207,7 +208,7 @@ unsafe fn sum_blocks<S: Simd>(sums: &mut [F32x16], mut input: &[Piece], strip: &
     for (sums, units) in sums.chunks_exact_mut(rows).zip(*strip.units) {
         for sums in sums {
             let before = *sums;
-            *sums = std::array::from_fn(|lane| before[lane] * units[lane]);
+            *sums = vector(|lane| before[lane] * units[lane]);
         }
     }
 }
