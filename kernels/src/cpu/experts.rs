@@ -34,7 +34,10 @@ pub fn mix(cpu: &Cpu, out: &Tensor, inputs: MixInputs, experts: &Experts) -> Res
     let count = experts.count();
     let mut logits = vec![0.0; rows * router.outputs];
     let input = &read(inputs.router, &[rows, router.inputs])?;
-    linear::multiply(cpu, Product { out: &mut logits, input, parts: slice::from_ref(router), bias: None, gate: None })?;
+    linear::multiply(
+        cpu,
+        vec![Product { out: &mut logits, input, parts: slice::from_ref(router), bias: None, gate: None }],
+    )?;
     let routed = route(cpu, &logits, &experts.router, count)?;
     let input = read(inputs.experts, &[rows, width])?;
     let shared = inputs.shared.map(|shared| read::<f32>(shared, &[rows, width])).transpose()?;
@@ -159,7 +162,7 @@ fn multiply(
         bias: bias.as_deref(),
         gate,
     });
-    linear::multiply_all(cpu, products.collect())
+    linear::multiply(cpu, products.collect())
 }
 
 pub fn sum_terms(cpu: &Cpu, out: &Tensor, terms: [Term; 2]) -> Result<()> {

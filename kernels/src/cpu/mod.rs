@@ -51,7 +51,6 @@ pub struct Cpu {
     pool: Arc<pool::Pool>,
     /// Working memory that one operation's threads share.
     scratch: RefCell<memory::Scratch>,
-    order: RefCell<linear::Order>,
 }
 
 impl Cpu {
@@ -60,15 +59,10 @@ impl Cpu {
         if !isa.is_supported() {
             bail!("this CPU does not have the {isa} instruction set");
         }
-        Ok(Self {
-            isa,
-            pool: Arc::new(pool::Pool::new(threads)?),
-            scratch: RefCell::default(),
-            order: RefCell::default(),
-        })
+        Ok(Self { isa, pool: Arc::new(pool::Pool::new(threads)?), scratch: RefCell::default() })
     }
 
     fn sibling(&self) -> Self {
-        Self { isa: self.isa, pool: Arc::clone(&self.pool), scratch: RefCell::default(), order: RefCell::default() }
+        Self { isa: self.isa, pool: Arc::clone(&self.pool), scratch: RefCell::default() }
     }
 }

@@ -4,7 +4,7 @@
 //! than many of them take. Workers spin for a moment after a job, and then sleep.
 //!
 //! A job never waits for a worker that has not joined it, so one that the operating system has paused costs only its
-//! own time. While a worker spins, it prefetches its share of the weights that come next.
+//! own time.
 
 use std::any::Any;
 use std::cell::UnsafeCell;
@@ -25,18 +25,7 @@ const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(500);
 /// Fewer values than this are not worth a task of their own.
 const VALUES_PER_TASK: usize = 8192;
 
-/// The most that a waiting worker prefetches, which stays in its L2, and how much between two looks for a job.
-const WAITING_PREFETCH_BYTES: usize = 256 << 10;
-const WAITING_PREFETCH_PIECE: usize = 512;
-
 type Task<'a> = dyn Fn(Turn) + Sync + 'a;
-
-#[derive(Clone, Copy)]
-struct Job {
-    task: &'static Task<'static>,
-    /// What a later job will read, in a share for each thread.
-    upcoming: Option<Prefetch>,
-}
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -48,16 +37,16 @@ pub struct Pool {
 struct Shared {
     /// Odd while a job is open. It only grows, so it also names the job.
     epoch: Padded<AtomicUsize>,
-    /// Workers that may be reading `job`.
+    /// Workers that may be reading `task`.
     joined: Padded<AtomicUsize>,
     sleeping: AtomicUsize,
     stopping: AtomicBool,
-    job: UnsafeCell<Option<Job>>,
+    task: UnsafeCell<Option<&'static Task<'static>>>,
     shares: Shares,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-// SAFETY: the leader writes `job` only while no job is open and no worker has joined one, and
+// SAFETY: the leader writes `task` only while no job is open and no worker has joined one, and
 // workers read it only after joining an open job.
 unsafe impl Sync for Shared {}
 
@@ -72,7 +61,7 @@ impl Pool {
             joined: Padded::default(),
             sleeping: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
-            job: UnsafeCell::new(None),
+            task: UnsafeCell::new(None),
             shares: Shares::new(threads.max(1)),
             panic: Mutex::new(None),
         });
@@ -91,16 +80,16 @@ impl Pool {
 
     /// Calls `task` once for each of `0..count`, and returns when all calls have.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.run_turns(count, None, |turn| task(turn.task));
+        self.run_turns(count, |turn| task(turn.task));
     }
 
-    /// As [`Pool::run`], for tasks that prefetch. Afterwards, waiting workers prefetch their shares of `upcoming`.
-    pub fn run_turns(&self, count: usize, upcoming: Option<Prefetch>, task: impl Fn(Turn) + Sync) {
+    /// As [`Pool::run`], for tasks that prefetch.
+    pub fn run_turns(&self, count: usize, task: impl Fn(Turn) + Sync) {
         if count <= 1 || self.workers.is_empty() {
             let next = |index: usize| (index + 1 < count).then_some(index + 1);
-            (0..count).for_each(|index| task(Turn { task: index, thread: 0, is_first: index == 0, next: next(index) }));
+            (0..count).for_each(|index| task(Turn { task: index, is_first: index == 0, next: next(index) }));
         } else {
-            self.lead(count, upcoming, &task);
+            self.lead(count, &task);
         }
     }
 
@@ -117,16 +106,13 @@ impl Pool {
         });
     }
 
-    fn lead(&self, count: usize, upcoming: Option<Prefetch>, task: &Task) {
+    fn lead(&self, count: usize, task: &Task) {
         let _leading = self.leading.lock().unwrap_or_else(PoisonError::into_inner);
         let shared = &*self.shared;
         shared.shares.deal(count);
-        // SAFETY: no job is open, so no worker reads `job`. The borrow lasts long enough, since this
+        // SAFETY: no job is open, so no worker reads `task`. The borrow lasts long enough, since this
         // function returns only after closing the job and seeing every worker leave it.
-        unsafe {
-            *shared.job.get() =
-                Some(Job { task: std::mem::transmute::<&Task, &'static Task<'static>>(task), upcoming });
-        }
+        unsafe { *shared.task.get() = Some(std::mem::transmute::<&Task, &'static Task<'static>>(task)) };
         shared.epoch.0.fetch_add(1, SeqCst);
         if shared.sleeping.load(SeqCst) > 0 {
             self.wake_workers();
@@ -161,15 +147,12 @@ impl Drop for Pool {
 impl Shared {
     fn serve(&self, index: usize) {
         let mut done = 0;
-        let mut ahead = Prefetch::default();
-        while let Some(epoch) = self.next_job(done, &mut ahead) {
+        while let Some(epoch) = self.next_job(done) {
             self.joined.0.fetch_add(1, SeqCst);
             if self.epoch.0.load(SeqCst) == epoch {
                 // SAFETY: the job was still open after this worker joined, so the leader waits for it.
-                if let Some(Job { task, upcoming }) = unsafe { *self.job.get() } {
+                if let Some(task) = unsafe { *self.task.get() } {
                     self.work(index, task);
-                    let own = |all: Prefetch| all.part(index, self.shares.threads()).first(WAITING_PREFETCH_BYTES);
-                    ahead = upcoming.map_or(ahead, own);
                 }
             }
             self.joined.0.fetch_sub(1, SeqCst);
@@ -178,13 +161,8 @@ impl Shared {
     }
 
     /// Waits for an open job other than `done`; `None` when the pool stops.
-    fn next_job(&self, done: usize, ahead: &mut Prefetch) -> Option<usize> {
+    fn next_job(&self, done: usize) -> Option<usize> {
         let open_job = || Some(self.epoch.0.load(SeqCst)).filter(|&epoch| epoch % 2 == 1 && epoch != done);
-        while !ahead.is_empty() && open_job().is_none() {
-            ahead.first(WAITING_PREFETCH_PIECE).all();
-            *ahead = ahead.after(WAITING_PREFETCH_PIECE);
-            std::hint::spin_loop();
-        }
         let mut idle_since = Instant::now();
         while !self.stopping.load(SeqCst) {
             if spin_until(|| open_job().is_some()) {

@@ -2,9 +2,11 @@
 //! Of a burst of 32 lines or more, many are dropped.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use bytemuck::Pod;
 
+use super::isa::is_amd;
 use super::math::keep_turns_apart;
 
 const LINE_BYTES: usize = 64;
@@ -12,25 +14,29 @@ const LINE_BYTES: usize = 64;
 const PIECE_BYTES: usize = 4 * LINE_BYTES;
 
 /// Addresses to bring into the cache. Nothing reads through them, so they may run past a matrix into the next.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default)]
 pub struct Prefetch {
     start: usize,
     bytes: usize,
+    is_non_temporal: bool,
 }
 
 impl Prefetch {
     #[inline(always)]
     pub fn of<T>(values: *const [T], range: Range<usize>) -> Self {
-        Self { start: values.addr() + range.start * size_of::<T>(), bytes: (range.end - range.start) * size_of::<T>() }
+        Self {
+            start: values.addr() + range.start * size_of::<T>(),
+            bytes: (range.end - range.start) * size_of::<T>(),
+            is_non_temporal: false,
+        }
     }
 
-    pub fn is_empty(self) -> bool {
-        self.bytes == 0
-    }
-
-    /// Number `index` of `count` equal parts.
-    pub fn part(self, index: usize, count: usize) -> Self {
-        Self { start: self.start + self.bytes * index / count, bytes: self.bytes / count }
+    /// For values that are read once, soon after. AMD's cores then keep them out of the L3, which leaves it to the KV
+    /// cache and the code, and makes a decoding step a tenth quicker. Intel's would have fewer such reads under way.
+    #[inline(always)]
+    pub fn for_one_use(self) -> Self {
+        static IS_AMD: LazyLock<bool> = LazyLock::new(is_amd);
+        Self { is_non_temporal: *IS_AMD, ..self }
     }
 
     /// At most so many of its first bytes.
@@ -42,12 +48,12 @@ impl Prefetch {
     /// What [`Prefetch::first`] leaves.
     #[inline(always)]
     pub fn after(self, bytes: usize) -> Self {
-        Self { start: self.start + bytes, bytes: self.bytes.saturating_sub(bytes) }
+        Self { start: self.start + bytes, bytes: self.bytes.saturating_sub(bytes), ..self }
     }
 
     #[inline(always)]
     pub fn all(self) {
-        (0..self.bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line(self.start + line * LINE_BYTES));
+        (0..self.bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line::<false>(self.start + line * LINE_BYTES));
     }
 }
 
@@ -56,6 +62,7 @@ impl Prefetch {
 pub struct Prefetcher<'a> {
     next: usize,
     end: usize,
+    is_non_temporal: bool,
     later: &'a [Prefetch],
     bytes_per_quarter: isize,
     bytes_due: isize,
@@ -81,11 +88,16 @@ impl<'a> Prefetcher<'a> {
         self.bytes_due += quarters as isize * self.bytes_per_quarter;
         while self.bytes_due > 0 {
             if self.next < self.end {
-                (0..PIECE_BYTES / LINE_BYTES).for_each(|line| prefetch_line(self.next + line * LINE_BYTES));
+                let lines = (0..PIECE_BYTES / LINE_BYTES).map(|line| self.next + line * LINE_BYTES);
+                if self.is_non_temporal {
+                    lines.for_each(prefetch_line::<true>);
+                } else {
+                    lines.for_each(prefetch_line::<false>);
+                }
                 self.next += PIECE_BYTES;
                 self.bytes_due -= PIECE_BYTES as isize;
             } else if let Some(run) = self.later.split_off_first() {
-                (self.next, self.end) = (run.start, run.start + run.bytes);
+                (self.next, self.end, self.is_non_temporal) = (run.start, run.start + run.bytes, run.is_non_temporal);
             } else {
                 (self.bytes_per_quarter, self.bytes_due) = (0, 0);
             }
@@ -104,12 +116,13 @@ pub fn load<T: Pod>(values: &[T]) {
 }
 
 #[inline(always)]
-fn prefetch_line(address: usize) {
+fn prefetch_line<const NON_TEMPORAL: bool>(address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch reads nothing, whatever the address, and SSE is part of x86-64.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address));
+        use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T1, _mm_prefetch};
+        let address = std::ptr::without_provenance(address);
+        if NON_TEMPORAL { _mm_prefetch::<_MM_HINT_NTA>(address) } else { _mm_prefetch::<_MM_HINT_T1>(address) }
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _: usize = address;

@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy)]
 pub struct Turn {
     pub task: usize,
-    pub thread: usize,
     /// Whether it starts a run, so that no earlier task has prefetched for it.
     pub is_first: bool,
     /// The task that the thread takes next, unless another thread does so first.
@@ -56,7 +55,7 @@ impl Shares {
         loop {
             let mut left = unpacked(own.fetch_add(1, Relaxed));
             if let Some(task) = left.next() {
-                run(Turn { task, thread, is_first, next: left.next() });
+                run(Turn { task, is_first, next: left.next() });
                 is_first = false;
             } else if let Some(taken) = self.0[thread + 1..].iter().chain(&self.0[..thread]).find_map(Share::halve) {
                 own.store(packed(taken), Relaxed);

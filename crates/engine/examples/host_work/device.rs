@@ -20,29 +20,41 @@ pub fn step_time(tokens: usize) -> Duration {
     Duration::from_micros(4000 + 4 * tokens as u64)
 }
 
+pub struct Timed {
+    pub rows: usize,
+    pub drafts: usize,
+    /// The engine's since the step before.
+    pub time: Duration,
+}
+
 pub struct Device {
     cache: CacheShape,
     sleeps: bool,
     in_flight: VecDeque<Step>,
-    /// Gets each step's rows, and the engine's time since the step before.
-    steps: Sender<(usize, Duration)>,
+    steps: Sender<Timed>,
     returned: Option<Duration>,
 }
 
 impl Device {
-    pub fn new(cache: CacheShape, sleeps: bool, steps: Sender<(usize, Duration)>) -> Self {
+    pub fn new(cache: CacheShape, sleeps: bool, steps: Sender<Timed>) -> Self {
         Self { cache, sleeps, in_flight: VecDeque::new(), steps, returned: None }
     }
+}
+
+/// A draft on the device is right about two tokens in three.
+fn is_guessed(seed: u64, position: usize) -> bool {
+    !token(seed | 1, position).0.is_multiple_of(3)
 }
 
 fn output(row: &Row) -> RowOutput {
     let Some(draw) = &row.draw else { return RowOutput::default() };
     let first = row.position + row.input.token_count() - draw.drafts;
     let guessed = |&position: &usize| match &row.input {
+        _ if row.drafting.as_ref().is_some_and(|drafting| drafting.guesses) => is_guessed(draw.seed, position),
         Input::Tokens(tokens) => tokens.get(position - row.position) == Some(&token(draw.seed, position)),
         Input::LastSampled | Input::Images(_) => false,
     };
-    let positions = first..=first + (first..).take_while(guessed).count();
+    let positions = first..=first + (first..first + draw.drafts).take_while(guessed).count();
     let tokens = positions.map(|position| Sampled { token: token(draw.seed, position), scores: None });
     RowOutput { tokens: tokens.collect(), ..RowOutput::default() }
 }
@@ -68,7 +80,9 @@ impl Runner for Device {
     fn wait(&mut self) -> Result<StepOutput, RunnerError> {
         let called = ThreadTime::now().as_duration();
         let step = self.in_flight.pop_front().expect("a step in flight");
-        let _ = self.steps.send((step.rows.len(), called - self.returned.unwrap_or(called)));
+        let drafts = step.rows.iter().filter_map(|row| Some(row.draw.as_ref()?.drafts)).sum();
+        let _ =
+            self.steps.send(Timed { rows: step.rows.len(), drafts, time: called - self.returned.unwrap_or(called) });
         if self.sleeps {
             std::thread::sleep(step_time(step.token_count()));
         }

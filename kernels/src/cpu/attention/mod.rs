@@ -97,7 +97,7 @@ impl<W: Element> Job<'_, W> {
             partial_len,
             place_len,
         };
-        cpu.pool.run_turns(tasks.len(), None, |turn| {
+        cpu.pool.run_turns(tasks.len(), |turn| {
             THREAD_SCRATCH.with_borrow_mut(|scratch| {
                 isa.vectorize(
                     #[inline(always)]

@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use half::bf16;
 
 use super::Shape;
-use super::layout::{Input, Layout, Store, Strip, even_passes};
+use super::layout::{Input, Layout, Rows, Store, Strip, even_passes};
 use super::tiled::{self, tile_start};
 use crate::MatrixSource;
 use crate::cpu::Isa;
@@ -40,14 +40,14 @@ impl<W: Element> Layout for Floats<W> {
         even_passes(rows, self.multiplier.max_rows())
     }
 
-    fn packed_len(&self) -> usize {
-        self.inputs.div_ceil(LANES) * self.multiplier.piece_len()
+    fn packed_len(&self, inputs: usize) -> usize {
+        inputs.div_ceil(LANES) * self.multiplier.piece_len()
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
         self.isa.vectorize(
             #[inline(always)]
-            || tiled::pack_input(&self.multiplier, out, input, self.inputs),
+            || tiled::pack_input(&self.multiplier, out, rows),
         );
     }
 
@@ -104,12 +104,12 @@ impl Layout for Compressed {
         }
     }
 
-    fn packed_len(&self) -> usize {
-        self.plain.packed_len()
+    fn packed_len(&self, inputs: usize) -> usize {
+        self.plain.packed_len(inputs)
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
-        self.plain.pack_input(out, input);
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
+        self.plain.pack_input(out, rows);
     }
 
     fn room_len(&self) -> usize {

@@ -10,7 +10,7 @@ use candle_core::Result;
 use half::bf16;
 
 use super::Shape;
-use super::layout::{Input, Layout, Store, Strip, even_passes};
+use super::layout::{Input, Layout, Rows, Store, Strip, even_passes};
 use super::tiled;
 use crate::Codes;
 use crate::cpu::Isa;
@@ -74,14 +74,14 @@ impl Layout for Fp8 {
         even_passes(rows, self.direct.max_rows())
     }
 
-    fn packed_len(&self) -> usize {
-        self.shape.inputs / LANES * self.direct.piece_len()
+    fn packed_len(&self, inputs: usize) -> usize {
+        inputs / LANES * self.direct.piece_len()
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
         self.isa.vectorize(
             #[inline(always)]
-            || tiled::pack_input(&self.direct, out, input, self.shape.inputs),
+            || tiled::pack_input(&self.direct, out, rows),
         );
     }
 

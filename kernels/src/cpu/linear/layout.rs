@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, bail};
 
+use crate::Format;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::tile::F32x16;
 
@@ -14,11 +15,16 @@ pub trait Layout: Send + Sync {
     /// The rows of each pass over a strip, of that many in all. The last pass may have fewer.
     fn pass_rows(&self, rows: usize) -> usize;
 
-    /// The `f32` words that a row of input takes when it is packed.
-    fn packed_len(&self) -> usize;
+    /// The `f32` words that a row's first so many inputs take when they are packed.
+    fn packed_len(&self, inputs: usize) -> usize;
 
-    /// Packs the rows of one pass.
-    fn pack_input(&self, out: &mut [f32], input: &[f32]);
+    /// A row can be packed in parts that start at multiples of this.
+    fn packed_together(&self) -> usize {
+        Format::ALIGNMENT
+    }
+
+    /// Packs such a part of one pass's rows.
+    fn pack_input(&self, out: &mut [f32], rows: Rows);
 
     /// The working memory that [`Layout::multiply`] needs, in `f32` words.
     fn room_len(&self) -> usize {
@@ -44,6 +50,22 @@ pub struct Strip<'a> {
     pub room: &'a mut [f32],
     /// Where each depth of a strip of tiles starts.
     pub depths: &'a [usize],
+}
+
+/// Some columns of a matmul's input.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub values: &'a [f32],
+    pub count: usize,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn get(self, row: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..self.width]
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use super::Stored;
-use super::layout::{Input, Layout, Store, Strip};
+use super::layout::{Input, Layout, Rows, Store, Strip};
 use super::output::Columns;
 use crate::cpu::memory::THREAD_SCRATCH;
 use crate::cpu::pool::Disjoint;
@@ -17,6 +17,9 @@ use crate::layer::Gate;
 
 /// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
 const PREFETCH_BYTES: usize = 8192;
+/// Fewer inputs are not worth a thread of their own.
+const VALUES_PER_PACKING: usize = 4096;
+const MAX_PARTS_OF_A_ROW: usize = 8;
 
 /// One matrix's part of a product.
 pub struct Matmul<'a> {
@@ -47,7 +50,7 @@ impl<'a> Matmul<'a> {
         let layout = &*stored.layout;
         let count = rows.len() / inputs;
         let pass_rows = layout.pass_rows(count.max(1));
-        let input = Input { packed: &[], rows: count, pass_rows, packed_len: layout.packed_len() };
+        let input = Input { packed: &[], rows: count, pass_rows, packed_len: layout.packed_len(inputs) };
         let (depths, strip_bytes) = (&*stored.depths, layout.strip_bytes());
         let [passes, tasks, packed] = Default::default();
         Self { layout, depths, weights, strip_bytes, rows, inputs, input, columns, gate, passes, tasks, packed }
@@ -57,12 +60,7 @@ impl<'a> Matmul<'a> {
         Prefetch::of(self.weights, index * self.strip_bytes..(index + 1) * self.strip_bytes)
     }
 
-    /// How far it prefetches ahead of what it reads.
-    fn lead(&self) -> usize {
-        if self.input.rows > self.input.pass_rows { self.strip_bytes } else { PREFETCH_BYTES.min(self.strip_bytes) }
-    }
-
-    /// `next` starts with the weights that the thread reads afterwards.
+    /// `next` is the strip that the thread reads afterwards.
     fn run_task(&self, isa: Isa, packed: &[f32], strip: usize, next: Prefetch) {
         THREAD_SCRATCH.with_borrow_mut(|scratch| {
             let gates_len = self.gate.map_or(0, |_| self.input.rows * STRIP);
@@ -97,7 +95,10 @@ impl<'a> Matmul<'a> {
 
     fn multiply(&self, packed: &[f32], index: usize, next: Prefetch, room: &mut [f32], store: &mut Store) {
         let bytes = &self.weights[index * self.strip_bytes..][..self.strip_bytes];
-        let upcoming = &[self.strip(index).after(self.lead()), next.first(self.lead())];
+        let upcoming = &match self.input.rows > self.input.pass_rows {
+            true => [Prefetch::default(), next],
+            false => [self.strip(index).after(PREFETCH_BYTES).for_one_use(), next.first(PREFETCH_BYTES).for_one_use()],
+        };
         self.layout.multiply(
             Strip { index, bytes, upcoming, room, depths: self.depths },
             Input { packed, ..self.input },
@@ -106,8 +107,7 @@ impl<'a> Matmul<'a> {
     }
 }
 
-/// With `keeps_order`, the same matmuls follow these in every forward pass.
-pub fn run(cpu: &Cpu, matmuls: &mut [Matmul], keeps_order: bool) {
+pub fn run(cpu: &Cpu, matmuls: &mut [Matmul]) {
     let [mut passes, mut tasks, mut packed] = [0; 3];
     let next = |end: &mut usize, len: usize| std::mem::replace(end, *end + len)..*end;
     for matmul in &mut *matmuls {
@@ -116,40 +116,45 @@ pub fn run(cpu: &Cpu, matmuls: &mut [Matmul], keeps_order: bool) {
         matmul.packed = next(&mut packed, (matmul.input.rows * matmul.input.packed_len).next_multiple_of(LANES));
     }
     let matmuls = &*matmuls;
-    let Some(first) = matmuls.first().filter(|_| passes > 0) else { return };
     let mut scratch = cpu.scratch.borrow_mut();
     let packed = scratch.take(packed);
     pack_inputs(cpu, packed, matmuls, passes);
-    let packed = &*packed;
-
-    let own = Prefetch::of(first.weights, 0..first.tasks.len() * first.strip_bytes);
-    let following = if keeps_order { cpu.order.borrow_mut().follow(own) } else { Prefetch::default() };
-    let (isa, threads) = (cpu.isa, cpu.pool.threads());
+    let (isa, packed) = (cpu.isa, &*packed);
     let locate = |task: usize| {
         let matmul = &matmuls[matmuls.partition_point(|matmul| matmul.tasks.end <= task)];
         (matmul, task - matmul.tasks.start)
     };
-    cpu.pool.run_turns(tasks, Some(following), |turn| {
+    cpu.pool.run_turns(if passes == 0 { 0 } else { tasks }, |turn| {
         let (matmul, strip) = locate(turn.task);
         let next = turn.next.map(locate).map(|(matmul, strip)| matmul.strip(strip));
-        if turn.is_first {
-            matmul.strip(strip).first(PREFETCH_BYTES).all();
-        }
-        let next = next.unwrap_or_else(|| following.part(turn.thread, threads));
-        matmul.run_task(isa, &packed[matmul.packed.clone()], strip, next);
+        matmul.run_task(isa, &packed[matmul.packed.clone()], strip, next.unwrap_or_default());
     });
 }
 
+/// A thread packs the same columns of every pass, which it has mostly just computed.
 fn pack_inputs(cpu: &Cpu, packed: &mut [f32], matmuls: &[Matmul], passes: usize) {
+    let values: usize = matmuls.iter().map(|matmul| matmul.rows.len()).sum();
+    let parts = cpu.pool.threads().min(values / VALUES_PER_PACKING).clamp(1, MAX_PARTS_OF_A_ROW);
     let packed = Disjoint::new(packed);
-    cpu.pool.run(passes, |pass| {
+    cpu.pool.run(parts * passes, |task| {
+        let (part, pass) = (task / passes, task % passes);
         let matmul = &matmuls[matmuls.partition_point(|matmul| matmul.passes.end <= pass)];
-        let Input { rows, pass_rows, packed_len, .. } = matmul.input;
+        let Matmul { layout, inputs, input: Input { rows, pass_rows, packed_len, .. }, .. } = *matmul;
+        let width = inputs.div_ceil(parts).next_multiple_of(layout.packed_together());
+        let columns = part * width..inputs.min((part + 1) * width);
         let first = (pass - matmul.passes.start) * pass_rows;
-        let end = rows.min(first + pass_rows);
-        // SAFETY: passes do not overlap, and each has one task.
-        let out =
-            unsafe { packed.slice(matmul.packed.start + first * packed_len..matmul.packed.start + end * packed_len) };
-        matmul.layout.pack_input(out, &matmul.rows[first * matmul.inputs..end * matmul.inputs]);
+        let count = pass_rows.min(rows - first);
+        if !columns.is_empty() {
+            let start = matmul.packed.start + first * packed_len;
+            let [start, end] = [columns.start, columns.end].map(|column| start + count * layout.packed_len(column));
+            let rows = Rows {
+                values: &matmul.rows[first * inputs + columns.start..],
+                count,
+                width: columns.len(),
+                stride: inputs,
+            };
+            // SAFETY: the parts of the passes do not overlap, and each has one task.
+            layout.pack_input(unsafe { packed.slice(start..end) }, rows);
+        }
     });
 }

@@ -9,7 +9,6 @@ mod int4;
 mod layout;
 mod load;
 mod matmul;
-mod order;
 mod output;
 mod tiled;
 mod words;
@@ -22,7 +21,6 @@ use candle_core::{Result, Tensor};
 use self::layout::{Layout, Strip};
 pub use self::load::load;
 use self::matmul::Matmul;
-pub use self::order::Order;
 use self::output::Columns;
 use super::Cpu;
 use super::memory::{THREAD_SCRATCH, read};
@@ -73,17 +71,8 @@ pub fn fused_gate(parts: &[Matrix], activation: Activation) -> Option<Gate> {
     activation.gate().filter(|_| matches!(parts, [both] if both.outputs.is_multiple_of(2 * STRIP_WIDTH)))
 }
 
-/// Multiplies in a place that has the same weights in every forward pass.
-pub fn multiply(cpu: &Cpu, product: Product) -> Result<()> {
-    run(cpu, vec![product], true)
-}
-
 /// Shares the strips of all products out among the threads at once.
-pub fn multiply_all(cpu: &Cpu, products: Vec<Product>) -> Result<()> {
-    run(cpu, products, false)
-}
-
-fn run(cpu: &Cpu, products: Vec<Product>, keeps_order: bool) -> Result<()> {
+pub fn multiply(cpu: &Cpu, products: Vec<Product>) -> Result<()> {
     let mut held = Vec::with_capacity(products.len());
     for product in &products {
         for part in product.parts {
@@ -107,7 +96,7 @@ fn run(cpu: &Cpu, products: Vec<Product>, keeps_order: bool) -> Result<()> {
             first += part.outputs;
         }
     }
-    matmul::run(cpu, &mut matmuls, keeps_order);
+    matmul::run(cpu, &mut matmuls);
     Ok(())
 }
 

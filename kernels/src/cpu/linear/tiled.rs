@@ -1,6 +1,7 @@
 //! What matmuls by tiles share. A strip is `[inputs / 16][panel]` tiles: the panels take turns, so that it is read as
 //! one stream from front to back.
 
+use super::layout::Rows;
 use crate::cpu::product::{Multiplier, Panels, STRIP};
 use crate::cpu::tile::{Element, LANES, TILE};
 
@@ -33,10 +34,9 @@ pub fn put_row<W: Element>(strip: &mut [W], output: usize, weights: &[W]) {
 
 /// Makes the multiplier's input of one pass's rows.
 #[inline(always)]
-pub fn pack_input<W: Element>(multiplier: &Multiplier<W>, out: &mut [f32], input: &[f32], inputs: usize) {
-    let rows = input.len() / inputs;
-    for (row, values) in input.chunks_exact(inputs).enumerate() {
-        multiplier.put_row(out, row, rows, values);
+pub fn pack_input<W: Element>(multiplier: &Multiplier<W>, out: &mut [f32], rows: Rows) {
+    for row in 0..rows.count {
+        multiplier.put_row(out, row, rows.count, rows.get(row));
     }
 }
 

@@ -8,7 +8,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{DType, Result, Tensor};
 
 use super::Shape;
-use super::layout::{self, Layout, Store, even_passes};
+use super::layout::{self, Layout, Rows, Store, even_passes};
 use crate::cpu::Isa;
 use crate::cpu::math::{largest_of, sum_of};
 use crate::cpu::memory::read;
@@ -65,19 +65,23 @@ impl Layout for Words {
     }
 
     /// A pass has its pieces, and then its rows' scales. A whole line for each keeps the next pass aligned.
-    fn packed_len(&self) -> usize {
-        self.pieces() * PIECE / 2 + LANES
+    fn packed_len(&self, inputs: usize) -> usize {
+        if inputs == 0 { 0 } else { self.pieces() * PIECE / 2 + LANES }
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
-        let rows = input.len() / self.inputs;
-        let (packed, scales) = out.split_at_mut(out.len() - rows * LANES);
+    /// A row has one scale.
+    fn packed_together(&self) -> usize {
+        self.inputs
+    }
+
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
+        let (packed, scales) = out.split_at_mut(out.len() - rows.count * LANES);
         let packed: &mut [Piece] = cast_slice_mut(packed);
         self.isa.vectorize(
             #[inline(always)]
             || {
-                for (row, values) in input.chunks_exact(self.inputs).enumerate() {
-                    scales[row] = round(values, |depth, piece| packed[depth * rows + row] = piece);
+                for (row, scale) in scales[..rows.count].iter_mut().enumerate() {
+                    *scale = round(rows.get(row), |depth, piece| packed[depth * rows.count + row] = piece);
                 }
             },
         );

@@ -42,7 +42,7 @@ pub fn run(cpu: &Cpu, convolved: &mut [f32], job: &Job, lines: &StateLines) {
     let heads = 2 * job.shape.key_heads + job.shape.value_heads;
     let convolved = Disjoint::new(convolved);
     let locate = |task: usize| (job.segments[task / heads], Head::new(job.shape, task % heads));
-    cpu.pool.run_turns(job.segments.len() * heads, None, |turn| {
+    cpu.pool.run_turns(job.segments.len() * heads, |turn| {
         if let Some(((_, States { read: Some(state), .. }), next)) = turn.next.map(locate) {
             let history = job.shape.history_lines(next.channels);
             lines.prefetch(state, history.start, history.len()).all();

@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::DEPTH;
+use crate::cpu::linear::layout::Rows;
+use crate::cpu::math::keep_turns_apart;
 
 const LARGEST: f32 = i16::MAX as f32;
 
@@ -14,14 +16,14 @@ pub struct Piece {
     pub scale: f32,
 }
 
-/// Makes `[step][row]` of rows that have so many `steps`.
+/// Makes `[step][row]`.
 #[inline(always)]
-pub fn quantise(out: &mut [f32], input: &[f32], steps: usize) {
+pub fn quantise(out: &mut [f32], rows: Rows) {
     let out: &mut [Piece] = cast_slice_mut(out);
-    let rows = out.len() / steps;
-    for (row, values) in input.as_chunks::<DEPTH>().0.chunks_exact(steps).enumerate() {
-        for (step, values) in values.iter().enumerate() {
-            out[step * rows + row] = Piece::new(values);
+    for row in 0..rows.count {
+        for (step, values) in rows.get(row).as_chunks().0.iter().enumerate() {
+            keep_turns_apart();
+            out[step * rows.count + row] = Piece::new(values);
         }
     }
 }

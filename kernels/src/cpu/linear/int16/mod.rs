@@ -16,7 +16,7 @@ use bytemuck::{cast_slice, cast_slice_mut, from_bytes};
 
 use self::input::Piece;
 use super::Shape;
-use super::layout::{self, Input, Layout, Store};
+use super::layout::{self, Input, Layout, Rows, Store};
 use crate::Codes;
 use crate::cpu::Isa;
 use crate::cpu::math::vector;
@@ -127,14 +127,14 @@ impl Layout for Int16 {
         PASS_ROWS
     }
 
-    fn packed_len(&self) -> usize {
-        self.shape.inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
+    fn packed_len(&self, inputs: usize) -> usize {
+        inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
         self.isa.vectorize(
             #[inline(always)]
-            || input::quantise(out, input, self.shape.inputs / DEPTH),
+            || input::quantise(out, rows),
         );
     }
 

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
 
 use super::{DEPTH, ZERO_BIAS};
+use crate::cpu::linear::layout::Rows;
 use crate::cpu::math::{keep_turns_apart, vector};
 use crate::cpu::tile::LANES;
 
@@ -20,12 +21,13 @@ pub struct Piece {
     pub unbias: i32,
 }
 
-/// Makes `[block][row]` of rows that have so many `blocks`, with `planes` rows for each, 1 or 2.
+/// Makes `[block][row]` with `planes` rows for each row of input, 1 or 2.
 #[inline(always)]
-pub fn quantise(out: &mut [f32], input: &[f32], blocks: usize, planes: usize) {
+pub fn quantise(out: &mut [f32], input: Rows, planes: usize) {
     let out: &mut [Piece] = cast_slice_mut(out);
-    let rows = out.len() / blocks;
-    for (row, values) in input.as_chunks::<DEPTH>().0.chunks_exact(blocks).enumerate() {
+    let rows = planes * input.count;
+    for row in 0..input.count {
+        let values = input.get(row).as_chunks::<DEPTH>().0;
         for (first, values) in (0..).step_by(LANES).zip(values.chunks(LANES)) {
             // In a loop of their own, these long chains overlap.
             let mut largest = [1.0; LANES];

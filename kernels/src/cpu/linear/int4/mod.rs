@@ -18,7 +18,7 @@ use bytemuck::{cast_slice, cast_slice_mut, from_bytes, from_bytes_mut};
 
 use self::input::Piece;
 use super::Shape;
-use super::layout::{self, Input, Layout, Store};
+use super::layout::{self, Input, Layout, Rows, Store};
 use crate::cpu::Isa;
 use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
@@ -93,14 +93,14 @@ impl Layout for Int4 {
         PASS_ROWS / self.planes()
     }
 
-    fn packed_len(&self) -> usize {
-        self.planes() * self.shape.inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
+    fn packed_len(&self, inputs: usize) -> usize {
+        self.planes() * inputs / DEPTH * size_of::<Piece>() / size_of::<f32>()
     }
 
-    fn pack_input(&self, out: &mut [f32], input: &[f32]) {
+    fn pack_input(&self, out: &mut [f32], rows: Rows) {
         self.isa.vectorize(
             #[inline(always)]
-            || input::quantise(out, input, self.shape.inputs / DEPTH, self.planes()),
+            || input::quantise(out, rows, self.planes()),
         );
     }
 
