@@ -3,6 +3,7 @@
 //! The processor's caches are cold again after each step. In one table with a long queue, every running entry would
 //! lie on a page of its own.
 
+use std::cell::Cell;
 use std::hash::Hash;
 use std::ops::Index;
 
@@ -16,11 +17,13 @@ const MOST_IN_ORDER: usize = 1024;
 pub struct HotMap<K, V> {
     hot: IndexMap<K, V, RandomState>,
     cold: HashMap<K, V>,
+    /// The hot entry that was found last.
+    latest: Cell<usize>,
 }
 
 impl<K, V> Default for HotMap<K, V> {
     fn default() -> Self {
-        Self { hot: IndexMap::default(), cold: HashMap::default() }
+        Self { hot: IndexMap::default(), cold: HashMap::default(), latest: Cell::new(0) }
     }
 }
 
@@ -32,21 +35,21 @@ impl<K: Copy + Eq + Hash, V> HotMap<K, V> {
 
     /// Moves an entry to the hot ones, where it stays until it is removed.
     pub fn warm(&mut self, key: K) -> Option<&mut V> {
-        let index = self.hot.get_index_of(&key);
+        let index = self.hot_index(&key);
         let index = index.or_else(|| Some(self.hot.insert_full(key, self.cold.remove(&key)?).0))?;
         Some(&mut self.hot[index])
     }
 
     pub fn get(&self, key: &K) -> Option<&V> {
-        self.hot.get(key).or_else(|| self.cold.get(key))
+        self.hot_index(key).map_or_else(|| self.cold.get(key), |index| Some(&self.hot[index]))
     }
 
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        self.hot.get_mut(key).or_else(|| self.cold.get_mut(key))
+        self.hot_index(key).map_or_else(|| self.cold.get_mut(key), |index| Some(&mut self.hot[index]))
     }
 
     pub fn contains_key(&self, key: &K) -> bool {
-        self.hot.contains_key(key) || self.cold.contains_key(key)
+        self.get(key).is_some()
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {
@@ -68,6 +71,16 @@ impl<K: Copy + Eq + Hash, V> HotMap<K, V> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.hot.iter().chain(&self.cold)
+    }
+
+    /// It is usually the next, which the processor can go on to read before it has compared the keys.
+    #[inline]
+    fn hot_index(&self, key: &K) -> Option<usize> {
+        let next = self.latest.get() + 1;
+        let is_next = self.hot.get_index(next).is_some_and(|(own, _)| own == key);
+        let index = if is_next { next } else { self.hot.get_index_of(key)? };
+        self.latest.set(index);
+        Some(index)
     }
 }
 

@@ -1,7 +1,7 @@
 //! A fake device that computes nothing, and records the CPU time that the engine's thread takes between its calls.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::SyncSender;
 use std::time::Duration;
 
 use cpu_time::ThreadTime;
@@ -31,12 +31,12 @@ pub struct Device {
     cache: CacheShape,
     sleeps: bool,
     in_flight: VecDeque<Step>,
-    steps: Sender<Timed>,
+    steps: SyncSender<Timed>,
     returned: Option<Duration>,
 }
 
 impl Device {
-    pub fn new(cache: CacheShape, sleeps: bool, steps: Sender<Timed>) -> Self {
+    pub fn new(cache: CacheShape, sleeps: bool, steps: SyncSender<Timed>) -> Self {
         Self { cache, sleeps, in_flight: VecDeque::new(), steps, returned: None }
     }
 }

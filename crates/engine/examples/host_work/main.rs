@@ -117,7 +117,8 @@ impl Case {
     /// The time of each step, and of each arrival that found the queue at its full length. Also the mean
     /// number of drafts in a step.
     fn measure(self, sleeps: bool) -> std::io::Result<([Vec<Duration>; 2], usize)> {
-        let (sender, steps) = mpsc::channel();
+        // The engine waits for this thread, so that it cannot empty the queue.
+        let (sender, steps) = mpsc::sync_channel(1);
         let clients = tokio::runtime::Builder::new_multi_thread().worker_threads(1).build()?;
         let device = Box::new(Device::new(self.cache(), sleeps, sender));
         let engine = Engine::start(device, &self.options(), clients.handle())?;
@@ -136,12 +137,11 @@ impl Case {
             }
             times
         };
-        while top_up().len() > self.running {}
-        steps.try_iter().for_each(drop);
+        top_up();
         let mut all_drafts = 0;
         let mut step_times = Vec::new();
         let mut arrival_times = Vec::new();
-        for (index, Timed { rows, drafts, time }) in steps.iter().take(UNCOUNTED_STEPS + STEPS).enumerate() {
+        for (index, Timed { rows, drafts, time }) in steps.into_iter().take(UNCOUNTED_STEPS + STEPS).enumerate() {
             let arrivals = top_up();
             if index >= UNCOUNTED_STEPS {
                 assert!(rows > self.running * 9 / 10, "a step had only {rows} rows");

@@ -81,6 +81,13 @@ impl Context {
         self.tables.share()
     }
 
+    /// Reads what each step changes outside the context itself, and returns something that depends on all of it.
+    pub fn prefetch(&self) -> usize {
+        let token = self.tokens.output.last().map_or(0, |token| token.index());
+        let state = self.states.own.first().map_or(0, |(_, state)| Arc::strong_count(state));
+        token ^ state ^ self.tables.holders()
+    }
+
     /// Of the blocks that it has filled, or has looked for.
     pub(super) fn hashes(&self) -> &[BlockHash] {
         &self.hashes[1..]

@@ -161,9 +161,14 @@ impl CacheManager {
     /// The last token is always left.
     pub fn skip_drafted(&self, context: &Context, position: usize) -> usize {
         let block_size = self.shape.block_size;
-        let is_read = |&index: &usize| context.tables.get(0, index).is_some_and(|block| self.pool.has_draft(block));
-        let last = (position / block_size..(context.tokens.len() - 1) / block_size).take_while(is_read).last();
+        let blocks = position / block_size..(context.tokens.len() - 1) / block_size;
+        let last = blocks.take_while(|&index| self.is_drafted(context, index)).last();
         last.map_or(position, |index| (index + 1) * block_size)
+    }
+
+    /// Whether a draft model has read the sequence's block at `index`.
+    pub fn is_drafted(&self, context: &Context, index: usize) -> bool {
+        context.tables.get(0, index).is_some_and(|block| self.pool.has_draft(block))
     }
 
     /// Notes the blocks that a draft model completes by reading these positions.

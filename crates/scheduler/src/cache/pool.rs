@@ -52,9 +52,13 @@ pub struct BlockPool {
     held: usize,
 }
 
-/// The table uses both the high and the low bits of what it is given, so the tag goes into both.
+/// The blocks of the same tokens in this many groups, or as many of one state, come and go together. Their tags differ
+/// only in the lowest bits, so their entries share a line of the processor's cache.
+const NEIGHBOURS: u64 = 8;
+
+/// The table takes an entry's place from the low bits of this, and tells neighbours apart by the high ones.
 fn spread(tag: u32) -> u64 {
-    u64::from(tag) << 32 | u64::from(tag)
+    u64::from(tag.wrapping_mul(0x9e37_79b9)) << 32 | u64::from(tag)
 }
 
 impl BlockPool {
@@ -240,7 +244,7 @@ impl BlockPool {
     }
 
     fn tag(&self, hash: BlockHash) -> u32 {
-        self.hasher.hash_one(hash) as u32
+        (self.hasher.hash_one(hash.short() / NEIGHBOURS).wrapping_mul(NEIGHBOURS) + hash.short() % NEIGHBOURS) as u32
     }
 
     fn indexed(&self, hash: BlockHash) -> Option<BlockId> {

@@ -32,7 +32,12 @@ impl Tables {
     }
 
     pub fn get(&self, group: usize, index: usize) -> Option<BlockId> {
-        self.groups[group].blocks.get(index.checked_sub(self.groups[group].skipped)?).copied()
+        let table = self.groups.get(group)?;
+        table.blocks.get(index.checked_sub(table.skipped)?).copied()
+    }
+
+    pub fn holders(&self) -> usize {
+        Arc::strong_count(&self.groups)
     }
 
     pub fn share(&self) -> Arc<[BlockTable]> {

@@ -39,6 +39,12 @@ impl DeviceDraft {
         Some(len - self.read)
     }
 
+    /// Reads what [`DeviceDraft::lag`] will.
+    pub fn prefetch(&self, context: &Context, cache: &CacheManager) -> usize {
+        let may_skip = self.kind == DraftKind::Model { state_slots: None };
+        usize::from(may_skip && cache.is_drafted(context, self.read / cache.shape().block_size))
+    }
+
     /// For a row whose known inputs reach `end`.
     pub fn for_row(
         &mut self,

@@ -17,6 +17,9 @@ pub trait Drafter: Send {
     /// Takes in the tokens that are new since the last call.
     fn observe(&mut self, tokens: &Tokens);
 
+    /// Reads what a later call of `observe` will, and returns something that depends on all of it.
+    fn prefetch(&self, tokens: &Tokens) -> usize;
+
     /// The chance that draft number `index` is accepted if all before it are; 0 if there is no such draft.
     fn acceptance(&self, index: usize) -> f32;
 

@@ -3,6 +3,8 @@
 //!
 //! Every generated token shows whether the guess was right, drafted or not, so the odds are learnt at no cost.
 
+use std::ops::Range;
+
 use paceline_core::TokenId;
 
 use super::Drafter;
@@ -40,12 +42,21 @@ impl Drafter for NgramLookup {
             self.earlier.clear();
             self.earlier.reserve(self.latest.len());
         }
+        if self.earlier.is_empty() {
+            self.index_prompt(&tokens.prompt);
+        }
         for position in self.earlier.len()..tokens.len() {
             self.index(tokens, position);
             if position >= observed.max(tokens.prompt.len()) {
                 self.current = self.follow(tokens, position).or_else(|| self.search(tokens, position));
             }
         }
+    }
+
+    fn prefetch(&self, tokens: &Tokens) -> usize {
+        let next = self.current.map_or(0, |current| tokens[current.next.min(tokens.len() - 1)].index());
+        let slot = self.slot(self.ngram_ending_at(tokens.len() - 1).map(|at| &tokens[at]));
+        next ^ (self.latest[slot] ^ self.earlier.last().unwrap_or(&0)) as usize
     }
 
     fn acceptance(&self, index: usize) -> f32 {
@@ -64,10 +75,27 @@ impl NgramLookup {
         Self { shortest_match, longest_match, latest: Vec::new(), earlier: Vec::new(), current: None, odds: USUAL_ODDS }
     }
 
+    /// Of the n-gram that ends these tokens.
+    fn slot<'a>(&self, last_tokens: impl IntoIterator<Item = &'a TokenId>) -> usize {
+        let mix = |hash: u64, token: &TokenId| {
+            (hash.rotate_left(23) ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        };
+        (last_tokens.into_iter().fold(0, mix) >> 32) as usize & (self.latest.len() - 1)
+    }
+
+    fn ngram_ending_at(&self, position: usize) -> Range<usize> {
+        (position + 1).saturating_sub(self.shortest_match)..position + 1
+    }
+
+    fn index_prompt(&mut self, prompt: &[TokenId]) {
+        (0..prompt.len()).for_each(|position| self.link(self.slot(&prompt[self.ngram_ending_at(position)]), position));
+    }
+
     fn index(&mut self, tokens: &Tokens, position: usize) {
-        let mix = |hash: u64, at| (hash.rotate_left(23) ^ u64::from(tokens[at].0)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hash = ((position + 1).saturating_sub(self.shortest_match)..=position).fold(0, mix);
-        let slot = (hash >> 32) as usize & (self.latest.len() - 1);
+        self.link(self.slot(self.ngram_ending_at(position).map(|at| &tokens[at])), position);
+    }
+
+    fn link(&mut self, slot: usize, position: usize) {
         self.earlier.push(std::mem::replace(&mut self.latest[slot], position as u32 + 1));
     }
 

@@ -7,7 +7,7 @@ mod snapshot;
 
 use std::time::Duration;
 
-use paceline_core::{CacheShape, RequestId, SequenceId, Step, TokenId};
+use paceline_core::{CacheShape, Input, RequestId, SequenceId, Step, TokenId};
 
 pub use self::commit::RowResult;
 pub use self::snapshot::{BadSnapshot, Snapshot};
@@ -110,7 +110,8 @@ impl Scheduler {
             return None;
         }
 
-        rows.iter().for_each(|row| self.recorder.scheduled(row.sequence.request, now));
+        let may_be_first = rows.iter().filter(|row| !matches!(row.input, Input::LastSampled));
+        may_be_first.for_each(|row| self.recorder.scheduled(row.sequence.request, now));
         let (saves, restores) = self.cache.begin_step();
         let step = Step { rows, saves, restores };
         self.pipeline.push(&step, &self.sequences, self.cache.shape().groups, &mut self.costs, now);

@@ -294,11 +294,15 @@ impl Sequences {
         Some(sequence)
     }
 
-    /// Reads the places that a commit appends to. They have left the processor's caches during the step, and in a loop
-    /// this short the waits for them overlap.
+    /// Reads what a commit and the next step's rows need. It has left the processor's caches during the step, and in
+    /// loops this short the waits for it overlap.
     pub fn prefetch(&self) {
-        let tokens = self.live.hot().filter_map(|sequence| sequence.context.tokens.output.last());
-        black_box(tokens.fold(0, |all, token| all ^ token.0));
+        self.read_running(|sequence| sequence.context.prefetch());
+    }
+
+    /// Calls `read` for its loads alone, with each sequence that has run.
+    pub fn read_running(&self, read: impl Fn(&Sequence) -> usize) {
+        black_box(self.live.hot().fold(0, |all, sequence| all ^ read(sequence)));
     }
 
     fn take_out(&mut self, id: SequenceId) -> Option<Sequence> {

@@ -100,6 +100,13 @@ impl Speculator {
         if let DraftKind::Model { state_slots: Some(slots) } = self.settings.kind {
             assign_state_slots(sequences, slots);
         }
+        if sequences.running().any(|sequence| sequence.ready_inputs() > 1) {
+            return None;
+        }
+        sequences.read_running(|Sequence { drafter, device_draft, context, .. }| match (drafter, device_draft) {
+            (Some(drafter), _) => drafter.prefetch(&context.tokens),
+            (_, own) => own.as_ref().map_or(0, |own| own.prefetch(context, cache)),
+        });
         let is_behind = |id: SequenceId| {
             let times: &[TokenTime] = &recorder.timelines()[&id.request].choices[id.choice];
             times
@@ -108,11 +115,9 @@ impl Speculator {
                 .is_some_and(|(first, last)| pacer.is_behind(times.len(), last.at - first.at))
         };
         let mut decoding = Work::default();
-        let mut streams = Vec::new();
-        let mut has_prompt = false;
+        let mut streams = Vec::with_capacity(sequences.running_count());
         sequences.for_each_running(|sequence| {
-            has_prompt |= sequence.ready_inputs() > 1;
-            if has_prompt || sequence.ready_inputs() == 0 {
+            if sequence.ready_inputs() == 0 {
                 return;
             }
             let work = pacer.decoding(sequence.context.scheduled);
@@ -143,7 +148,7 @@ impl Speculator {
             streams.push(Stream { id, position: sequence.len() - 1, work, most_drafts, lag, weight, chances });
         });
         let budget = draft_budget(self.step_tokens, sequences.running_count());
-        (!has_prompt && !streams.is_empty()).then_some(Offer { pacer, decoding, streams, budget })
+        (!streams.is_empty()).then_some(Offer { pacer, decoding, streams, budget })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The draft tokens that a step could check, and how many of them raise its expected tokens by more than its time.
 
+use std::cmp::Reverse;
+
 use paceline_core::SequenceId;
 use smallvec::SmallVec;
 
@@ -86,7 +88,8 @@ impl Offer<'_> {
         for (stream, own) in self.streams.iter().enumerate().filter(|(_, own)| wanted(own)) {
             all.extend(own.chances.iter().enumerate().map(|(depth, &chance)| Candidate { stream, depth, chance }));
         }
-        all.sort_by(|a, b| self.value(b).total_cmp(&self.value(a)));
+        // Values are positive, so their bits are in their order.
+        all.sort_by_cached_key(|candidate| Reverse(self.value(candidate).to_bits()));
         all.truncate(self.budget);
         all
     }
