@@ -16,9 +16,6 @@ use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{CompressedMultiplier, MAX_ROWS, Multiplier, STRIP};
 use crate::cpu::tile::{Aligned, Element, LANES, TILE};
 
-/// Up to this many passes each decompress in registers. More share a decompressed copy of the strip.
-const DECOMPRESSING_PASSES: usize = 3;
-
 pub struct Floats<W: 'static> {
     isa: Isa,
     inputs: usize,
@@ -77,7 +74,7 @@ pub struct Compressed {
 
 impl Compressed {
     fn decompresses_in_registers(&self, rows: usize) -> bool {
-        rows <= DECOMPRESSING_PASSES * self.multiplier.max_rows()
+        rows <= self.plain.multiplier.most_rows_without_copy()
     }
 
     /// Into its room.

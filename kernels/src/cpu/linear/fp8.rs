@@ -23,9 +23,6 @@ use crate::cpu::tile::{Aligned, Element, F32x16, LANES, NormalFp8};
 const SUM_UNIT: f32 = NormalFp8::UNIT / NormalFp8::INPUT_SCALE;
 const SCALES_BYTES: usize = STRIP * size_of::<F32x16>();
 
-/// Up to this many passes each widen the codes in registers. More share a widened copy of the strip.
-const WIDENING_PASSES: usize = 3;
-
 #[derive(Clone, Copy)]
 pub struct Fp8 {
     isa: Isa,
@@ -91,7 +88,7 @@ impl Layout for Fp8 {
 
     fn multiply(&self, Strip { bytes: strip, upcoming, room, depths, .. }: Strip, input: Input, store: &mut Store) {
         let room: &mut [bf16] = cast_slice_mut(room);
-        let is_direct = input.pass_count() <= WIDENING_PASSES;
+        let is_direct = input.rows <= self.direct.most_rows_without_copy();
         let prefetcher = &mut Prefetcher::new(upcoming, input.pass_count() * STRIP * self.shape.inputs / LANES);
         self.isa.vectorize(
             #[inline(always)]

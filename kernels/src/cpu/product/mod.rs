@@ -97,6 +97,12 @@ impl<W: Element> Multiplier<W> {
         self.bf16_input
     }
 
+    /// Up to this many rows, unpacking weights in registers for each pass is quicker than sharing an unpacked copy. The
+    /// CPUs with the bf16 dot product have vector units to spare beside their multipliers.
+    pub fn most_rows_without_copy(&self) -> usize {
+        if self.bf16_input { 64 } else { 3 * self.max_rows() / 2 }
+    }
+
     pub fn max_rows(&self) -> usize {
         self.kernels.len()
     }

@@ -95,7 +95,7 @@ impl<const VNNI: bool> Avx512<VNNI> {
                     let bytes = _mm512_set1_epi32(rows[row].words[word]);
                     for (dots, &codes) in dots[row].iter_mut().zip(&self.codes[word]) {
                         *dots = match VNNI {
-                            true => dot_bytes(*dots, codes, bytes),
+                            true => _mm512_dpbusd_epi32(*dots, codes, bytes),
                             false => _mm512_add_epi16(*dots, _mm512_maddubs_epi16(codes, bytes)),
                         };
                     }
@@ -120,18 +120,4 @@ impl<const VNNI: bool> Avx512<VNNI> {
             }
         }
     }
-}
-
-/// Assembly keeps the products in their order, in which none has to wait for the last of its sum.
-#[inline]
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_bytes(mut sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
-    // SAFETY: it touches only these registers.
-    unsafe {
-        std::arch::asm!(
-            "vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) unsigned, in(zmm_reg) signed,
-            options(nomem, nostack, preserves_flags),
-        );
-    }
-    sum
 }
