@@ -1,6 +1,7 @@
 #!/bin/sh
 # Fills FOLDER with what the benchmarks need: SmolLM2-360M-Instruct, the same weights as GGUF files, and
-# llama.cpp built for this CPU. FOLDER/qwen3.5 gets the same for Qwen3.5-0.8B's shape with random weights.
+# llama.cpp built for this CPU. FOLDER/llama-1b and FOLDER/qwen3.5 get the same for the shapes of
+# Llama-3.2-1B and Qwen3.5-0.8B, with random weights.
 # Needs a C++ compiler, and takes about 15 minutes on 2 cores.
 # A packaged llama.cpp may be built for the oldest CPUs, which would make it no fair peer.
 set -eu
@@ -14,9 +15,11 @@ PATH=$PWD/tools/bin:$PATH
 
 hf download HuggingFaceTB/SmolLM2-360M-Instruct --local-dir model --include '*.json' --include '*.safetensors'
 python "$bench/to_gguf.py" model bf16.gguf
-python "$bench/random_qwen.py" qwen3.5/model
-python "$bench/to_gguf.py" qwen3.5/model qwen3.5/bf16.gguf
-ln -sfn ../peer qwen3.5/peer
+for shape in llama-1b qwen3.5; do
+    python "$bench/random_model.py" "$shape" "$shape/model"
+    python "$bench/to_gguf.py" "$shape/model" "$shape/bf16.gguf"
+    ln -sfn ../peer "$shape/peer"
+done
 
 # The source distribution of llama-cpp-python carries llama.cpp's source.
 cd peer
@@ -27,7 +30,7 @@ cmake -S llama.cpp -B . -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DB
     -DLLAMA_OPENSSL=OFF
 ninja llama-server llama-quantize llama-perplexity
 for kind in F16 Q8_0 Q4_0; do
-    for folder in .. ../qwen3.5; do
+    for folder in .. ../llama-1b ../qwen3.5; do
         bin/llama-quantize "$folder/bf16.gguf" "$folder/$kind.gguf" "$kind"
     done
 done

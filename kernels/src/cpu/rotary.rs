@@ -1,7 +1,11 @@
 //! From a row of projections to the heads that attention takes: norms and rotary position embeddings.
 
+use super::prefetch::Prefetch;
 use super::rowwise::{Scaling, norm_factor};
 use crate::{Batch, Heads, PositionScaling, QkvLayout};
+
+/// Rows of projections lie too far apart for the hardware to prefetch, so their readers do, this far ahead.
+pub const ROWS_AHEAD: usize = 4;
 
 /// `frequencies` has `half` for one axis, or for each of three.
 pub fn fill_rotations(out: &mut [f32], frequencies: &[f32], half: usize, scaling: PositionScaling, batch: &Batch) {
@@ -88,6 +92,24 @@ impl Projections<'_> {
     pub fn value(&self, row: usize, kv_head: usize) -> (&[f32], f32) {
         let value = self.head(row, self.layout.values_at(self.heads) + kv_head * self.heads.size);
         (value, self.value_epsilon.map_or(1.0, |epsilon| norm_factor(value, epsilon)))
+    }
+
+    /// The row may lie past the last.
+    #[inline(always)]
+    pub fn prefetch_key_or_value(&self, row: usize, kv_head: usize, is_value: bool) {
+        let first = if is_value { self.layout.values_at(self.heads) } else { self.layout.keys_at(self.heads) };
+        self.prefetch(row, first + kv_head * self.heads.size);
+    }
+
+    #[inline(always)]
+    pub fn prefetch_query(&self, row: usize, head: usize) {
+        self.prefetch(row, head * self.layout.query_stride(self.heads));
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, row: usize, column: usize) {
+        let start = row * self.layout.width(self.heads) + column;
+        Prefetch::of(self.qkv, start..start + self.heads.size).all();
     }
 
     #[inline(always)]

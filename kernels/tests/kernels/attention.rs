@@ -124,7 +124,8 @@ fn plain(&Setup { groups, fp8_cache, .. }: &Setup, heads: Heads, qkv: &[Vec<f32>
 /// Every instruction set with every type of cache.
 fn setups(block_size: usize, window: Option<usize>) -> impl Iterator<Item = (Isa, Setup)> {
     let setup = move |dtype| with_window(Setup::new(dtype, block_size), window);
-    let fp8 = Isa::supported().map(move |isa| (isa, Setup { fp8_cache: true, ..setup(DType::F32) }));
+    let fp8 = move |isa| [DType::F32, DType::BF16].map(|dtype| (isa, Setup { fp8_cache: true, ..setup(dtype) }));
+    let fp8 = Isa::supported().flat_map(fp8);
     variants().map(move |(isa, dtype)| (isa, setup(dtype))).chain(fp8)
 }
 
@@ -162,15 +163,36 @@ fn attention_matches_the_plain_formula() {
 
 #[test]
 fn decoding_and_any_chunking_give_the_same_bits() {
-    let heads = Heads { query: 3, kv: 1, size: 32 };
-    let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
-    for (isa, setup) in setups(16, None).chain(setups(16, Some(37))) {
+    // With several KV heads, a decoding task takes more than one.
+    let [one, several] = [(3, 1), (6, 6)].map(|(query, kv)| Heads { query, kv, size: 32 });
+    let with_one = setups(16, None).chain(setups(16, Some(37))).map(|(isa, setup)| (isa, setup, one));
+    let with_several =
+        setups(16, Some(300)).filter(|&(isa, _)| isa == Isa::detect()).map(|(isa, setup)| (isa, setup, several));
+    for (isa, setup, heads) in with_one.chain(with_several) {
+        let qkv = (random(TOKENS, heads.qkv_width(), 1) * 2.0).unwrap();
         let whole = Layer::new(isa, 1, setup, heads).in_chunks(&qkv, TOKENS);
         for (threads, chunk) in [(1, 1), (3, 1), (2, 5), (2, 129)] {
             assert!(
                 Layer::new(isa, threads, setup, heads).in_chunks(&qkv, chunk) == whole,
                 "{isa} {setup:?} {threads} {chunk}"
             );
+        }
+    }
+}
+
+/// One position's weight is 1, so its result is its value as the cache holds it.
+#[test]
+fn every_fp8_value_comes_back_from_the_cache_exactly() {
+    let heads = Heads { query: 1, kv: 1, size: 256 };
+    let values: Vec<f32> =
+        (0..=u8::MAX).map(|code| if e4m3::is_nan(code) { 0.0 } else { e4m3::decode(code) }).collect();
+    let row = [vec![0.0; 2 * heads.size], values.clone()].concat();
+    for (isa, setup) in setups(16, Some(1)).filter(|(_, setup)| setup.fp8_cache) {
+        let layer = Layer::new(isa, 1, setup, heads);
+        // So many rows share a widened copy.
+        for rows in [1, TOKENS] {
+            let results = layer.attend(&Tensor::new(vec![row.clone(); rows], &Device::Cpu).unwrap(), 0);
+            assert!(results.iter().all(|result| *result == values), "{isa} {setup:?} {rows}");
         }
     }
 }

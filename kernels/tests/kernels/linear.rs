@@ -1,6 +1,6 @@
 use candle_core::{DType, Device, Tensor};
 use paceline_core::TokenId;
-use paceline_kernels::{Batch, Isa, Token};
+use paceline_kernels::{Activation, Batch, Isa, Token};
 
 use crate::{kernels, linear, random, rows_of, variants};
 
@@ -36,7 +36,7 @@ fn compressed_weights_keep_every_bit() {
     let weights =
         weights.slice_assign(&[33..34, 70..72], &Tensor::new(&[[0.0, 2f32.powi(-40)]], &Device::Cpu).unwrap()).unwrap();
     let identity = Tensor::eye(208, DType::F32, &Device::Cpu).unwrap();
-    for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 208)]) {
+    for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 16), (isa, 208)]) {
         let kernels = kernels(isa, 2, DType::BF16);
         let linear = linear(&*kernels, &weights, None);
         let out = kernels.buffer(DType::F32, rows, 70).unwrap();
@@ -51,7 +51,8 @@ fn compressed_weights_keep_every_bit() {
 #[test]
 fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
     let weights = random(100, 200, 1).sin().unwrap();
-    let input = random(40, 200, 2).sin().unwrap();
+    // Enough rows that threads pack them in parts, and share a decompressed copy of a strip.
+    let input = random(70, 200, 2).sin().unwrap();
     for (isa, dtype) in variants() {
         let multiply = |threads, rows| {
             let kernels = kernels(isa, threads, dtype);
@@ -59,9 +60,27 @@ fn a_row_has_the_same_bits_in_any_company_and_on_any_number_of_threads() {
             kernels.linear(&out, &input.narrow(0, 0, rows).unwrap(), &linear(&*kernels, &weights, None)).unwrap();
             rows_of(&out)
         };
-        let all = multiply(1, 40);
-        for rows in 1..=14 {
+        let all = multiply(1, 70);
+        for rows in (1..=14).chain([64, 70]) {
             assert_eq!(multiply(3, rows), all[..rows], "{isa} {dtype:?} {rows}");
+        }
+    }
+}
+
+#[test]
+fn a_matmul_that_applies_the_gate_gives_the_bits_of_the_two_apart() {
+    let weights = random(192, 100, 1).sin().unwrap();
+    let bias = random(1, 192, 2).flatten_all().unwrap();
+    for (isa, rows) in Isa::supported().flat_map(|isa| [(isa, 1), (isa, 90)]) {
+        let kernels = kernels(isa, 3, DType::BF16);
+        let linear = linear(&*kernels, &weights, Some(bias.clone()));
+        let input = random(rows, 100, 3);
+        let [gate_up, apart, together] = [192, 96, 96].map(|width| kernels.buffer(DType::F32, rows, width).unwrap());
+        for activation in [Activation::Silu, Activation::ClampedSilu { alpha: 1.7, limit: 2.0 }] {
+            kernels.gated_linear(&together, &gate_up, &input, &linear, activation).unwrap();
+            kernels.linear(&gate_up, &input, &linear).unwrap();
+            kernels.activate(&apart, &gate_up, activation).unwrap();
+            assert_eq!(rows_of(&together), rows_of(&apart), "{isa} {rows} {activation:?}");
         }
     }
 }

@@ -28,7 +28,7 @@ use super::paging::Paging;
 use super::pool::Disjoint;
 use super::prefetch::{Prefetch, Prefetcher, load};
 use super::product::{MAX_ROWS, Multiplier};
-use super::rotary::Projections;
+use super::rotary::{Projections, ROWS_AHEAD};
 use super::shares::Turn;
 use super::tile::{Element, F32x16, Kind, LANES, TILE};
 use crate::{Batch, Budget};
@@ -220,7 +220,9 @@ impl<W: Element> Run<'_, W> {
         let job = self.job;
         let rotated = &mut room[..job.paging.heads.size];
         for (query, (token, head)) in group.tokens_and_heads().enumerate() {
-            job.input.rotated_query(rotated, group.segment.rows.start + token, head, LOG2_E * job.scale * W::UNIT);
+            let row = group.segment.rows.start + token;
+            job.input.prefetch_query(row + ROWS_AHEAD, head);
+            job.input.rotated_query(rotated, row, head, LOG2_E * job.scale * W::UNIT);
             self.multiplier.put_row(out, query, group.queries.len(), rotated);
         }
     }

@@ -9,12 +9,11 @@ use crate::cpu::Cpu;
 use crate::cpu::math::sum_of;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::prefetch::Prefetch;
+use crate::cpu::rotary::ROWS_AHEAD;
 use crate::cpu::state::StateLines;
 use crate::cpu::tile::LANES;
 use crate::recurrent::{HISTORY, MAX_HEAD_SIZE, UNIT_EPSILON};
 use crate::{CONVOLUTION_TAPS, RecurrentShape, Rule};
-
-const ROWS_AHEAD: usize = 4;
 
 struct Head {
     channels: Range<usize>,
@@ -79,7 +78,6 @@ fn convolve(out: &mut [f32], job: &Job, head: &Head, first_row: usize, states: &
     let row_len = job.shape.projected_width();
     let mut writes = states.writes.iter().peekable();
     for (token, out) in out.chunks_exact_mut(size).enumerate() {
-        // Rows lie too far apart for the hardware to prefetch.
         Prefetch::of(inputs, (token + ROWS_AHEAD) * row_len..(token + ROWS_AHEAD) * row_len + size).all();
         let own = &inputs[token * row_len..][..size];
         weigh(out, bias, weights, [first, second, third, own]);
