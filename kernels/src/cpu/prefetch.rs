@@ -1,5 +1,5 @@
 //! Software prefetches. One core reads memory fastest when it asks for each line well ahead, at an even pace.
-//! Of a burst of 32 lines or more, many are dropped.
+//! Bursts of 32 lines cost a Zen 5 a third of its bandwidth.
 
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -31,8 +31,8 @@ impl Prefetch {
         }
     }
 
-    /// For values that are read once, soon after. AMD's cores then keep them out of the L3, which leaves it to the KV
-    /// cache and the code, and makes a decoding step a tenth quicker. Intel's would have fewer such reads under way.
+    /// For values that are read once, soon after. On AMD's cores they then push less else out of the caches, which
+    /// makes a decoding step a few percent quicker. It has not been measured on Intel's.
     #[inline(always)]
     pub fn for_one_use(self) -> Self {
         static IS_AMD: LazyLock<bool> = LazyLock::new(is_amd);

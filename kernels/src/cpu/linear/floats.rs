@@ -37,6 +37,10 @@ impl<W: Element> Layout for Floats<W> {
         even_passes(rows, self.multiplier.max_rows())
     }
 
+    fn reads_strip_once(&self, rows: usize) -> bool {
+        self.multiplier.reads_strip_once(rows)
+    }
+
     fn packed_len(&self, inputs: usize) -> usize {
         inputs.div_ceil(LANES) * self.multiplier.piece_len()
     }
@@ -99,6 +103,10 @@ impl Layout for Compressed {
         } else {
             self.plain.pass_rows(rows)
         }
+    }
+
+    fn reads_strip_once(&self, rows: usize) -> bool {
+        self.multiplier.reads_strip_once(rows)
     }
 
     fn packed_len(&self, inputs: usize) -> usize {

@@ -71,6 +71,10 @@ impl Layout for Fp8 {
         even_passes(rows, self.direct.max_rows())
     }
 
+    fn reads_strip_once(&self, rows: usize) -> bool {
+        self.direct.reads_strip_once(rows)
+    }
+
     fn packed_len(&self, inputs: usize) -> usize {
         inputs / LANES * self.direct.piece_len()
     }

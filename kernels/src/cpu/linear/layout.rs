@@ -15,6 +15,11 @@ pub trait Layout: Send + Sync {
     /// The rows of each pass over a strip, of that many in all. The last pass may have fewer.
     fn pass_rows(&self, rows: usize) -> usize;
 
+    /// Whether that many rows go through a strip only once, from front to back.
+    fn reads_strip_once(&self, rows: usize) -> bool {
+        rows <= self.pass_rows(rows)
+    }
+
     /// The `f32` words that a row's first so many inputs take when they are packed.
     fn packed_len(&self, inputs: usize) -> usize;
 

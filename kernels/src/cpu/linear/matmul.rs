@@ -15,7 +15,7 @@ use crate::cpu::tile::LANES;
 use crate::cpu::{Cpu, Isa};
 use crate::layer::Gate;
 
-/// A single pass is bound by memory, and is quickest when it prefetches just ahead of its own reads.
+/// A single walk through a strip is quickest when it prefetches just ahead of its own reads. Several prefetch the next strip.
 const PREFETCH_BYTES: usize = 8192;
 /// Fewer inputs are not worth a thread of their own.
 const VALUES_PER_PACKING: usize = 4096;
@@ -95,9 +95,9 @@ impl<'a> Matmul<'a> {
 
     fn multiply(&self, packed: &[f32], index: usize, next: Prefetch, room: &mut [f32], store: &mut Store) {
         let bytes = &self.weights[index * self.strip_bytes..][..self.strip_bytes];
-        let upcoming = &match self.input.rows > self.input.pass_rows {
-            true => [Prefetch::default(), next],
-            false => [self.strip(index).after(PREFETCH_BYTES).for_one_use(), next.first(PREFETCH_BYTES).for_one_use()],
+        let upcoming = &match self.layout.reads_strip_once(self.input.rows) {
+            true => [self.strip(index).after(PREFETCH_BYTES).for_one_use(), next.first(PREFETCH_BYTES).for_one_use()],
+            false => [Prefetch::default(), next],
         };
         self.layout.multiply(
             Strip { index, bytes, upcoming, room, depths: self.depths },

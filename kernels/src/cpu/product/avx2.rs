@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::compressed::{Decompress, compressed_table};
-use super::{Quarter, Simd, kernel_table};
+use super::kernel::{Quarter, Simd, kernel_table};
 use crate::cpu::compression::{Group, KEPT, Line, SIGN};
 use crate::cpu::tile::{Element, F32x16, Kind, NormalFp8};
 

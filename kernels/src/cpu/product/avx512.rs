@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::compressed::{Decompress, compressed_table};
-use super::{Quarter, Simd, Table, kernel_table};
+use super::kernel::{Quarter, Simd, Table, kernel_table};
 use crate::cpu::compression::{Group, KEPT, Line, SIGN};
 use crate::cpu::tile::{Element, F32x16, Fp8, Kind, LANES, NormalFp8};
 

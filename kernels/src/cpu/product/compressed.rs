@@ -3,7 +3,8 @@
 
 use half::bf16;
 
-use super::{Quarter, STRIP, Simd, add_quarter, add_tiles, store};
+use super::STRIP;
+use super::kernel::{Quarter, Simd, add_quarter, add_tiles, store};
 use crate::cpu::compression::{Group, Line, SideInfo, compressed_len, decompress_groups};
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::tile::{Aligned, F32x16, LANES, TILE};
@@ -88,7 +89,7 @@ unsafe fn add_lines<S: Decompress, const ROWS: usize, const PANELS: usize>(
 /// Defines `$name()`, the table of kernels for 1, 2, ... rows, each with its panels at a time.
 macro_rules! compressed_table {
     ($name:ident, $simd:ty, $features:literal, [$($rows:literal x $panels:literal),+]) => {
-        pub fn $name() -> &'static [super::compressed::Kernel] {
+        pub fn $name() -> &'static [(super::compressed::Kernel, usize)] {
             #[target_feature(enable = $features)]
             unsafe fn kernel<const ROWS: usize, const PANELS: usize>(
                 out: &mut [F32x16],
@@ -100,7 +101,7 @@ macro_rules! compressed_table {
                 // SAFETY: this function has the same requirement of its caller.
                 unsafe { super::compressed::multiply::<$simd, ROWS, PANELS>(out, input, words, side_info, prefetcher) }
             }
-            &[$(kernel::<$rows, $panels>),+]
+            &[$((kernel::<$rows, $panels>, $panels)),+]
         }
     };
 }

@@ -1,4 +1,4 @@
-use super::{Quarter, Simd, kernel_table};
+use super::kernel::{Quarter, Simd, kernel_table};
 use crate::cpu::tile::{Element, F32x16};
 
 kernel_table!(kernels, Portable, , [1 x 1, 2 x 1, 3 x 1, 4 x 1]);

@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Block, Header, Piece, Simd, Strip, multiply};
+use super::{Block, Header, Piece, Simd, Strip, ZERO_BIAS, multiply};
 use crate::cpu::product::STRIP;
 use crate::cpu::tile::{F32x16, LANES};
 
@@ -61,11 +61,11 @@ impl<const VNNI: bool> Avx512<VNNI> {
                 let words = _mm512_cvtepu16_epi32(bytemuck::cast(*words));
                 unpacked.multiples[panel] = _mm512_cvtepi32_ps(_mm512_srli_epi32::<4>(words));
                 unpacked.zeros[panel] = _mm512_cvtepi32_ps(_mm512_and_si512(words, _mm512_set1_epi32(15)));
-                // In each byte of an output's word. 15 less a zero point is its complement.
+                // `ZERO_BIAS - zero` in each byte of an output's word, which is the complement of the nibble.
                 let shifts = match VNNI {
                     true => {
                         let lowest_bytes = _mm512_set4_epi32(0x0C0C_0C0C, 0x0808_0808, 0x0404_0404, 0);
-                        _mm512_andnot_si512(_mm512_shuffle_epi8(words, lowest_bytes), nibble)
+                        _mm512_andnot_si512(_mm512_shuffle_epi8(words, lowest_bytes), _mm512_set1_epi8(ZERO_BIAS as i8))
                     }
                     false => _mm512_setzero_si512(),
                 };
