@@ -147,7 +147,7 @@ mod x86 {
     }
 
     /// The cubic that is 1 at 0 and nearest to `2^x` up to 1. It errs by a fortieth of what rounding to bf16 may.
-    const CUBIC: [f32; 4] = [0.077_067_04, 0.227_644_99, 0.695_116_8, 1.0];
+    const CUBIC: [f32; 4] = [0.077_068_3, 0.227_643_6, 0.695_117_1, 1.0];
 
     /// Every CPU with the bf16 instructions has the DQ ones.
     #[inline]
