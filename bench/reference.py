@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -31,6 +32,18 @@ def distance(ours: list[float], theirs: list[float]) -> float:
 def tiny_request(case: dict[str, Any], score_prompt: bool = True) -> dict[str, Any]:
     fields = {"temperature": 0, "echo": score_prompt, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     return {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), **fields}
+
+
+def tiny_batch(
+    post: Callable[[str, dict[str, Any]], Any], cases: list[dict[str, Any]], score_prompt: bool = True
+) -> list[dict[str, Any]]:
+    """A reply for each case, from one request, so that the steps are the same in every run.
+
+    On a GPU a step's rows decide the roundings, and separate requests would leave those to their order of arrival.
+    """
+    prompts = [case["prompt_ids"] for case in cases]
+    reply = post("/v1/completions", tiny_request(cases[0], score_prompt) | {"prompt": prompts})
+    return [{"choices": [choice]} for choice in reply["choices"]]
 
 
 def tiny_distance(case: dict[str, Any], reply: dict[str, Any], tie: float = TIE) -> float:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from client import Server, let_end, paceline_command, running
-from reference import TIE, TINY, TINY_DISTANCE, tiny_distance, tiny_request
+from reference import TIE, TINY, TINY_DISTANCE, tiny_batch, tiny_distance
 
 from .box import DATA, Box, sharing_flags
 from .libraries import TOOLKIT
@@ -90,12 +90,11 @@ def reference_cases(model: Path) -> list[dict[str, Any]]:
 
 def worst_distance(server: Server, cases: list[dict[str, Any]], tie: float) -> float:
     """All cases at once, and then again from the prefix cache."""
-
-    def distance(case: dict[str, Any], score_prompt: bool) -> float:
-        return tiny_distance(case, server.post("/v1/completions", tiny_request(case, score_prompt)), tie)
-
-    with ThreadPoolExecutor(len(cases)) as pool:
-        return max(max(pool.map(distance, cases, [score_prompt] * len(cases))) for score_prompt in (True, False))
+    return max(
+        tiny_distance(case, reply, tie)
+        for score_prompt in (True, False)
+        for case, reply in zip(cases, tiny_batch(server.post, cases, score_prompt), strict=True)
+    )
 
 
 def references(box: Box) -> None:

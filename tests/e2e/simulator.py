@@ -3,8 +3,8 @@
 import json
 
 import seeded
-from harness import DATA, serving, together
-from reference import distance, tiny_distance, tiny_request
+from harness import DATA, serving
+from reference import distance, tiny_batch, tiny_distance, tiny_request
 
 # The lead under which tokens may part, and the mean distance of log-probabilities.
 USUAL, FP8 = (0.25, 0.05), (0.6, 0.15)
@@ -55,7 +55,7 @@ def assert_reference_holds(server, name, count=3):
     """In a batch, and then the last case from the prefix cache."""
     cases = json.loads((tiny_model(name) / "reference.json").read_text())["cases"][:count]
     tie, usual = FP8 if "fp8" in name or "mixed" in name else USUAL
-    replies = together(lambda case: server.complete(**tiny_request(case)), cases)
+    replies = tiny_batch(server.json, cases)
     warm = server.complete(**tiny_request(cases[-1], score_prompt=False))
     for case, reply in zip([*cases, cases[-1]], [*replies, warm], strict=True):
         allowed = max(0.08, 2.5 * case["bfloat16_distance"]) if "bfloat16_distance" in case else usual

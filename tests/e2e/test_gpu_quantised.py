@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import DATA, SIMULATED, TINY, answer, serving, together
-from reference import distance, tiny_request
+from harness import DATA, SIMULATED, TINY, answer, serving
+from reference import distance, tiny_batch, tiny_request
 from simulator import FP8, SCORED, USUAL, assert_agrees_with_the_cpu, assert_matches, cases_of
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
@@ -39,15 +39,21 @@ def test_the_reference_in_chunks_and_from_the_prefix_cache(tmp_path, name, gpu):
     with serving(DATA / f"tiny-{name}", *flags, binary=SIMULATED, GPU_SIM_REPORT=str(report), **gpu) as server:
         at_start = len(report.read_text())
         for score_prompt in (True, False):
-            replies = together(
-                lambda request: server.complete(**request), [tiny_request(c, score_prompt) for c in cases]
-            )
-            for case, reply in zip(cases, replies, strict=True):
+            for case, reply in zip(cases, tiny_batch(server.json, cases, score_prompt), strict=True):
                 assert_matches(case, reply, FP8 if "fp8" in name else USUAL)
     kernels = [json.loads(line) for line in report.read_text()[at_start:].splitlines()]
     replayed = " ".join(kernel["kernel"] for kernel in kernels if kernel["in_graph"] and kernel["mma"])
     assert ("matmul_int4_tiled" in replayed) == ("int4" in name) and ("route_and_group" in replayed) == ("moe" in name)
     assert ("matmul_fp8_tiled" in replayed) == ("fp8" in name)
+
+
+@pytest.mark.slow
+def test_a_batch_of_cases_gives_the_same_bits_in_every_run():
+    def run():
+        with serving(DATA / "tiny-llama3-fp8-channel", *SMALL, binary=SIMULATED, **SM_90, **LARGE) as server:
+            return [tiny_batch(server.json, cases_of("llama3-fp8-channel"), scores) for scores in (True, False)]
+
+    assert run() == run()
 
 
 def test_a_short_reference_in_int4():

@@ -9,13 +9,12 @@ import pytest
 import seeded
 from harness import DATA, SIMULATED, SMOLLM2, TINY, refusal, serving, together
 from reference import distance
+from simulator import FP8, USUAL
 
 pytestmark = pytest.mark.usefixtures("cuda_build")
 # Three buckets of rows, of which the last is the first for cuBLASLt.
 SMALL = ["--max-num-seqs", 2, "--max-num-batched-tokens", 32]
 QUICK = ["--max-num-seqs", 2, "--max-num-batched-tokens", 8, "--no-autotune"]
-# The lead under which tokens may part, and the mean distance of log-probabilities.
-USUAL, FP8 = (0.25, 0.05), (0.6, 0.15)
 ONLY_ON_SM_89 = "fp8_cores"
 MATMULS = ["matmul", "matmul_fp8"]
 # A candidate, a model and its flags, and the operations of that model that have the candidate.
