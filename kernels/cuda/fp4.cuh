@@ -6,33 +6,19 @@
 // The codes lie as INT4's do. Each unit has a record with a byte for each output, or with two sets of those if each half
 // of it has its own scales. src/fp4_scales.rs describes these bytes. A code times its scale is exact in 16 bits. The rows'
 // scales are floats in an array of their own.
-struct Fp4 : Operands {
-    static constexpr int CODES_BYTES = 512, SLOT_BYTES = CODES_BYTES + 2 * STRIP;
-    static constexpr bool SCALES_SUMS = false;
+struct Fp4 : FourBits {
+    static constexpr int SLOT_BYTES = CODES_BYTES + 2 * STRIP;
     // A code's two bits of exponent become the element's lowest, which makes it 2^(1 - bias) times its value. The
     // scales make up for that.
     static constexpr int CODE_SHIFT = MANTISSA_BITS<Element> - 1;
     static constexpr unsigned REBIAS = (2 * EXPONENT_BIAS<Element> - 32) << MANTISSA_BITS<Element>;
 
-    const char *next_unit, *next_record;
     unsigned bytes[2];
     float4 scales = {};
 
     __device__ void seek(const Weights& weights, int first_output, int unit) {
-        const char* start = weights.data + size_t(first_output / STRIP) * weights.strip_bytes + lane() * 16;
-        next_unit = start + unit * CODES_BYTES;
-        next_record = start + weights.inputs / UNIT * CODES_BYTES + unit * weights.record_bytes;
+        seek_codes(weights, first_output, unit, unit);
         if (first_output < weights.outputs) scales = load4(weights.scales + first_output + lane() / 4 * 4);
-    }
-
-    __device__ void fetch(const Weights&, unsigned slot) {
-        copy_chunk(slot + lane() * 16, next_unit);
-        next_unit += CODES_BYTES;
-    }
-
-    __device__ void fetch_record(const Weights& weights, unsigned slot) {
-        if (lane() * 16 < weights.record_bytes) copy_chunk(slot + CODES_BYTES + lane() * 16, next_record);
-        next_record += weights.record_bytes;
     }
 
     __device__ void read_record(const Weights& weights, unsigned slot) {

@@ -64,20 +64,16 @@ struct Floats : Operands {
     }
 };
 
-// A lane's word is one operand: nibbles i and 4 + i are its register i. A record has the outputs' scales as elements,
-// and then, unless all are 8, their zeros as nibbles.
-struct Int4 : Operands {
-    static constexpr int CODES_BYTES = 512, SLOT_BYTES = CODES_BYTES + 80;
+// A strip of 4-bit codes, which has its units and then its records.
+struct FourBits : Operands {
+    static constexpr int CODES_BYTES = 512;
     static constexpr bool SCALES_SUMS = false;
-    // The element whose lowest bit counts 1. With a nibble in its mantissa it is that much larger.
-    static constexpr unsigned BASE = (EXPONENT_BIAS<Element> + MANTISSA_BITS<Element>) << MANTISSA_BITS<Element>;
     const char *next_unit, *next_record;
-    unsigned scales[4], offsets[4];
 
-    __device__ void seek(const Weights& weights, int first_output, int unit) {
+    __device__ void seek_codes(const Weights& weights, int first_output, int unit, int record) {
         const char* start = weights.data + size_t(first_output / STRIP) * weights.strip_bytes + lane() * 16;
         next_unit = start + unit * CODES_BYTES;
-        next_record = start + weights.inputs / UNIT * CODES_BYTES + unit / weights.group_units * weights.record_bytes;
+        next_record = start + weights.inputs / UNIT * CODES_BYTES + record * weights.record_bytes;
     }
 
     __device__ void fetch(const Weights&, unsigned slot) {
@@ -88,6 +84,19 @@ struct Int4 : Operands {
     __device__ void fetch_record(const Weights& weights, unsigned slot) {
         if (lane() * 16 < weights.record_bytes) copy_chunk(slot + CODES_BYTES + lane() * 16, next_record);
         next_record += weights.record_bytes;
+    }
+};
+
+// A lane's word is one operand: nibbles i and 4 + i are its register i. A record has the outputs' scales as elements,
+// and then, unless all are 8, their zeros as nibbles.
+struct Int4 : FourBits {
+    static constexpr int SLOT_BYTES = CODES_BYTES + 80;
+    // The element whose lowest bit counts 1. With a nibble in its mantissa it is that much larger.
+    static constexpr unsigned BASE = (EXPONENT_BIAS<Element> + MANTISSA_BITS<Element>) << MANTISSA_BITS<Element>;
+    unsigned scales[4], offsets[4];
+
+    __device__ void seek(const Weights& weights, int first_output, int unit) {
+        seek_codes(weights, first_output, unit, unit / weights.group_units);
     }
 
     __device__ void read_record(const Weights& weights, unsigned slot) {
