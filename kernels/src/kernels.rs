@@ -259,6 +259,12 @@ pub(crate) fn expect_shape(tensor: &Tensor, dtype: DType, shape: &[usize]) -> Re
 }
 
 /// Cuts `0..count` into ranges of at most `size`.
+#[inline(always)]
 pub(crate) fn pieces(count: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
     (0..count).step_by(size).map(move |start| start..count.min(start + size))
+}
+
+/// The size of the fewest [`pieces`] of at most `most`, made nearly equal.
+pub(crate) fn even_size(count: usize, most: usize) -> usize {
+    count.div_ceil(count.div_ceil(most))
 }

@@ -36,6 +36,7 @@ mod per_layer;
 mod processor;
 mod quantiser;
 mod recurrent;
+mod rounding;
 mod setup;
 mod source;
 mod state;

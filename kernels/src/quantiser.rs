@@ -6,6 +6,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, bail};
 
 use crate::cpu::math::{larger, sum_of};
+use crate::rounding::ROUNDER;
 use crate::{Codes, Format, Isa, MatrixSource, QuantisedSource, e4m3};
 
 /// The inputs that share an INT4 scale.
@@ -111,9 +112,6 @@ fn to_int4(weights: &[f32], inputs: usize) -> Codes {
     }
     out
 }
-
-/// Adding this leaves the nearest integer in the lowest bits.
-const ROUNDER: f32 = 12_582_912.0;
 
 /// The nearest `code - zero` to `steps`.
 #[inline(always)]

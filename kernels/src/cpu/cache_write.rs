@@ -1,6 +1,11 @@
 //! Rotates a batch's keys and stores them, with its values, in the paged cache.
 
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+
 use super::Cpu;
+use super::memory::THREAD_SCRATCH;
 use super::paging::Paging;
 use super::pool::Disjoint;
 use super::rotary::{Projections, ROWS_AHEAD};
@@ -9,6 +14,22 @@ use crate::{Batch, CacheScales};
 
 /// Fewer are written sooner than other threads could start.
 const ROWS_FOR_A_JOB: usize = 2;
+
+/// Rows that go into neighbouring slots of one page.
+struct Fill {
+    rows: Range<usize>,
+    first_slot: usize,
+    /// For the first head.
+    page_start: usize,
+}
+
+struct Job<'a, W> {
+    cache: Disjoint<'a, W>,
+    paging: Paging,
+    input: Projections<'a>,
+    fills: Vec<Fill>,
+    scales: CacheScales,
+}
 
 pub fn run<W: Element>(
     cpu: &Cpu,
@@ -20,52 +41,75 @@ pub fn run<W: Element>(
     scales: CacheScales,
 ) {
     let isa = cpu.isa;
-    let cache = Disjoint::new(cache);
-    // A task has one head's keys or its values, since two segments may fill one shared page in turn.
+    let job = Job { cache: Disjoint::new(cache), paging, input, fills: fills(paging, batch, group), scales };
     let write = |task: usize| {
-        let (head, has_values) = (task / 2, task % 2 == 1);
-        let mut key = vec![0.0; paging.heads.size];
-        // Its zeros overwrite what a layer of another shape may have left in a page's padding.
-        let mut narrowed = vec![W::zeroed(); paging.heads.size.next_multiple_of(LANES)];
-        let places = batch.segments().iter().flat_map(|segment| {
-            let table = batch.table(segment, group);
-            segment.rows_and_positions().map(move |(row, position)| {
-                let (page, slot) = paging.locate(position);
-                let start = paging.page_start(table, head, page) + usize::from(has_values) * paging.values_offset();
-                (row, start..start + paging.values_offset(), slot % LANES)
-            })
-        });
-        let mut places = places.peekable();
-        while let Some((row, tiles, slot)) = places.next() {
-            if let Some((_, next, _)) = places.peek().filter(|(_, next, _)| *next != tiles) {
-                cache.prefetch(next.clone()).all();
-            }
-            input.prefetch_key_or_value(row + ROWS_AHEAD, head, has_values);
-            // SAFETY: these tiles belong to one task.
-            let tiles = unsafe { cache.slice(tiles) };
+        THREAD_SCRATCH.with_borrow_mut(|scratch| {
+            let room = scratch.take_parts([paging.heads.size, paging.padded_head()]);
             isa.vectorize(
                 #[inline(always)]
-                || {
-                    if !has_values {
-                        input.rotated_key(&mut key, row, head);
-                        narrow(&mut narrowed, &key, scales.key);
-                        return scatter(tiles, &narrowed, |dimension| W::place(dimension, slot));
-                    }
-                    if slot == 0 {
-                        // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
-                        tiles.fill(W::zeroed());
-                    }
-                    let (value, factor) = input.value(row, head);
-                    narrow(&mut narrowed, value, scales.value / factor);
-                    scatter(tiles, &narrowed, |dimension| W::place(slot, dimension));
-                },
+                || job.write(task, room),
             );
-        }
+        });
     };
     if batch.rows() < ROWS_FOR_A_JOB {
         (0..2 * paging.heads.kv).for_each(write);
     } else {
         cpu.pool.run(2 * paging.heads.kv, write);
+    }
+}
+
+fn fills(paging: Paging, batch: &Batch, group: usize) -> Vec<Fill> {
+    let mut fills = Vec::with_capacity(batch.segments().len());
+    for segment in batch.segments() {
+        let mut left = segment.rows.clone();
+        while !left.is_empty() {
+            let position = segment.position + left.start - segment.rows.start;
+            let (page, first_slot) = paging.locate(position);
+            let rows = left.start..left.end.min(left.start + paging.positions(page).end - position);
+            left.start = rows.end;
+            fills.push(Fill { rows, first_slot, page_start: paging.page_start(batch.table(segment, group), 0, page) });
+        }
+    }
+    fills
+}
+
+impl<W: Element> Job<'_, W> {
+    /// A task has one head's keys or its values, since two segments may fill one shared page in turn.
+    #[inline(always)]
+    fn write(&self, task: usize, [key, narrowed]: [&mut [f32]; 2]) {
+        let Self { cache, paging, input, fills, scales } = self;
+        let (head, has_values) = (task / 2, task % 2 == 1);
+        let narrowed: &mut [W] = &mut cast_slice_mut(narrowed)[..paging.heads.size.next_multiple_of(LANES)];
+        // These overwrite what a layer of another shape may have left in a page's padding.
+        narrowed[paging.heads.size..].fill(W::zeroed());
+        for (index, fill) in fills.iter().enumerate() {
+            let next = fills.get(index + 1).map_or(self.tiles(task + 1, &fills[0]), |next| self.tiles(task, next));
+            cache.prefetch(next).all();
+            // SAFETY: these tiles belong to one task.
+            let tiles = unsafe { cache.slice(self.tiles(task, fill)) };
+            if has_values && fill.first_slot == 0 {
+                // Empty slots get weight 0, which would not cancel a NaN left by an earlier owner.
+                tiles.fill(W::zeroed());
+            }
+            for (row, slot) in fill.rows.clone().zip(fill.first_slot..) {
+                input.prefetch_key_or_value(row + ROWS_AHEAD, head, has_values);
+                if has_values {
+                    let (value, factor) = input.value(row, head);
+                    narrow(narrowed, value, scales.value / factor);
+                    scatter(tiles, narrowed, |dimension| W::place(slot % LANES, dimension));
+                } else {
+                    input.rotated_key(key, row, head);
+                    narrow(narrowed, key, scales.key);
+                    scatter(tiles, narrowed, |dimension| W::place(dimension, slot % LANES));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn tiles(&self, task: usize, fill: &Fill) -> Range<usize> {
+        let start = fill.page_start + task / 2 * self.paging.head_len() + task % 2 * self.paging.values_offset();
+        start..start + self.paging.values_offset()
     }
 }
 

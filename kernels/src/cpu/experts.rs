@@ -36,7 +36,7 @@ pub fn mix(cpu: &Cpu, out: &Tensor, inputs: MixInputs, experts: &Experts) -> Res
     let input = &read(inputs.router, &[rows, router.inputs])?;
     linear::multiply(
         cpu,
-        vec![Product { out: &mut logits, input, parts: slice::from_ref(router), bias: None, gate: None }],
+        &mut [Product { out: &mut logits, input, parts: slice::from_ref(router), bias: None, gate: None }],
     )?;
     let routed = route(cpu, &logits, &experts.router, count)?;
     let input = read(inputs.experts, &[rows, width])?;
@@ -108,14 +108,11 @@ fn add_wave(
 ) -> Result<()> {
     let (isa, width, inner) = (cpu.isa, experts.width(), experts.inner());
     let choices: Vec<(usize, f32)> = wave.iter().flat_map(|(_, rows)| *rows).copied().collect();
-    let lens = [width, experts.activation.projections() * inner, inner].map(|width| choices.len() * width);
-    let mut lens_left = lens.iter();
-    let [rows, gate_up, activated] = scratch
-        .take_lines(lens.map(|len| len.div_ceil(LANES)))
-        .map(|lines| &mut lines.as_flattened_mut()[..*lens_left.next().expect("a length for each part")]);
+    let [rows, gate_up, activated] =
+        scratch.take_parts([width, experts.activation.projections() * inner, inner].map(|width| choices.len() * width));
     cpu.pool.for_rows(rows, width, |index, row| row.copy_from_slice(&input[choices[index].0 * width..][..width]));
-    let fused_gate = |&(expert, _): &Routed| linear::fused_gate(&experts.gate_up[expert].parts, experts.activation);
-    if let Some(gate) = fused_gate(&wave[0]).filter(|_| wave.iter().all(|routed| fused_gate(routed).is_some())) {
+    let gates = wave.iter().map(|&(expert, _)| linear::fused_gate(&experts.gate_up[expert].parts, experts.activation));
+    if let Some(gate) = gates.reduce(Option::and).flatten() {
         multiply(cpu, activated, rows, &experts.gate_up, wave, Some(gate))?;
     } else {
         multiply(cpu, gate_up, rows, &experts.gate_up, wave, None)?;
@@ -162,7 +159,7 @@ fn multiply(
         bias: bias.as_deref(),
         gate,
     });
-    linear::multiply(cpu, products.collect())
+    linear::multiply(cpu, &mut Vec::from_iter(products))
 }
 
 pub fn sum_terms(cpu: &Cpu, out: &Tensor, terms: [Term; 2]) -> Result<()> {

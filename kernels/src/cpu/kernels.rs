@@ -72,7 +72,10 @@ impl CpuKernels {
         let input = &read(input, &[rows, linear.parts[0].inputs])?;
         let bias = linear.bias.as_ref().map(|bias| read(bias, &[outputs])).transpose()?;
         write(out, &[rows, if gate.is_some() { outputs / 2 } else { outputs }], |out| {
-            linear::multiply(&self.cpu, vec![Product { out, input, parts: &linear.parts, bias: bias.as_deref(), gate }])
+            linear::multiply(
+                &self.cpu,
+                &mut [Product { out, input, parts: &linear.parts, bias: bias.as_deref(), gate }],
+            )
         })?
     }
 

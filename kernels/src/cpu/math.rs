@@ -1,9 +1,10 @@
 //! Arithmetic in a form that the compiler vectorises, with the same bits in every lane and on every CPU.
 
 use super::tile::{F32x16, LANES};
+use crate::rounding::ROUNDER;
 
 /// Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
-pub const ROUNDER: f32 = 12_582_912.0 + 127.0;
+pub const BIASED_ROUNDER: f32 = ROUNDER + 127.0;
 /// The Taylor series of `2^x` from its highest power down. The coefficients are `ln(2)^n / n!`.
 pub const EXP2_SERIES: [f32; 7] =
     [1.540_353e-4, 1.333_355_8e-3, 9.618_129e-3, 5.550_411e-2, 2.402_265e-1, std::f32::consts::LN_2, 1.0];
@@ -13,8 +14,8 @@ pub const EXP2_SERIES: [f32; 7] =
 pub fn exp2(x: f32) -> f32 {
     let x = larger(x, -127.0);
     let x = if x > 127.0 { 127.0 } else { x };
-    let shifted = x + ROUNDER;
-    let fraction = x - (shifted - ROUNDER);
+    let shifted = x + BIASED_ROUNDER;
+    let fraction = x - (shifted - BIASED_ROUNDER);
     let [mut series, lower @ ..] = EXP2_SERIES;
     for coefficient in lower {
         series = series * fraction + coefficient;

@@ -5,7 +5,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_core::{CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor, WithDType, bail};
+use candle_core::{
+    CpuStorage, DType, Device, Error, InplaceOp1, Layout, Result, Storage, StorageRef, Tensor, WithDType, bail,
+};
 use half::{bf16, f16};
 
 use super::tile::{F32x16, LANES, with_element};
@@ -77,7 +79,7 @@ fn advise(_memory: &mut [u8], _pages: Pages) {}
 
 /// A tensor's values, for as long as this lives.
 pub struct Values<'a, W> {
-    storage: Box<dyn Deref<Target = Storage> + 'a>,
+    storage: StorageRef<'a>,
     extent: Range<usize>,
     element: PhantomData<W>,
 }
@@ -85,14 +87,14 @@ pub struct Values<'a, W> {
 pub fn read<'a, W: Plain>(tensor: &'a Tensor, shape: &[usize]) -> Result<Values<'a, W>> {
     expect_on_cpu::<W>(tensor, shape)?;
     let (storage, layout) = tensor.storage_and_layout();
-    Ok(Values { storage: Box::new(storage), extent: extent(layout), element: PhantomData })
+    Ok(Values { storage, extent: extent(layout), element: PhantomData })
 }
 
 impl<W: Plain> Deref for Values<'_, W> {
     type Target = [W];
 
     fn deref(&self) -> &[W] {
-        let Storage::Cpu(storage) = &**self.storage else { unreachable!("`read` has checked the device") };
+        let Storage::Cpu(storage) = &*self.storage else { unreachable!("`read` has checked the device") };
         &storage.as_slice().expect("`read` has checked the type")[self.extent.clone()]
     }
 }
@@ -153,11 +155,17 @@ impl Scratch {
         &mut self.0[start..start + len]
     }
 
+    /// Parts of so many values each, which start on cache lines.
+    #[inline(always)]
+    pub fn take_parts<const PARTS: usize>(&mut self, lens: [usize; PARTS]) -> [&mut [f32]; PARTS] {
+        let mut values = self.take(lens.iter().map(|len| len.next_multiple_of(LANES)).sum());
+        lens.map(|len| &mut values.split_off_mut(..len.next_multiple_of(LANES)).expect("the lengths add up")[..len])
+    }
+
     /// Parts of so many cache lines each.
     #[inline(always)]
     pub fn take_lines<const PARTS: usize>(&mut self, lens: [usize; PARTS]) -> [&mut [F32x16]; PARTS] {
-        let mut lines = self.take(lens.iter().sum::<usize>() * LANES).as_chunks_mut().0;
-        lens.map(|len| lines.split_off_mut(..len).expect("the parts' lengths add up"))
+        self.take_parts(lens.map(|len| len * LANES)).map(|part| part.as_chunks_mut().0)
     }
 }
 

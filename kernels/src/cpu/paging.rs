@@ -43,8 +43,13 @@ impl Paging {
         2 * self.values_offset()
     }
 
+    /// One head's part of a block.
+    pub fn head_len(self) -> usize {
+        self.pages_per_block * self.page_len()
+    }
+
     pub fn block_len(self) -> usize {
-        self.heads.kv * self.pages_per_block * self.page_len()
+        self.heads.kv * self.head_len()
     }
 
     /// Whether every page holds 16 positions.

@@ -53,7 +53,9 @@ impl Prefetch {
 
     #[inline(always)]
     pub fn all(self) {
-        (0..self.bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line::<false>(self.start + line * LINE_BYTES));
+        for line in 0..self.bytes.div_ceil(LINE_BYTES) {
+            prefetch_line(self.start + line * LINE_BYTES, Level::Second);
+        }
     }
 }
 
@@ -90,9 +92,9 @@ impl<'a> Prefetcher<'a> {
             if self.next < self.end {
                 let lines = (0..PIECE_BYTES / LINE_BYTES).map(|line| self.next + line * LINE_BYTES);
                 if self.is_non_temporal {
-                    lines.for_each(prefetch_line::<true>);
+                    lines.for_each(|line| prefetch_line(line, Level::NonTemporal));
                 } else {
-                    lines.for_each(prefetch_line::<false>);
+                    lines.for_each(|line| prefetch_line(line, Level::Second));
                 }
                 self.next += PIECE_BYTES;
                 self.bytes_due -= PIECE_BYTES as isize;
@@ -105,6 +107,13 @@ impl<'a> Prefetcher<'a> {
     }
 }
 
+/// Brings as many lines as `value` has, from so many bytes after it, into L1.
+#[inline(always)]
+pub fn lift<T>(value: &T, ahead: usize) {
+    let start = std::ptr::from_ref(value).addr() + ahead;
+    (0..size_of::<T>() / LINE_BYTES).for_each(|line| prefetch_line(start + line * LINE_BYTES, Level::First));
+}
+
 /// Brings many values into the cache, and waits for them.
 #[inline(always)]
 pub fn load<T: Pod>(values: &[T]) {
@@ -115,15 +124,27 @@ pub fn load<T: Pod>(values: &[T]) {
     }));
 }
 
+/// The cache that a line goes into.
+enum Level {
+    First,
+    Second,
+    /// The first, and no other afterwards.
+    NonTemporal,
+}
+
 #[inline(always)]
-fn prefetch_line<const NON_TEMPORAL: bool>(address: usize) {
+fn prefetch_line(address: usize, level: Level) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch reads nothing, whatever the address, and SSE is part of x86-64.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T1, _mm_prefetch};
+        use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         let address = std::ptr::without_provenance(address);
-        if NON_TEMPORAL { _mm_prefetch::<_MM_HINT_NTA>(address) } else { _mm_prefetch::<_MM_HINT_T1>(address) }
+        match level {
+            Level::First => _mm_prefetch::<_MM_HINT_T0>(address),
+            Level::Second => _mm_prefetch::<_MM_HINT_T1>(address),
+            Level::NonTemporal => _mm_prefetch::<_MM_HINT_NTA>(address),
+        }
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _: usize = address;
+    let _: (usize, Level) = (address, level);
 }

@@ -6,6 +6,7 @@
 //! operations run in the same order, so decoding and prefill give the same bits.
 
 mod partial;
+mod reads;
 mod run;
 mod softmax;
 mod span;

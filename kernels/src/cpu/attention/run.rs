@@ -8,6 +8,7 @@ use half::bf16;
 
 use super::Job;
 use super::partial::Partial;
+use super::reads::{Lead, PageStarts};
 use super::softmax::Weigher;
 use super::span::{Pages, SpanWork};
 use super::tasks::{Group, SPAN_PAGES, Task};
@@ -16,7 +17,7 @@ use crate::cpu::math::exp2;
 use crate::cpu::memory::Scratch;
 use crate::cpu::paging::Paging;
 use crate::cpu::pool::Disjoint;
-use crate::cpu::prefetch::{Prefetch, Prefetcher, load};
+use crate::cpu::prefetch::{Prefetch, Prefetcher};
 use crate::cpu::product::{MAX_ROWS, Multiplier};
 use crate::cpu::rotary::ROWS_AHEAD;
 use crate::cpu::shares::Turn;
@@ -68,12 +69,12 @@ impl<'a, W: Element> Run<'a, W> {
         }
     }
 
-    /// Pages lie apart, so the hardware cannot guess the next. Each span prefetches the one after it.
     #[inline(always)]
     pub fn attend(&self, turn: Turn, scratch: &mut Scratch) {
         let Job { cache, paging, .. } = *self.job;
         let task = &self.tasks[turn.task];
-        let widens = W::KIND == Kind::Fp8 && task.groups.len() >= GROUPS_FOR_WIDENING && task.kv_heads() == 1;
+        let groups_of_a_head = task.groups.len() / task.kv_heads();
+        let widens = W::KIND == Kind::Fp8 && groups_of_a_head >= GROUPS_FOR_WIDENING;
         let head_len = MAX_ROWS * paging.padded_head() / LANES;
         let lens = [
             task.groups.len() * head_len,
@@ -85,9 +86,10 @@ impl<'a, W: Element> Run<'a, W> {
         ];
         let [queries, partials, scores, weights, sums, copy] = scratch.take_lines(lens);
 
+        let lead = Lead::new(cache, paging, groups_of_a_head);
         let mut starts = self.page_starts(task, task.spans.start);
         if turn.is_first {
-            starts.in_cache().iter().for_each(|&start| load(&cache[start..][..starts.run_len]));
+            lead.load(&starts);
         }
         for (index, group) in task.groups.iter().enumerate() {
             self.put_queries(queries[index * head_len..].as_flattened_mut(), group, sums.as_flattened_mut());
@@ -103,29 +105,31 @@ impl<'a, W: Element> Run<'a, W> {
                 Some(next) => self.page_starts(next, next.spans.start),
                 None => PageStarts::default(),
             };
-            let runs = upcoming.runs(cache);
-            let turns = task.groups.len() * work.turns(starts.pages.len(), task.groups[0].queries.len());
-            let prefetcher = &mut Prefetcher::new(&runs, turns);
-            let copy: &mut [bf16] = cast_slice_mut(copy);
-            let in_copy: [usize; SPAN_PAGES] = std::array::from_fn(|page| page * paging.page_len());
-            for (&start, &to) in starts.in_cache().iter().zip(&in_copy).filter(|_| widens) {
-                self.multiplier.widen(&mut copy[to..][..paging.page_len()], &cache[start..][..paging.page_len()]);
-            }
-            for (index, group) in task.groups.iter().enumerate() {
-                let queries = queries[index * head_len..].as_flattened();
-                let partial = Partial::of(&mut partials[index * self.partial_len..], paging, group.queries.len());
-                let (first, starts) = (starts.pages.start, starts.in_cache());
-                if widens {
-                    let starts = &in_copy[..starts.len()];
-                    let pages = Pages { multiplier: self.widened, memory: copy, first, starts };
-                    work.attend(group, queries, &pages, partial, prefetcher);
-                } else {
-                    let memory = &cache[(group.kv_head - task.groups[0].kv_head) * paging.page_len()..];
-                    let pages = Pages { multiplier: self.multiplier, memory, first, starts };
-                    work.attend(group, queries, &pages, partial, prefetcher);
+            for head in 0..task.kv_heads() {
+                let next = if head + 1 < task.kv_heads() { starts.of_next_head(paging) } else { upcoming.clone() };
+                let runs = lead.runs(&starts, &next);
+                let turns = groups_of_a_head * work.turns(starts.pages.len(), task.groups[0].queries.len());
+                let prefetcher = &mut Prefetcher::new(&runs, turns);
+                let copy: &mut [bf16] = cast_slice_mut(copy);
+                let in_copy: [usize; SPAN_PAGES] = std::array::from_fn(|page| page * paging.page_len());
+                for (&start, &to) in starts.in_cache().iter().zip(&in_copy).filter(|_| widens) {
+                    self.multiplier.widen(&mut copy[to..][..paging.page_len()], &cache[start..][..paging.page_len()]);
                 }
+                for index in head * groups_of_a_head..(head + 1) * groups_of_a_head {
+                    let (group, queries) = (&task.groups[index], queries[index * head_len..].as_flattened());
+                    let partial = Partial::of(&mut partials[index * self.partial_len..], paging, group.queries.len());
+                    let (first, starts) = (starts.pages.start, starts.in_cache());
+                    if widens {
+                        let starts = &in_copy[..starts.len()];
+                        let pages = Pages { multiplier: self.widened, memory: copy, first, starts };
+                        work.attend(group, queries, &pages, partial, prefetcher);
+                    } else {
+                        let pages = Pages { multiplier: self.multiplier, memory: cache, first, starts };
+                        work.attend(group, queries, &pages, partial, prefetcher);
+                    }
+                }
+                starts = next;
             }
-            starts = upcoming;
         }
         if task.is_whole() {
             for (group, partial) in task.groups.iter().zip(partials.chunks_exact_mut(self.partial_len)) {
@@ -193,6 +197,7 @@ impl<'a, W: Element> Run<'a, W> {
         }
     }
 
+    /// For the task's first KV head.
     #[inline(always)]
     fn page_starts(&self, task: &Task, span: usize) -> PageStarts {
         let group = &task.groups[0];
@@ -203,32 +208,6 @@ impl<'a, W: Element> Run<'a, W> {
             let page = group.selected.as_ref().map_or(page, |selected| selected[page].0);
             *start = self.job.paging.page_start(table, group.kv_head, page);
         }
-        PageStarts { pages, starts, run_len: task.kv_heads() * self.job.paging.page_len() }
-    }
-}
-
-/// The pages of a span that a task sees.
-#[derive(Default)]
-struct PageStarts {
-    pages: Range<usize>,
-    /// For its first head.
-    starts: [usize; SPAN_PAGES],
-    /// The values of all its heads' pages together.
-    run_len: usize,
-}
-
-impl PageStarts {
-    #[inline(always)]
-    fn in_cache(&self) -> &[usize] {
-        &self.starts[..self.pages.len()]
-    }
-
-    #[inline(always)]
-    fn runs<W>(&self, cache: &[W]) -> [Prefetch; SPAN_PAGES] {
-        let mut runs = [Prefetch::default(); SPAN_PAGES];
-        for (run, &start) in runs.iter_mut().zip(self.in_cache()) {
-            *run = Prefetch::of(cache, start..start + self.run_len);
-        }
-        runs
+        PageStarts { pages, starts }
     }
 }

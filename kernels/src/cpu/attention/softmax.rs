@@ -2,7 +2,7 @@
 
 use crate::cpu::Isa;
 use crate::cpu::lanes::Lanes;
-use crate::cpu::math::{EXP2_SERIES, ROUNDER};
+use crate::cpu::math::{BIASED_ROUNDER, EXP2_SERIES};
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::MAX_ROWS;
 use crate::cpu::tile::{F32x16, LANES};
@@ -117,8 +117,8 @@ unsafe fn exp2<L: Lanes>(x: L) -> L {
     // SAFETY: the caller vouches for the instruction set.
     unsafe {
         let x = x.larger(L::splat(-127.0));
-        let shifted = x.plus(L::splat(ROUNDER));
-        let fraction = x.minus(shifted.minus(L::splat(ROUNDER)));
+        let shifted = x.plus(L::splat(BIASED_ROUNDER));
+        let fraction = x.minus(shifted.minus(L::splat(BIASED_ROUNDER)));
         let mut sum = L::splat(EXP2_SERIES[0]);
         for &coefficient in &EXP2_SERIES[1..] {
             sum = sum.multiply_add(fraction, L::splat(coefficient));

@@ -6,6 +6,7 @@ use super::Job;
 use crate::batch::Segment;
 use crate::cpu::product::Multiplier;
 use crate::cpu::tile::{Element, LANES};
+use crate::kernels::even_size;
 
 /// A span's scores and weights should stay in L1.
 pub const SPAN_PAGES: usize = 16;
@@ -14,8 +15,8 @@ const BUNDLES_PER_THREAD: usize = 4;
 /// A prompt's groups share each read of the cache, as far as this many bundles are left for each thread.
 const PROMPT_BUNDLES_PER_THREAD: usize = 6;
 const MAX_PROMPT_GROUPS: usize = 16;
-/// In decoding, neighbouring heads' pages are read as one run of up to this size. Memory delivers runs of a single
-/// page a quarter slower.
+/// In decoding, a task takes neighbouring heads whose pages make a run of up to this size. Memory delivers those up
+/// to a tenth sooner than pages that lie apart.
 const RUN_BYTES: usize = 24 << 10;
 
 pub struct Group<'a> {
@@ -70,7 +71,7 @@ impl<'a> Task<'a> {
         let most_of_a_head = MAX_PROMPT_GROUPS.min(groups.len() / (PROMPT_BUNDLES_PER_THREAD * threads));
         let mut tasks = Vec::with_capacity(groups.len());
         let mut bundle = |groups: &'a [Group<'a>], most: usize| {
-            let size = groups.len().div_ceil(groups.len().div_ceil(most.max(1)));
+            let size = even_size(groups.len(), most.max(1));
             tasks.extend(groups.chunks(size).map(|groups| Self { groups, spans: Self::all_spans(groups) }));
         };
         for sequence in groups.chunk_by(Group::is_beside) {

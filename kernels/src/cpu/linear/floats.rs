@@ -6,7 +6,7 @@ use candle_core::{DType, Result, Tensor};
 use half::bf16;
 
 use super::Shape;
-use super::layout::{Input, Layout, Rows, Store, Strip, even_passes};
+use super::layout::{Input, Layout, Rows, Store, Strip};
 use super::tiled::{self, tile_start};
 use crate::MatrixSource;
 use crate::cpu::Isa;
@@ -15,6 +15,7 @@ use crate::cpu::memory::{Plain, read};
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{CompressedMultiplier, MAX_ROWS, Multiplier, STRIP};
 use crate::cpu::tile::{Aligned, Element, LANES, TILE};
+use crate::kernels::even_size;
 
 pub struct Floats<W: 'static> {
     isa: Isa,
@@ -34,7 +35,7 @@ impl<W: Element> Layout for Floats<W> {
     }
 
     fn pass_rows(&self, rows: usize) -> usize {
-        even_passes(rows, self.multiplier.max_rows())
+        even_size(rows, self.multiplier.max_rows())
     }
 
     fn reads_strip_once(&self, rows: usize) -> bool {
@@ -99,7 +100,7 @@ impl Layout for Compressed {
 
     fn pass_rows(&self, rows: usize) -> usize {
         if self.decompresses_in_registers(rows) {
-            even_passes(rows, self.multiplier.max_rows())
+            even_size(rows, self.multiplier.max_rows())
         } else {
             self.plain.pass_rows(rows)
         }

@@ -10,7 +10,7 @@ use candle_core::Result;
 use half::bf16;
 
 use super::Shape;
-use super::layout::{Input, Layout, Rows, Store, Strip, even_passes};
+use super::layout::{Input, Layout, Rows, Store, Strip};
 use super::tiled;
 use crate::Codes;
 use crate::cpu::Isa;
@@ -18,6 +18,7 @@ use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, Multiplier, STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Aligned, Element, F32x16, LANES, NormalFp8};
+use crate::kernels::{even_size, pieces};
 
 /// Stored scales have this in them, which takes a kernel's sums to their true size.
 const SUM_UNIT: f32 = NormalFp8::UNIT / NormalFp8::INPUT_SCALE;
@@ -41,11 +42,9 @@ impl Fp8 {
     /// Each group's inputs, and its bytes within a strip.
     #[inline(always)]
     fn groups(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let (mut inputs, mut bytes) = (0..0, 0..0);
-        std::iter::from_fn(move || {
-            inputs = inputs.end..self.shape.inputs.min(inputs.end + self.group);
-            bytes = bytes.end..bytes.end + SCALES_BYTES + inputs.len() * STRIP_WIDTH;
-            (!inputs.is_empty()).then(|| (inputs.clone(), bytes.clone()))
+        pieces(self.shape.inputs, self.group).enumerate().map(|(group, inputs)| {
+            let start = group * SCALES_BYTES + inputs.start * STRIP_WIDTH;
+            (inputs.clone(), start..start + SCALES_BYTES + inputs.len() * STRIP_WIDTH)
         })
     }
 
@@ -68,7 +67,7 @@ impl Layout for Fp8 {
     }
 
     fn pass_rows(&self, rows: usize) -> usize {
-        even_passes(rows, self.direct.max_rows())
+        even_size(rows, self.direct.max_rows())
     }
 
     fn reads_strip_once(&self, rows: usize) -> bool {

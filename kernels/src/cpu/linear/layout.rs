@@ -7,6 +7,7 @@ use candle_core::{Result, bail};
 use crate::Format;
 use crate::cpu::prefetch::Prefetch;
 use crate::cpu::tile::F32x16;
+use crate::kernels::pieces;
 
 /// How a matrix's strips are stored, and multiplied on one instruction set.
 pub trait Layout: Send + Sync {
@@ -71,6 +72,12 @@ impl<'a> Rows<'a> {
     pub fn get(self, row: usize) -> &'a [f32] {
         &self.values[row * self.stride..][..self.width]
     }
+
+    /// Rows lie apart, so the hardware is late for each. The row may lie past the last.
+    #[inline(always)]
+    pub fn prefetch(self, row: usize, columns: Range<usize>) {
+        Prefetch::of(self.values, row * self.stride + columns.start..row * self.stride + columns.end).all();
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -90,16 +97,7 @@ impl<'a> Input<'a> {
     /// Each pass's rows, and those packed.
     #[inline(always)]
     pub fn passes(self) -> impl Iterator<Item = (Range<usize>, &'a [f32])> {
-        let mut rows = 0..0;
-        std::iter::from_fn(move || {
-            rows = rows.end..self.rows.min(rows.end + self.pass_rows);
-            let packed = &self.packed[rows.start * self.packed_len..rows.end * self.packed_len];
-            (!rows.is_empty()).then_some((rows.clone(), packed))
-        })
+        pieces(self.rows, self.pass_rows)
+            .map(move |rows| (rows.clone(), &self.packed[rows.start * self.packed_len..rows.end * self.packed_len]))
     }
-}
-
-/// The size of the fewest passes of at most `most` rows, made nearly equal.
-pub fn even_passes(rows: usize, most: usize) -> usize {
-    rows.div_ceil(rows.div_ceil(most))
 }

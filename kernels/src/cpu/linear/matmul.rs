@@ -10,7 +10,7 @@ use super::output::Columns;
 use crate::cpu::memory::THREAD_SCRATCH;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::prefetch::Prefetch;
-use crate::cpu::product::{STRIP, STRIP_WIDTH};
+use crate::cpu::product::STRIP_WIDTH;
 use crate::cpu::tile::LANES;
 use crate::cpu::{Cpu, Isa};
 use crate::layer::Gate;
@@ -63,9 +63,9 @@ impl<'a> Matmul<'a> {
     /// `next` is the strip that the thread reads afterwards.
     fn run_task(&self, isa: Isa, packed: &[f32], strip: usize, next: Prefetch) {
         THREAD_SCRATCH.with_borrow_mut(|scratch| {
-            let gates_len = self.gate.map_or(0, |_| self.input.rows * STRIP);
-            let [room, gates] = scratch.take_lines([self.layout.room_len().div_ceil(LANES), gates_len]);
-            let (room, gates) = (room.as_flattened_mut(), cast_slice_mut(gates));
+            let gates_len = self.gate.map_or(0, |_| self.input.rows * STRIP_WIDTH);
+            let [room, gates] = scratch.take_parts([self.layout.room_len(), gates_len]);
+            let gates = cast_slice_mut(gates);
             let columns = &self.columns;
             let Some(factors) = self.gate else {
                 return self.multiply(packed, strip, next, room, &mut |rows, sums| {

@@ -17,6 +17,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use smallvec::SmallVec;
 
 use self::layout::{Layout, Strip};
 pub use self::load::load;
@@ -28,6 +29,9 @@ use super::pool::Disjoint;
 use super::product::STRIP_WIDTH;
 use crate::layer::Gate;
 use crate::{Activation, Matrix};
+
+/// A dense layer's parts fit without an allocation.
+type PerPart<T> = SmallVec<[T; 3]>;
 
 /// What a [`Matrix`] holds on a CPU.
 struct Stored {
@@ -72,17 +76,17 @@ pub fn fused_gate(parts: &[Matrix], activation: Activation) -> Option<Gate> {
 }
 
 /// Shares the strips of all products out among the threads at once.
-pub fn multiply(cpu: &Cpu, products: Vec<Product>) -> Result<()> {
-    let mut held = Vec::with_capacity(products.len());
-    for product in &products {
+pub fn multiply(cpu: &Cpu, products: &mut [Product]) -> Result<()> {
+    let mut held = PerPart::with_capacity(products.len());
+    for product in &*products {
         for part in product.parts {
             let stored = part.stored.get::<Stored>()?;
             let reordered = stored.input_order.as_ref().map(|order| reorder(product.input, order));
             held.push((stored, read::<u8>(&stored.bytes, &[part.bytes])?, reordered));
         }
     }
-    let mut matmuls = Vec::with_capacity(held.len());
-    for Product { out, input, parts, bias, gate } in products {
+    let mut matmuls = PerPart::with_capacity(held.len());
+    for &mut Product { ref mut out, input, parts, bias, gate } in products {
         let out = Disjoint::new(out);
         let projections = if gate.is_some() { 2 } else { 1 };
         let row_len = parts.iter().map(|part| part.outputs).sum::<usize>() / projections;

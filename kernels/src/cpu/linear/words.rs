@@ -8,13 +8,15 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::{DType, Result, Tensor};
 
 use super::Shape;
-use super::layout::{self, Layout, Rows, Store, even_passes};
+use super::layout::{self, Layout, Rows, Store};
 use crate::cpu::Isa;
 use crate::cpu::math::{largest_of, sum_of};
 use crate::cpu::memory::read;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{MAX_ROWS, STRIP, STRIP_WIDTH};
 use crate::cpu::tile::{Aligned, F32x16, LANES};
+use crate::kernels::even_size;
+use crate::rounding::ROUNDER;
 
 /// The root of 2^31, less what rounding can add to a row of [`MOST_INPUTS`].
 const LENGTH: f32 = 46_200.0;
@@ -61,7 +63,7 @@ impl Layout for Words {
     }
 
     fn pass_rows(&self, rows: usize) -> usize {
-        even_passes(rows, MAX_ROWS)
+        even_size(rows, MAX_ROWS)
     }
 
     /// A pass has its pieces, and then its rows' scales. A whole line for each keeps the next pass aligned.
@@ -117,8 +119,6 @@ fn parts(strip: &[u8]) -> Strip<'_> {
 /// Calls `put` with each piece of the row and its number. Returns what a word is worth, which is NaN if any value is.
 #[inline(always)]
 fn round(row: &[f32], mut put: impl FnMut(usize, Piece)) -> f32 {
-    // Adding this leaves the nearest integer in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0;
     let length = sum_of(row, |value| value * value).sqrt();
     let peak = largest_of(row, f32::abs);
     let unit = if peak * LENGTH > length * f32::from(i16::MAX) { peak / f32::from(i16::MAX) } else { length / LENGTH };

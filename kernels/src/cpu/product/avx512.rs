@@ -69,11 +69,11 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
         // SAFETY: the caller vouches for AVX-512, and each load is of a slice of at least its size.
         unsafe {
             if DOT {
-                return _mm512_castsi512_ps(pairs(quarter, word));
+                return _mm512_castsi512_ps(pairs::<W, DOT>(quarter, word));
             }
             match W::KIND {
                 Kind::Bf16 | Kind::NormalFp8 => {
-                    let pairs = pairs(quarter, word / 2);
+                    let pairs = pairs::<W, DOT>(quarter, word / 2);
                     _mm512_castsi512_ps(match word % 2 {
                         0 => _mm512_slli_epi32::<16>(pairs),
                         _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xFFFF)),
@@ -157,7 +157,7 @@ unsafe fn fp8_pairs(codes: __m512i, pair: usize) -> __m512i {
 
 /// The factors from two inputs, in bf16.
 #[inline(always)]
-unsafe fn pairs<W: Element>(quarter: &Quarter<W>, pair: usize) -> __m512i {
+unsafe fn pairs<W: Element, const DOT: bool>(quarter: &Quarter<W>, pair: usize) -> __m512i {
     // SAFETY: the caller vouches for AVX-512, and each load is of a slice of at least its size.
     unsafe {
         if W::KIND == Kind::Bf16 {
@@ -168,6 +168,8 @@ unsafe fn pairs<W: Element>(quarter: &Quarter<W>, pair: usize) -> __m512i {
             return fp8_pairs(codes, pair);
         }
         let spread = match pair % 2 {
+            // A multiplication among the dot products would cost a Zen 5 a sixth of them, and two shifts cost nothing.
+            0 if DOT => _mm512_srai_epi16::<4>(_mm512_slli_epi16::<8>(codes)),
             0 => _mm512_maddubs_epi16(_mm512_set1_epi16(16), codes),
             _ => _mm512_srai_epi16::<4>(codes),
         };

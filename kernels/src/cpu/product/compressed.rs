@@ -6,11 +6,16 @@ use half::bf16;
 use super::STRIP;
 use super::kernel::{Quarter, Simd, add_quarter, add_tiles, store};
 use crate::cpu::compression::{Group, Line, SideInfo, compressed_len, decompress_groups};
-use crate::cpu::prefetch::Prefetcher;
+use crate::cpu::prefetch::{Prefetcher, lift};
 use crate::cpu::tile::{Aligned, F32x16, LANES, TILE};
 
 /// The two groups of each panel's tile at one depth.
 type Depth = [[Group; 2]; STRIP];
+
+/// From this many rows on, a strip is usually read from L2. The loads leave the order of their addresses, which throws
+/// off the hardware's prefetcher, so the kernel asks for its groups this far ahead.
+const ROWS_FOR_LIFTING: usize = 5;
+const LIFT_BYTES: usize = 2 * size_of::<Depth>();
 
 pub type Kernel = unsafe fn(&mut [F32x16], &[f32], &[u16], &SideInfo, &mut Prefetcher);
 
@@ -55,6 +60,9 @@ pub(super) unsafe fn multiply<S: Decompress, const ROWS: usize, const PANELS: us
                 prefetcher.advance(PANELS);
                 for half in 0..2 {
                     let groups: [&Group; PANELS] = std::array::from_fn(|panel| &groups[walk * PANELS + panel][half]);
+                    if ROWS >= ROWS_FOR_LIFTING {
+                        groups.into_iter().for_each(|group| lift(group, LIFT_BYTES));
+                    }
                     add_lines::<S, ROWS, PANELS>(&mut sums, input, groups, floor, 2 * half, 0);
                     add_lines::<S, ROWS, PANELS>(&mut sums, input, groups, floor, 2 * half + 1, 2);
                 }

@@ -23,7 +23,7 @@ use super::Isa;
 use super::compression::SideInfo;
 use super::math::vector;
 use super::prefetch::Prefetcher;
-use super::tile::{Element, F32x16, Kind, LANES};
+use super::tile::{Element, F32x16, LANES};
 
 /// The fewest panels that one call multiplies by.
 pub const STRIP: usize = 2;
@@ -48,7 +48,7 @@ pub struct Multiplier<W: 'static> {
 
 impl<W: Element> Multiplier<W> {
     pub fn new(isa: Isa) -> Self {
-        Self::rounding_inputs(isa, W::KIND != Kind::Fp8)
+        Self::rounding_inputs(isa, true)
     }
 
     /// Inputs are rounded to bf16 if that `may_round`, and is quicker.
@@ -114,7 +114,7 @@ impl<W: Element> Multiplier<W> {
 
     /// Stores `values` as piece number `piece` of an input.
     #[inline(always)]
-    pub fn put(&self, input: &mut [f32], piece: usize, values: &F32x16) {
+    fn put(&self, input: &mut [f32], piece: usize, values: &F32x16) {
         let values = *values;
         let values = vector(|lane| values[lane] * W::INPUT_SCALE);
         if self.bf16_input {

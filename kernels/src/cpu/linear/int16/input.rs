@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable, cast_slice_mut};
 use super::DEPTH;
 use crate::cpu::linear::layout::Rows;
 use crate::cpu::math::keep_turns_apart;
+use crate::rounding::ROUNDER;
 
 const LARGEST: f32 = i16::MAX as f32;
 
@@ -31,8 +32,6 @@ pub fn quantise(out: &mut [f32], rows: Rows) {
 impl Piece {
     #[inline(always)]
     fn new(values: &[f32; DEPTH]) -> Self {
-        // Adding this leaves the nearest integer in the lowest bits.
-        const ROUNDER: f32 = 12_582_912.0;
         // Magnitudes are compared by their bits, so that NaN counts as the largest and reaches the result.
         let largest =
             f32::from_bits(values.iter().fold(1e-30f32.to_bits(), |all, value| all.max(value.abs().to_bits())));

@@ -9,9 +9,15 @@ use super::{Block, Header, Piece, Simd, Strip, multiply};
 use crate::cpu::tile::F32x16;
 
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
+pub unsafe fn kernel(
+    input: &[Piece],
+    rows: usize,
+    strip: &mut Strip,
+    room: &mut [F32x16],
+    store: &mut dyn FnMut(&mut [F32x16]),
+) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx2>(input, rows, strip, store) }
+    unsafe { multiply::<Avx2>(input, rows, strip, room, store) }
 }
 
 /// Two rows' chains of additions keep the processor busier than one.

@@ -11,15 +11,27 @@ use crate::cpu::tile::{F32x16, LANES};
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe fn vnni_kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
+pub unsafe fn vnni_kernel(
+    input: &[Piece],
+    rows: usize,
+    strip: &mut Strip,
+    room: &mut [F32x16],
+    store: &mut dyn FnMut(&mut [F32x16]),
+) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx512<true>>(input, rows, strip, store) }
+    unsafe { multiply::<Avx512<true>>(input, rows, strip, room, store) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-pub unsafe fn kernel(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
+pub unsafe fn kernel(
+    input: &[Piece],
+    rows: usize,
+    strip: &mut Strip,
+    room: &mut [F32x16],
+    store: &mut dyn FnMut(&mut [F32x16]),
+) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx512<false>>(input, rows, strip, store) }
+    unsafe { multiply::<Avx512<false>>(input, rows, strip, room, store) }
 }
 
 /// A block, unpacked. With VNNI the codes have their zero points taken off, which spares each row a multiplication.

@@ -6,6 +6,7 @@ use super::{DEPTH, ZERO_BIAS};
 use crate::cpu::linear::layout::Rows;
 use crate::cpu::math::{keep_turns_apart, vector};
 use crate::cpu::tile::LANES;
+use crate::rounding::ROUNDER;
 
 const LARGEST_BYTE: f32 = 127.0;
 
@@ -34,6 +35,7 @@ pub fn quantise(out: &mut [f32], input: Rows, planes: usize) {
             largest.iter_mut().zip(values).for_each(|(largest, values)| *largest = largest_size(values));
             let per_step = vector(|block| LARGEST_BYTE / largest[block]);
             for (block, values) in values.iter().enumerate().take(LANES) {
+                input.prefetch(row + 1, (first + block) * DEPTH..(first + block + 1) * DEPTH);
                 let at = (first + block) * rows + row * planes;
                 let coarse = Piece::new(values, largest[block], per_step[block]);
                 out[at] = coarse;
@@ -74,8 +76,6 @@ impl Piece {
 
     #[inline(always)]
     fn new(values: &[f32; DEPTH], largest: f32, per_step: f32) -> Self {
-        // Adding this leaves the nearest integer in the lowest bits.
-        const ROUNDER: f32 = 12_582_912.0;
         let mut bytes = [0i8; DEPTH];
         for (byte, value) in bytes.iter_mut().zip(*values) {
             *byte = (value * per_step + ROUNDER).to_bits() as i8;

@@ -23,7 +23,7 @@ use crate::cpu::Isa;
 use crate::cpu::math::vector;
 use crate::cpu::prefetch::Prefetcher;
 use crate::cpu::product::{STRIP, STRIP_WIDTH};
-use crate::cpu::tile::{Aligned, F32x16, LANES};
+use crate::cpu::tile::{F32x16, LANES};
 use crate::{Codes, Format};
 
 /// The inputs of a block.
@@ -104,10 +104,15 @@ impl Layout for Int4 {
         );
     }
 
+    fn room_len(&self) -> usize {
+        STRIP * PASS_ROWS * LANES
+    }
+
     fn multiply(&self, strip: layout::Strip, input: Input, store: &mut Store) {
         let kernel = kernel(self.isa);
         let (units, groups) = strip.bytes.split_at(size_of::<Units>());
         let prefetcher = Prefetcher::new(strip.upcoming, input.pass_count() * self.shape.inputs / DEPTH);
+        let room = cast_slice_mut(strip.room);
         let strip = &mut Strip { units: from_bytes(units), groups, group_bytes: self.group_bytes(), prefetcher };
         for (rows, packed) in input.passes() {
             let mut store = |sums: &mut [F32x16]| {
@@ -120,7 +125,7 @@ impl Layout for Int4 {
                 store(rows.clone(), sums);
             };
             // SAFETY: the kernel is one that this CPU can run.
-            unsafe { kernel(cast_slice(packed), self.planes() * rows.len(), strip, &mut store) };
+            unsafe { kernel(cast_slice(packed), self.planes() * rows.len(), strip, room, &mut store) };
         }
     }
 }
@@ -143,8 +148,8 @@ struct Strip<'a> {
     prefetcher: Prefetcher<'a>,
 }
 
-/// Multiplies so many rows of input by a strip, and hands on the sums, `[panel][row]`.
-type Kernel = unsafe fn(&[Piece], usize, &mut Strip, &mut dyn FnMut(&mut [F32x16]));
+/// Multiplies so many rows of input by a strip, with room for their sums, and hands those on, `[panel][row]`.
+type Kernel = unsafe fn(&[Piece], usize, &mut Strip, &mut [F32x16], &mut dyn FnMut(&mut [F32x16]));
 
 fn kernel(isa: Isa) -> Kernel {
     match isa {
@@ -167,7 +172,13 @@ trait Simd {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &mut Strip, store: &mut dyn FnMut(&mut [F32x16])) {
+unsafe fn multiply<S: Simd>(
+    input: &[Piece],
+    rows: usize,
+    strip: &mut Strip,
+    room: &mut [F32x16],
+    store: &mut dyn FnMut(&mut [F32x16]),
+) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe {
         // A number of rows that is known at compile time keeps their sums in registers.
@@ -175,9 +186,11 @@ unsafe fn multiply<S: Simd>(input: &[Piece], rows: usize, strip: &mut Strip, sto
             1 => store(&mut sum_few::<S, STRIP>(input, strip)),
             2 => store(&mut sum_few::<S, { 2 * STRIP }>(input, strip)),
             _ => {
-                let mut sums = Aligned([[0.0; LANES]; STRIP * PASS_ROWS]);
-                sum_blocks::<S>(&mut sums.0[..STRIP * rows], input, strip);
-                store(&mut sums.0);
+                let sums = &mut room[..STRIP * rows];
+                // A call of memset would take several times as long.
+                sums.iter_mut().for_each(|sums| *sums = vector(|_| 0.0));
+                sum_blocks::<S>(sums, input, strip);
+                store(sums);
             }
         }
     }
