@@ -91,7 +91,8 @@ impl Layout for Fp8 {
 
     fn multiply(&self, Strip { bytes: strip, upcoming, room, depths, .. }: Strip, input: Input, store: &mut Store) {
         let room: &mut [bf16] = cast_slice_mut(room);
-        let is_direct = input.rows <= self.direct.most_rows_without_copy();
+        // Beside the bf16 dot product, widening in registers costs nothing.
+        let is_direct = self.direct.has_bf16_input() || input.rows <= self.direct.most_rows_without_copy();
         let prefetcher = &mut Prefetcher::new(upcoming, input.pass_count() * STRIP * self.shape.inputs / LANES);
         self.isa.vectorize(
             #[inline(always)]
