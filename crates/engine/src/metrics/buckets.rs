@@ -1,8 +1,12 @@
 //! The upper bounds of histograms' buckets.
 
-/// Each upper bound in rising order, with its `le` label.
 #[derive(Clone)]
-pub struct Buckets(pub Vec<(f64, String)>);
+pub struct Buckets {
+    /// In rising order.
+    bounds: Vec<f64>,
+    /// The `le` of each.
+    labels: Vec<String>,
+}
 
 impl Buckets {
     pub fn seconds() -> Self {
@@ -22,19 +26,33 @@ impl Buckets {
     }
 
     pub fn new(bounds: impl IntoIterator<Item = f64>) -> Self {
-        Self(bounds.into_iter().map(|bound| (bound, bound.to_string())).collect())
+        Self::labelled(bounds.into_iter().map(|bound| (bound, bound.to_string())))
     }
 
     /// Adds vLLM's bounds as vLLM spells them, since Prometheus 2 compares `le` as text.
-    pub fn with_vllm_bounds(mut self, bounds: &[f64]) -> Self {
-        self.0.retain(|(bound, _)| !bounds.contains(bound));
-        self.0.extend(bounds.iter().map(|&bound| (bound, python_client_label(bound))));
-        self.0.sort_by(|(left, _), (right, _)| left.total_cmp(right));
-        self
+    pub fn with_vllm_bounds(self, bounds: &[f64]) -> Self {
+        let own = self.bounds.into_iter().zip(self.labels).filter(|(bound, _)| !bounds.contains(bound));
+        let mut all: Vec<_> = own.chain(bounds.iter().map(|&bound| (bound, python_client_label(bound)))).collect();
+        all.sort_by(|(left, _), (right, _)| left.total_cmp(right));
+        Self::labelled(all)
     }
 
-    pub fn bounds(&self) -> Vec<f64> {
-        self.0.iter().map(|(bound, _)| *bound).collect()
+    pub fn bounds(&self) -> &[f64] {
+        &self.bounds
+    }
+
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.labels.iter().map(String::as_str)
+    }
+
+    /// The bounds are rarely in the processor's caches, and a binary search would wait for each line in turn.
+    pub fn index_of(&self, value: f64) -> usize {
+        self.bounds.iter().filter(|&&bound| bound < value).count()
+    }
+
+    fn labelled(bounds: impl IntoIterator<Item = (f64, String)>) -> Self {
+        let (bounds, labels) = bounds.into_iter().unzip();
+        Self { bounds, labels }
     }
 }
 

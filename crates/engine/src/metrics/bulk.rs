@@ -51,14 +51,14 @@ impl BulkHistogram {
 
 impl Samples {
     pub fn add(&mut self, buckets: &Buckets, value: f64, count: usize) {
-        self.counts.resize(buckets.0.len() + 1, 0);
-        self.counts[buckets.0.partition_point(|(bound, _)| *bound < value)] += count as u64;
+        self.counts.resize(buckets.bounds().len() + 1, 0);
+        self.counts[buckets.index_of(value)] += count as u64;
         self.sum += value * count as f64;
     }
 
     pub fn render(&self, buckets: &Buckets, name: &str, labels: &LabelSet, text: &mut String) {
         let mut total = 0;
-        for (index, bound) in buckets.0.iter().map(|(_, label)| label.as_str()).chain(["+Inf"]).enumerate() {
+        for (index, bound) in buckets.labels().chain(["+Inf"]).enumerate() {
             total += self.counts.get(index).unwrap_or(&0);
             write_metric_line(text, name, Some("bucket"), labels, Some(("le", bound)), total, None);
         }

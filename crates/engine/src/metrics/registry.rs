@@ -12,9 +12,9 @@ static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
 pub fn recorder() -> PrometheusRecorder {
     let by_suffix =
         [("_seconds", Buckets::seconds()), ("_per_second", Buckets::rates()), ("_ratio", Buckets::ratios())];
-    let builder = PrometheusBuilder::new().set_buckets(&Buckets::counts().bounds()).and_then(|builder| {
+    let builder = PrometheusBuilder::new().set_buckets(Buckets::counts().bounds()).and_then(|builder| {
         by_suffix.into_iter().try_fold(builder, |builder, (suffix, buckets)| {
-            builder.set_buckets_for_metric(Matcher::Suffix(suffix.into()), &buckets.bounds())
+            builder.set_buckets_for_metric(Matcher::Suffix(suffix.into()), buckets.bounds())
         })
     });
     builder.expect("buckets that are not empty").build_recorder()
