@@ -25,10 +25,12 @@ impl Backlog {
         self.bytes.load(Relaxed) > PAUSE_ABOVE_BYTES
     }
 
-    pub fn add(&self, update: &Update) {
+    /// Returns the update's bytes, for the caller to add to the total: that is quicker once for a whole step.
+    #[must_use]
+    pub fn add(&self, update: &Update) -> usize {
         let bytes = update.bytes();
         self.bytes.fetch_add(bytes, Relaxed);
-        self.total.increment(bytes as f64);
+        bytes
     }
 
     /// Returns whether the client has caught up with this update.

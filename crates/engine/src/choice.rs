@@ -5,6 +5,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use paceline_core::{EndReason, Output, RowMasks, RowOutput, Scores, TokenId, TokenMask};
+use paceline_scheduler::prefetch;
 
 use crate::backlog::Backlog;
 use crate::{Failure, Update};
@@ -41,6 +42,13 @@ impl Choice {
             sits_out: false,
             draft_masks: RowMasks::new(),
             backlog: Arc::clone(backlog),
+        }
+    }
+
+    pub fn prefetch_parts(&self) {
+        prefetch(&*self.backlog);
+        if let OutputState::Made(output) = &self.output {
+            prefetch(&**output);
         }
     }
 

@@ -62,6 +62,11 @@ impl Observer {
         }
     }
 
+    /// For updates that are about to be sent. Each request's `Backlog` takes its own off again.
+    pub fn count_unsent(&self, bytes: usize) {
+        self.metrics.clients.unsent_bytes.increment(bytes as f64);
+    }
+
     /// For any request that never entered the queue.
     pub fn record_rejection(&mut self, refused: Refused, now: Duration) {
         self.metrics.count_rejection();

@@ -126,6 +126,7 @@ impl State {
     /// reply finds it counted.
     pub fn complete(&mut self, rows: &[SequenceId], outputs: StepOutput, now: Duration) {
         self.busy_since = Some(now);
+        self.choices.hot().for_each(Choice::prefetch_parts);
         let mut deliveries: Vec<Delivery> = Vec::with_capacity(rows.len());
         let mut results = Vec::with_capacity(rows.len());
         for (&id, output) in rows.iter().zip(outputs) {
@@ -155,7 +156,8 @@ impl State {
             last.expect("a row that ended the request").update.timeline = Some(timeline);
         }
         deliveries.retain(Delivery::has_content);
-        deliveries.iter_mut().for_each(|delivery| self.finish(delivery));
+        let bytes: usize = deliveries.iter_mut().map(|delivery| self.finish(delivery)).sum();
+        self.observer.count_unsent(bytes);
         if !deliveries.is_empty() {
             self.dispatcher.send(Command::Deliver(deliveries));
         }
@@ -203,16 +205,17 @@ impl State {
         }
     }
 
-    /// Adds what is known only after the commit.
-    fn finish(&mut self, Delivery { request, update, .. }: &mut Delivery) {
+    /// Adds what is known only after the commit. Returns what the update adds to its request's backlog.
+    fn finish(&mut self, Delivery { request, update, .. }: &mut Delivery) -> usize {
         let id = SequenceId { request: *request, choice: update.choice };
         let choice = self.choices.get_mut(&id).expect("the choice of a row that was live");
         update.prompt_scores = std::mem::take(&mut choice.prompt_scores);
-        choice.backlog.add(update);
+        let bytes = choice.backlog.add(update);
         if update.end.is_some() {
             self.choices.remove(&id);
         }
         let timeline = update.timeline.as_deref().or_else(|| self.scheduler.timeline(*request));
         update.cached_tokens = timeline.map_or(0, |timeline| timeline.cached_tokens);
+        bytes
     }
 }

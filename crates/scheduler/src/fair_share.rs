@@ -53,8 +53,13 @@ impl RightOfWay {
 
 impl Claim {
     /// The running sequence that must give way, if any: the newest of the tenant that has the most.
-    pub fn victim(&self, running: impl Iterator<Item = Contender>, tenants: &Tenants) -> Option<SequenceId> {
+    pub fn victim(&self, running: impl Iterator<Item = Contender> + Clone, tenants: &Tenants) -> Option<SequenceId> {
         let claimant = self.claimant;
+        let of_others = running.clone().map(|other| other.account.tenant).filter(|&own| own != claimant.account.tenant);
+        // Only a tenant that dominates could then give way, and ruling that out is much quicker than counting each.
+        if !self.is_locked_out && claimant.right_of_way.is_none() && !has_majority(of_others) {
+            return None;
+        }
         let mut own = 0;
         let mut others = 0;
         let mut rivals: HashMap<usize, (usize, Contender)> = HashMap::default();
@@ -79,5 +84,32 @@ impl Claim {
         // One that has the right of way would take its slot straight back.
         let gives_way = victim.right_of_way.is_none() && (must_yield || dominates || (self.is_locked_out && has_more));
         gives_way.then_some(victim.id)
+    }
+}
+
+/// Whether more than half are the same, by Boyer and Moore's vote.
+fn has_majority(tenants: impl Iterator<Item = usize> + Clone) -> bool {
+    let vote = |(leader, lead): (usize, usize), tenant| match lead {
+        0 => (tenant, 1),
+        _ if tenant == leader => (leader, lead + 1),
+        _ => (leader, lead - 1),
+    };
+    let (leader, lead) = tenants.clone().fold((0, 0), vote);
+    lead > 0 && tenants.map(|tenant| if tenant == leader { 1 } else { -1 }).sum::<isize>() > 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_vote_finds_every_majority_and_no_other() {
+        for len in 0..7 {
+            for number in 0..3usize.pow(len) {
+                let tenants = (0..len).map(|place| number / 3usize.pow(place) % 3);
+                let most = (0..3).map(|tenant| tenants.clone().filter(|&own| own == tenant).count()).max().unwrap();
+                assert_eq!(has_majority(tenants), 2 * most > len as usize);
+            }
+        }
     }
 }

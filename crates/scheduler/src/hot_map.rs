@@ -7,27 +7,38 @@ use std::cell::Cell;
 use std::hash::Hash;
 use std::ops::Index;
 
-use ahash::{HashMap, RandomState};
-use indexmap::IndexMap;
+use ahash::HashMap;
 
-/// Steps read hot entries in about the order of their insertion, which suits the processor's prefetcher. Keeping that
-/// order makes a removal shift the later entries, so it is given up above this many.
-const MOST_IN_ORDER: usize = 1024;
+use crate::prefetch::prefetch_start;
+
+/// A walk prefetches the entry that lies this many ahead of it.
+const LOOK_AHEAD: usize = 8;
 
 pub struct HotMap<K, V> {
-    hot: IndexMap<K, V, RandomState>,
+    /// Sorted, since steps mostly read entries in the order of their keys. Each has its place in `hot`.
+    hot_keys: Vec<(K, usize)>,
+    /// Without holes, so that a pass over all of them is one stream of memory.
+    hot: Vec<V>,
+    /// The key of each of those.
+    keys_by_place: Vec<K>,
     cold: HashMap<K, V>,
-    /// The hot entry that was found last.
+    /// The hot key that was found last.
     latest: Cell<usize>,
 }
 
 impl<K, V> Default for HotMap<K, V> {
     fn default() -> Self {
-        Self { hot: IndexMap::default(), cold: HashMap::default(), latest: Cell::new(0) }
+        Self {
+            hot_keys: Vec::new(),
+            hot: Vec::new(),
+            keys_by_place: Vec::new(),
+            cold: HashMap::default(),
+            latest: Cell::new(0),
+        }
     }
 }
 
-impl<K: Copy + Eq + Hash, V> HotMap<K, V> {
+impl<K: Copy + Ord + Hash, V> HotMap<K, V> {
     /// `key` must be new.
     pub fn insert(&mut self, key: K, value: V) {
         self.cold.insert(key, value);
@@ -35,26 +46,40 @@ impl<K: Copy + Eq + Hash, V> HotMap<K, V> {
 
     /// Moves an entry to the hot ones, where it stays until it is removed.
     pub fn warm(&mut self, key: K) -> Option<&mut V> {
-        let index = self.hot_index(&key);
-        let index = index.or_else(|| Some(self.hot.insert_full(key, self.cold.remove(&key)?).0))?;
-        Some(&mut self.hot[index])
+        let place = self.place(&key).or_else(|| {
+            let place = self.hot.len();
+            self.hot.push(self.cold.remove(&key)?);
+            self.keys_by_place.push(key);
+            self.hot_keys.insert(self.hot_keys.partition_point(|(own, _)| *own < key), (key, place));
+            Some(place)
+        })?;
+        Some(&mut self.hot[place])
     }
 
+    #[inline]
     pub fn get(&self, key: &K) -> Option<&V> {
-        self.hot_index(key).map_or_else(|| self.cold.get(key), |index| Some(&self.hot[index]))
+        self.place(key).map_or_else(|| self.cold.get(key), |place| Some(&self.hot[place]))
     }
 
+    #[inline]
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        self.hot_index(key).map_or_else(|| self.cold.get_mut(key), |index| Some(&mut self.hot[index]))
+        self.place(key).map_or_else(|| self.cold.get_mut(key), |place| Some(&mut self.hot[place]))
     }
 
     pub fn contains_key(&self, key: &K) -> bool {
-        self.get(key).is_some()
+        self.place(key).is_some() || self.cold.contains_key(key)
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {
-        let hot = if self.hot.len() <= MOST_IN_ORDER { self.hot.shift_remove(key) } else { self.hot.swap_remove(key) };
-        hot.or_else(|| self.cold.remove(key))
+        let Some(index) = self.search(key) else { return self.cold.remove(key) };
+        // The key that moves to this index is likely to be asked for next.
+        self.latest.set(index.saturating_sub(1));
+        let (_, place) = self.hot_keys.remove(index);
+        self.keys_by_place.swap_remove(place);
+        if let Some(moved) = self.keys_by_place.get(place).and_then(|moved| self.search(moved)) {
+            self.hot_keys[moved].1 = place;
+        }
+        Some(self.hot.swap_remove(place))
     }
 
     pub fn len(&self) -> usize {
@@ -66,27 +91,41 @@ impl<K: Copy + Eq + Hash, V> HotMap<K, V> {
     }
 
     pub fn hot(&self) -> impl Iterator<Item = &V> {
-        self.hot.values()
+        self.hot.iter()
+    }
+
+    /// For each turn of a walk in the order of the keys. Prefetches the first `bytes` of an entry that comes soon.
+    #[inline]
+    pub fn look_ahead(&self, bytes: usize) {
+        if let Some(&(_, place)) = self.hot_keys.get(self.latest.get() + LOOK_AHEAD) {
+            prefetch_start(&self.hot[place], bytes);
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
-        self.hot.iter().chain(&self.cold)
+        self.keys_by_place.iter().zip(&self.hot).chain(&self.cold)
     }
 
-    /// It is usually the next, which the processor can go on to read before it has compared the keys.
+    /// The key is usually the next, which the processor can go on to read before it has compared them.
     #[inline]
-    fn hot_index(&self, key: &K) -> Option<usize> {
+    fn place(&self, key: &K) -> Option<usize> {
         let next = self.latest.get() + 1;
-        let is_next = self.hot.get_index(next).is_some_and(|(own, _)| own == key);
-        let index = if is_next { next } else { self.hot.get_index_of(key)? };
+        let is_next = self.hot_keys.get(next).is_some_and(|(own, _)| own == key);
+        let index = if is_next { next } else { self.search(key)? };
         self.latest.set(index);
-        Some(index)
+        Some(self.hot_keys[index].1)
+    }
+
+    #[inline(never)]
+    fn search(&self, key: &K) -> Option<usize> {
+        self.hot_keys.binary_search_by(|(own, _)| own.cmp(key)).ok()
     }
 }
 
-impl<K: Copy + Eq + Hash, V> Index<&K> for HotMap<K, V> {
+impl<K: Copy + Ord + Hash, V> Index<&K> for HotMap<K, V> {
     type Output = V;
 
+    #[inline]
     fn index(&self, key: &K) -> &V {
         self.get(key).expect("a key of the map")
     }

@@ -39,7 +39,7 @@ pub(crate) struct RowInFlight {
     pub drafts: Option<usize>,
     work: Work,
     /// For a prompt's chunk, the part of its work that is attention to tokens from the prefix cache.
-    on_cached: Option<Work>,
+    on_cached: Option<Box<Work>>,
 }
 
 impl Pipeline {
@@ -156,7 +156,7 @@ impl StepInFlight {
             }
             let time = time_of(row.work);
             recorder.worked(row.sequence.request, time);
-            match row.on_cached.map(time_of) {
+            match row.on_cached.as_deref().copied().map(time_of) {
                 Some(cached) => {
                     spent.prompt += time.saturating_sub(cached);
                     spent.cached += cached;
@@ -195,7 +195,7 @@ impl RowInFlight {
             end: row.position + work.tokens - drafts.unwrap_or(0),
             drafts,
             work,
-            on_cached: (row.position < sequence.prompt_len()).then(on_cached),
+            on_cached: (row.position < sequence.prompt_len()).then(on_cached).map(Box::new),
         }
     }
 }

@@ -65,9 +65,9 @@ impl StepEntry {
             _ => None,
         })?;
         for event in events {
-            if let Event::Drafted { tokens, accepted } = event {
-                entry.draft_tokens += tokens;
-                entry.accepted_tokens += accepted;
+            if let Event::Drafted { tokens, accepted, count } = event {
+                entry.draft_tokens += tokens * count;
+                entry.accepted_tokens += accepted * count;
             }
         }
         Some(entry)

@@ -56,10 +56,10 @@ impl SpeculationCounters {
         }
     }
 
-    pub fn count(&self, tokens: usize, accepted: usize) {
-        self.drafts.increment(1);
-        self.draft_tokens.increment(tokens as u64);
-        self.accepted_tokens.increment(accepted as u64);
+    pub fn count(&self, tokens: usize, accepted: usize, rows: usize) {
+        self.drafts.increment(rows as u64);
+        self.draft_tokens.increment((tokens * rows) as u64);
+        self.accepted_tokens.increment((accepted * rows) as u64);
     }
 }
 

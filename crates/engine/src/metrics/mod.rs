@@ -102,10 +102,10 @@ impl Metrics {
             }
             Event::FirstVisibleToken(time) => series.first_visible_token.record(time),
             Event::Reasoned(tokens) => series.reasoning_tokens.increment(tokens as u64),
-            Event::Drafted { tokens, accepted } => {
-                series.speculation.count(tokens, accepted);
-                series.drafted_at.iter().take(tokens).for_each(|counter| counter.increment(1));
-                series.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(1));
+            Event::Drafted { tokens, accepted, count } => {
+                series.speculation.count(tokens, accepted, count);
+                series.drafted_at.iter().take(tokens).for_each(|counter| counter.increment(count as u64));
+                series.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(count as u64));
             }
             Event::Copied { saved, restored } => {
                 series.saved_blocks.increment(saved as u64);

@@ -120,9 +120,9 @@ impl Totals {
             }
             Event::FirstVisibleToken(time) => self.first_visible_ms.add(ms(time)),
             Event::Reasoned(tokens) => self.reasoning_tokens += tokens,
-            Event::Drafted { tokens, accepted } => {
-                self.draft_tokens += tokens;
-                self.accepted_tokens += accepted;
+            Event::Drafted { tokens, accepted, count } => {
+                self.draft_tokens += tokens * count;
+                self.accepted_tokens += accepted * count;
             }
             Event::Copied { saved, restored } => {
                 self.saved_blocks += saved;

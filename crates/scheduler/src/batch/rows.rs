@@ -105,10 +105,8 @@ impl RunningBatch<'_> {
         }
         let mut slack = Slack::new(promises.any_urgent(self.now));
         for id in streams.iter().map(|row| row.sequence) {
-            let times = &self.recorder.timelines()[&id.request].choices[id.choice];
-            if let Some((first, last)) = times.first().zip(times.last()) {
-                let elapsed = last.at.saturating_sub(first.at);
-                slack.count_stream(pacer, times.len(), elapsed, self.sequences.expected_output(&self.sequences[id]));
+            if let Some((tokens, elapsed)) = self.recorder.timelines()[&id.request].progress(id.choice) {
+                slack.count_stream(pacer, tokens, elapsed, self.sequences.expected_output(&self.sequences[id]));
             }
         }
         slack

@@ -1,5 +1,6 @@
 //! One sequence's tokens, and where they are in the cache.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use paceline_core::{BlockTable, SequenceId};
@@ -7,17 +8,24 @@ use paceline_core::{BlockTable, SequenceId};
 use super::hash::BlockHash;
 use super::held_states::HeldStates;
 use super::tables::Tables;
+use crate::prefetch::prefetch_end;
 use crate::tokens::Tokens;
 
+/// The fields that every step uses come first.
+#[repr(C)]
 pub struct Context {
     pub id: SequenceId,
     pub tokens: Tokens,
     /// The positions that are in the cache, or will be after the steps in flight.
     pub scheduled: usize,
+    pub(super) tables: Tables,
+    /// The leading blocks that other sequences may be filling too.
+    pub(super) shared_blocks: usize,
+    /// The leading blocks that have been offered to the index.
+    pub(super) published_blocks: usize,
+    pub(super) states: HeldStates,
     /// Its prompt is still to be scored. That takes logits, so no position may come from the cache.
     pub needs_prompt_logits: bool,
-    pub(super) tables: Tables,
-    pub(super) states: HeldStates,
     /// The prompt tokens that the prefix cache gave it before any preemption. `None` until its first admission.
     pub(super) cached_tokens: Option<usize>,
     /// The tokens that it is expected to find in the cache.
@@ -28,15 +36,13 @@ pub struct Context {
     pub(super) resumed: bool,
     /// Whether it continues an earlier request's conversation. Only known for an admitted prompt's first choice.
     pub(super) returning: Option<bool>,
-    /// The leading blocks that other sequences may be filling too.
-    pub(super) shared_blocks: usize,
-    /// The leading blocks that have been offered to the index.
-    pub(super) published_blocks: usize,
     /// The hash before its first block, then that of each full block so far.
     hashes: Vec<BlockHash>,
 }
 
 impl Context {
+    pub const HOT_BYTES: usize = offset_of!(Self, states);
+
     pub fn new(id: SequenceId, tokens: Tokens, root: BlockHash, needs_prompt_logits: bool, has_grammar: bool) -> Self {
         Self {
             id,
@@ -81,11 +87,10 @@ impl Context {
         self.tables.share()
     }
 
-    /// Reads what each step changes outside the context itself, and returns something that depends on all of it.
-    pub fn prefetch(&self) -> usize {
-        let token = self.tokens.output.last().map_or(0, |token| token.index());
-        let state = self.states.own.first().map_or(0, |(_, state)| Arc::strong_count(state));
-        token ^ state ^ self.tables.holders()
+    /// Prefetches what each step changes outside the context itself.
+    pub fn prefetch_parts(&self) {
+        prefetch_end(&self.tokens.output);
+        self.tables.prefetch();
     }
 
     /// Of the blocks that it has filled, or has looked for.

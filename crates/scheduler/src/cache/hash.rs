@@ -6,7 +6,7 @@ use paceline_core::{PlacedImage, TokenId};
 use smallvec::SmallVec;
 
 /// A cryptographic hash of a cache salt, any adapter, and every token and image up to the end of a block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BlockHash([u8; 32]);
 
 impl BlockHash {
@@ -26,9 +26,9 @@ impl BlockHash {
     }
 
     pub fn child(self, parts: [&[TokenId]; 2]) -> Self {
-        let mut bytes = SmallVec::<[u8; 256]>::new();
-        parts.into_iter().flatten().for_each(|token| bytes.extend_from_slice(&token.0.to_le_bytes()));
-        Self(blake3::keyed_hash(&self.0, &bytes).into())
+        let words: SmallVec<[[u8; 4]; 64]> =
+            parts[0].iter().chain(parts[1]).map(|token| token.0.to_le_bytes()).collect();
+        Self(blake3::keyed_hash(&self.0, words.as_flattened()).into())
     }
 
     /// For the block that holds the same tokens in a group of layers.

@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use paceline_core::{BlockId, State, StateWrite, States};
+use smallvec::SmallVec;
 
 use super::checkpoints::{Plan, Purpose};
+use crate::prefetch::{prefetch, prefetch_counts};
 
 /// Empty without recurrent layers, and while the sequence does not run.
 #[derive(Default)]
@@ -13,7 +15,9 @@ pub(super) struct HeldStates {
     /// It may have to compute its last input again, so it needs the state before that too.
     keeps_previous: bool,
     /// Those that only it writes, each with the position that it has reached, if that is of any use.
-    pub own: Vec<(Option<usize>, State)>,
+    pub own: SmallVec<[(Option<usize>, State); 1]>,
+    /// Shared by the rows that take one token and update its only state in place, as most do.
+    in_place: Option<Arc<States>>,
     /// Those that it writes for the index, or has taken from there.
     pub checkpoints: Vec<Checkpoint>,
     pub plan: Plan,
@@ -55,7 +59,25 @@ impl HeldStates {
 
     /// Decides what a row reads and writes. `drafts` is `Some` if it samples, and it may then have to go on from any of
     /// them. The checkpoints that it writes have been added already.
-    pub fn row(&mut self, inputs: Range<usize>, drafts: Option<usize>) -> States {
+    pub fn row(&mut self, inputs: Range<usize>, drafts: Option<usize>) -> Arc<States> {
+        let is_plain = inputs.len() == 1 && drafts == Some(0) && !self.keeps_previous && self.checkpoints.is_empty();
+        match &mut self.own[..] {
+            [(Some(position), state)] if is_plain && *position == inputs.start => {
+                *position = inputs.end;
+                let write = || StateWrite { after: 1, state: Arc::clone(state) };
+                let new = || Arc::new(States { read: Some(Arc::clone(state)), writes: vec![write()] });
+                Arc::clone(self.in_place.get_or_insert_with(new))
+            }
+            _ => Arc::new(self.any_row(inputs, drafts)),
+        }
+    }
+
+    pub fn prefetch(&self) {
+        prefetch(self);
+        self.in_place.iter().for_each(prefetch_counts);
+    }
+
+    fn any_row(&mut self, inputs: Range<usize>, drafts: Option<usize>) -> States {
         let start = inputs.start;
         let checkpoint_at = |position| self.checkpoints.iter().find(|checkpoint| checkpoint.position == position);
         let first_kept = inputs.end - usize::from(self.keeps_previous && drafts.is_some());
@@ -87,6 +109,7 @@ impl HeldStates {
         if self.own.len() <= reserved {
             return Vec::new();
         }
+        self.in_place = None;
         self.own.sort_by_key(|&(own, _)| own != Some(position));
         blocks_of(self.own.drain(reserved..).map(|(_, state)| state))
     }
@@ -98,6 +121,7 @@ impl HeldStates {
 
     /// Empties it.
     pub fn take(&mut self) -> Vec<BlockId> {
+        self.in_place = None;
         let mut blocks = self.take_checkpoints(|_| true);
         blocks.extend(blocks_of(self.own.drain(..).map(|(_, state)| state)));
         blocks
@@ -105,5 +129,7 @@ impl HeldStates {
 }
 
 fn blocks_of(states: impl Iterator<Item = State>) -> Vec<BlockId> {
-    states.flat_map(|state| state.to_vec()).collect()
+    let mut blocks = Vec::new();
+    states.for_each(|state| blocks.extend_from_slice(&state));
+    blocks
 }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use ahash::HashMap;
 use paceline_core::{BlockCopy, BlockId};
 
-use super::eviction::{EvictionKey, EvictionOrder};
+use super::eviction::{EvictionOrder, LastUse};
 use super::hash::BlockHash;
 
 struct Slot {
     hash: BlockHash,
     kept_until: Duration,
-    eviction_key: Option<EvictionKey>,
+    last_use: Option<LastUse>,
 }
 
 /// A slot is evictable, claimed for a restore, or spare.
@@ -57,8 +57,8 @@ impl HostCache {
     /// Saves come before restores in a step, so no save may take this slot until the step is planned.
     pub fn claim(&mut self, hash: BlockHash) -> Option<usize> {
         let slot = *self.index.get(&hash)?;
-        match self.slots[slot].eviction_key.take() {
-            Some(eviction_key) => self.evictable.remove(eviction_key),
+        match self.slots[slot].last_use.take() {
+            Some(last_use) => self.evictable.remove(last_use, self.slots[slot].kept_until),
             None => _ = self.spare.remove(&slot),
         }
         Some(slot)
@@ -91,13 +91,13 @@ impl HostCache {
     }
 
     fn make_evictable(&mut self, slot: usize, now: Duration) {
-        self.slots[slot].eviction_key = Some(self.evictable.put(slot, self.slots[slot].kept_until, now));
+        self.slots[slot].last_use = Some(self.evictable.put(slot, self.slots[slot].kept_until, now));
     }
 
     /// Finds a slot for a new copy, unless all are claimed.
     fn vacate(&mut self, hash: BlockHash, block: BlockId, now: Duration) -> Option<usize> {
         let slot = if self.slots.len() < self.capacity {
-            self.slots.push(Slot { hash, kept_until: Duration::ZERO, eviction_key: None });
+            self.slots.push(Slot { hash, kept_until: Duration::ZERO, last_use: None });
             self.slots.len() - 1
         } else {
             let slot = self.spare.pop_first().or_else(|| self.evictable.take(now))?;

@@ -10,14 +10,15 @@ mod groups;
 mod hash;
 mod held_states;
 mod host;
+mod index;
 mod policy;
 mod pool;
 mod prefix;
 mod retention;
-
 mod states;
 mod tables;
 mod two_way;
+mod use_order;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -31,6 +32,7 @@ pub use self::hash::BlockHash;
 use self::pool::BlockPool;
 use self::retention::Retention;
 use crate::config::Config;
+use crate::prefetch::prefetch_end;
 
 pub struct CacheManager {
     shape: CacheShape,
@@ -148,6 +150,17 @@ impl CacheManager {
         }
     }
 
+    /// Prefetches a sequence's states, and what it uses at the end of a block if it is about to reach one.
+    pub fn prefetch_for_commit(&self, context: &Context) {
+        if self.has_states() {
+            context.states.prefetch();
+        }
+        if (context.published_blocks + 1) * self.shape.block_size <= context.scheduled {
+            prefetch_end(context.hashes());
+            context.tables.prefetch_blocks();
+        }
+    }
+
     /// A step has computed the sequence's first `computed` positions.
     pub fn commit(&mut self, context: &mut Context, computed: usize) {
         self.publish(context, computed);
@@ -166,8 +179,14 @@ impl CacheManager {
         last.map_or(position, |index| (index + 1) * block_size)
     }
 
+    /// Prefetches what [`Self::skip_drafted`] reads first.
+    pub fn prefetch_drafted(&self, context: &Context, position: usize) {
+        let block = context.tables.get(0, position / self.shape.block_size);
+        block.into_iter().for_each(|block| self.pool.prefetch_block(block));
+    }
+
     /// Whether a draft model has read the sequence's block at `index`.
-    pub fn is_drafted(&self, context: &Context, index: usize) -> bool {
+    fn is_drafted(&self, context: &Context, index: usize) -> bool {
         context.tables.get(0, index).is_some_and(|block| self.pool.has_draft(block))
     }
 
@@ -210,7 +229,10 @@ impl CacheManager {
         if self.has_states() {
             // A checkpoint is of no use without the blocks before it, nor they without it, so they age together.
             let checkpoints = context.states.for_next_turn().map(|blocks| context.hashes()[blocks - 1]);
-            checkpoints.flat_map(|hash| self.groups.state_hashes(hash)).for_each(|hash| self.pool.touch(hash));
+            for checkpoint in checkpoints {
+                self.pool.prefetch(self.groups.state_hashes(checkpoint));
+                self.groups.state_hashes(checkpoint).for_each(|hash| self.pool.touch(hash));
+            }
             blocks.extend(context.states.take());
         }
         self.free(context.id, blocks);

@@ -1,30 +1,34 @@
 //! The KV pool: reference-counted blocks, and an index from prefixes to the blocks that end them.
 
-use std::hint::black_box;
 use std::time::Duration;
 
-use ahash::RandomState;
-use hashbrown::HashTable;
 use paceline_core::{BlockId, CacheShape, SequenceId};
 
-use super::eviction::{EvictionKey, EvictionOrder};
+use super::eviction::{EvictionOrder, LastUse};
 use super::hash::BlockHash;
 use super::host::HostCache;
+use super::index::{BlockIndex, Tag};
+use crate::prefetch::prefetch;
 
+/// It takes one line of the processor's cache.
 #[derive(Default)]
+#[repr(align(64))]
 struct Block {
-    holders: usize,
-    hash: Option<BlockHash>,
+    holders: u32,
+    /// `Some` while it is in the index.
+    tag: Option<Tag>,
     /// For an indexed block, the positions that scheduled steps write.
-    filled: usize,
+    filled: u32,
     /// The sequence that counts this block's tokens as computed rather than cached.
     payer: Option<SequenceId>,
     kept_until: Duration,
     /// A draft model has read all its tokens too.
     has_draft: bool,
     /// Its entry in `evictable`, while it has no holder.
-    eviction_key: EvictionKey,
+    last_use: LastUse,
 }
+
+const _: () = assert!(size_of::<Block>() == 64);
 
 /// Where a block with some hash is.
 #[derive(Clone, Copy)]
@@ -42,23 +46,13 @@ pub struct BlockPool {
     pub now: Duration,
     /// Grows as blocks are first used, so that a large pool costs nothing until then.
     blocks: Vec<Block>,
-    /// The indexed blocks, by a short tag of their hash. That keeps the table small enough for the processor's cache.
-    index: HashTable<(u32, BlockId)>,
-    /// Seeded, so that no one can make up prompts whose hashes collide in the index.
-    hasher: RandomState,
+    /// For each block, the hash that it last had in the index. Few uses of a block need it.
+    hashes: Vec<BlockHash>,
+    index: BlockIndex,
     empty: Vec<BlockId>,
     /// Indexed blocks without a holder.
     evictable: EvictionOrder<BlockId>,
     held: usize,
-}
-
-/// The blocks of the same tokens in this many groups, or as many of one state, come and go together. Their tags differ
-/// only in the lowest bits, so their entries share a line of the processor's cache.
-const NEIGHBOURS: u64 = 8;
-
-/// The table takes an entry's place from the low bits of this, and tells neighbours apart by the high ones.
-fn spread(tag: u32) -> u64 {
-    u64::from(tag.wrapping_mul(0x9e37_79b9)) << 32 | u64::from(tag)
 }
 
 impl BlockPool {
@@ -69,8 +63,8 @@ impl BlockPool {
             offloads: false,
             now: Duration::ZERO,
             blocks: Vec::new(),
-            index: HashTable::new(),
-            hasher: RandomState::new(),
+            hashes: Vec::new(),
+            index: BlockIndex::new(),
             empty: Vec::new(),
             evictable: EvictionOrder::new(shape.blocks),
             held: 0,
@@ -94,6 +88,19 @@ impl BlockPool {
         self.empty.len() + (self.shape.blocks - self.blocks.len())
     }
 
+    /// Prefetches the index's entries for these hashes, and then the blocks that they name.
+    pub fn prefetch(&self, hashes: impl Iterator<Item = BlockHash>) {
+        let tags: Vec<Tag> = hashes.map(|hash| self.index.tag(hash)).inspect(|&tag| self.index.prefetch(tag)).collect();
+        for id in tags.into_iter().filter_map(|tag| self.index.blocks(tag).next()) {
+            self.prefetch_block(id);
+            prefetch(&self.hashes[id.index()]);
+        }
+    }
+
+    pub fn prefetch_block(&self, id: BlockId) {
+        prefetch(&self.blocks[id.index()].holders);
+    }
+
     pub fn has(&self, hash: BlockHash) -> bool {
         self.indexed(hash).is_some()
     }
@@ -112,7 +119,7 @@ impl BlockPool {
         let id = self.indexed(hash)?;
         let block = &mut self.blocks[id.index()];
         if block.holders == 0 {
-            self.evictable.remove(block.eviction_key);
+            self.evictable.remove(block.last_use, block.kept_until);
             self.held += 1;
         }
         block.holders += 1;
@@ -156,13 +163,24 @@ impl BlockPool {
         id
     }
 
-    /// Enters a block in the index, unless another has its hash.
-    pub fn publish(&mut self, id: BlockId, hash: BlockHash, filled: usize) {
+    /// Enters full blocks in the index, unless others have their hashes.
+    pub fn publish_full(&mut self, blocks: &[(BlockId, BlockHash)]) {
+        for &(id, hash) in blocks {
+            self.index.prefetch(self.index.tag(hash));
+            self.prefetch_block(id);
+            prefetch(&self.hashes[id.index()]);
+        }
+        blocks.iter().for_each(|&(id, hash)| self.publish(id, hash, self.shape.block_size));
+    }
+
+    fn publish(&mut self, id: BlockId, hash: BlockHash, filled: usize) {
         if !self.has(hash) {
-            self.index.insert_unique(spread(self.tag(hash)), (self.tag(hash), id), |&(tag, _)| spread(tag));
+            let tag = self.index.tag(hash);
+            self.index.insert(tag, id);
+            self.hashes[id.index()] = hash;
             let block = &mut self.blocks[id.index()];
-            block.hash = Some(hash);
-            block.filled = filled;
+            block.tag = Some(tag);
+            block.filled = filled as u32;
         }
     }
 
@@ -170,11 +188,11 @@ impl BlockPool {
     pub fn keep(&mut self, hash: BlockHash, until: Duration) {
         let Some(id) = self.indexed(hash) else { return };
         let block = &mut self.blocks[id.index()];
-        block.kept_until = until;
         if block.holders == 0 {
-            self.evictable.remove(block.eviction_key);
-            block.eviction_key = self.evictable.put(id, until, self.now);
+            self.evictable.remove(block.last_use, block.kept_until);
+            block.last_use = self.evictable.put(id, until, self.now);
         }
+        block.kept_until = until;
     }
 
     /// Counts the block with this hash as just used.
@@ -189,9 +207,8 @@ impl BlockPool {
         let Some(id) = self.indexed(hash) else { return };
         let block = &mut self.blocks[id.index()];
         if block.holders == 0 && block.kept_until <= self.now {
-            block.hash = None;
-            self.evictable.remove(block.eviction_key);
-            self.unindex(hash, id);
+            self.evictable.remove(block.last_use, block.kept_until);
+            self.unindex(id);
             self.empty.push(id);
         }
     }
@@ -205,23 +222,22 @@ impl BlockPool {
     }
 
     pub fn filled(&self, id: BlockId) -> usize {
-        self.blocks[id.index()].filled
+        self.blocks[id.index()].filled as usize
     }
 
     /// Notes that `writer` fills a block up to `filled`. If the block's payer has left, the writer takes
     /// over, and the result is the number of tokens that it thereby pays for.
     pub fn fill(&mut self, id: BlockId, filled: usize, writer: SequenceId) -> usize {
         let block = &mut self.blocks[id.index()];
-        let taken_over = if block.payer.is_none() { self.shape.block_size - block.filled } else { 0 };
+        let taken_over = if block.payer.is_none() { self.shape.block_size - block.filled as usize } else { 0 };
         block.payer.get_or_insert(writer);
-        block.filled = filled;
+        block.filled = filled as u32;
         taken_over
     }
 
     /// Gives up blocks from the last to the first, so that a prefix outlives what follows it.
     pub fn release(&mut self, holder: SequenceId, blocks: &[BlockId]) {
-        // A short loop touches them all first, so that their cache misses overlap.
-        black_box(blocks.iter().map(|id| self.blocks[id.index()].holders).max());
+        blocks.iter().rev().for_each(|&id| self.prefetch_block(id));
         for &id in blocks.iter().rev() {
             let block = &mut self.blocks[id.index()];
             block.payer.take_if(|payer| *payer == holder);
@@ -230,49 +246,48 @@ impl BlockPool {
                 continue;
             }
             self.held -= 1;
-            let unfinished = self.host.cancel_restore(id, self.now) || block.filled < self.shape.block_size;
-            if let Some(hash) = block.hash.take_if(|_| unfinished) {
-                self.unindex(hash, id);
+            let unfinished = self.host.cancel_restore(id, self.now) || (block.filled as usize) < self.shape.block_size;
+            if unfinished {
+                self.unindex(id);
             }
             let block = &mut self.blocks[id.index()];
-            if block.hash.is_some() {
-                block.eviction_key = self.evictable.put(id, block.kept_until, self.now);
+            if block.tag.is_some() {
+                block.last_use = self.evictable.put(id, block.kept_until, self.now);
             } else {
                 self.empty.push(id);
             }
         }
     }
 
-    fn tag(&self, hash: BlockHash) -> u32 {
-        (self.hasher.hash_one(hash.short() / NEIGHBOURS).wrapping_mul(NEIGHBOURS) + hash.short() % NEIGHBOURS) as u32
-    }
-
     fn indexed(&self, hash: BlockHash) -> Option<BlockId> {
-        let tag = self.tag(hash);
-        let matches = |&(own, id): &(u32, BlockId)| own == tag && self.blocks[id.index()].hash == Some(hash);
-        self.index.find(spread(tag), matches).map(|&(_, id)| id)
+        self.index.blocks(self.index.tag(hash)).find(|id| self.hashes[id.index()] == hash)
     }
 
-    fn unindex(&mut self, hash: BlockHash, id: BlockId) {
-        let entry = self.index.find_entry(spread(self.tag(hash)), |&(_, own)| own == id);
-        entry.expect("an indexed block").remove();
+    fn unindex(&mut self, id: BlockId) {
+        if let Some(tag) = self.blocks[id.index()].tag.take() {
+            self.index.remove(tag, id);
+        }
     }
 
     fn first_unused(&mut self) -> Option<BlockId> {
         let id = u32::try_from(self.blocks.len()).ok().filter(|&id| (id as usize) < self.shape.blocks)?;
         self.blocks.push(Block::default());
+        self.hashes.push(BlockHash::default());
         Some(BlockId(id))
     }
 
     /// Each pass goes over all the blocks, so that their cache misses overlap.
     fn evict(&mut self, count: usize) {
         let ids: Vec<BlockId> = (0..count).map_while(|_| self.evictable.take(self.now)).collect();
-        let hashes: Vec<BlockHash> =
-            ids.iter().map(|id| self.blocks[id.index()].hash.expect("an indexed block")).collect();
-        ids.iter().zip(&hashes).for_each(|(&id, &hash)| self.unindex(hash, id));
+        ids.iter().for_each(|&id| self.prefetch_block(id));
+        for id in &ids {
+            self.index.prefetch(self.blocks[id.index()].tag.expect("an indexed block"));
+            prefetch(&self.hashes[id.index()]);
+        }
+        ids.iter().for_each(|&id| self.unindex(id));
         if self.offloads {
-            for (&id, &hash) in ids.iter().zip(&hashes) {
-                self.host.save(hash, id, self.blocks[id.index()].kept_until, self.now);
+            for &id in &ids {
+                self.host.save(self.hashes[id.index()], id, self.blocks[id.index()].kept_until, self.now);
             }
         }
         self.empty.extend(ids.iter().rev());

@@ -12,6 +12,7 @@
 use std::ops::Range;
 
 use paceline_core::{BlockId, BlockTable, TwoWay};
+use smallvec::SmallVec;
 
 use super::CacheManager;
 use super::context::Context;
@@ -96,6 +97,9 @@ impl CacheManager {
     /// Moves past the positions of its shared blocks that are written, or that another sequence's row writes.
     pub fn skip_filled(&self, context: &mut Context) {
         let block_size = self.shape.block_size;
+        if context.scheduled >= context.shared_blocks * block_size {
+            return;
+        }
         for index in context.scheduled / block_size..context.shared_blocks {
             let filled = self.pool.filled(shared_block(context, index));
             context.scheduled = index * block_size + filled;
@@ -177,15 +181,20 @@ impl CacheManager {
     /// Offers the index every further block that its first `computed` positions fill.
     pub(super) fn publish(&mut self, context: &mut Context, computed: usize) {
         let block_size = self.shape.block_size;
-        while self.prefix_caching && (context.published_blocks + 1) * block_size <= computed {
-            let index = context.published_blocks;
-            context.hash_blocks(index + 1, block_size);
+        if !self.prefix_caching || computed < (context.published_blocks + 1) * block_size {
+            return;
+        }
+        let indices = context.published_blocks..computed / block_size;
+        context.hash_blocks(indices.end, block_size);
+        context.published_blocks = indices.end;
+        let mut filled = SmallVec::<[_; 8]>::with_capacity(indices.len() * self.groups.count());
+        for index in indices {
             for group in 0..self.groups.count() {
                 let block = context.tables.get(group, index).expect("a block that has just been filled");
-                self.pool.publish(block, context.hashes()[index].in_group(group), block_size);
+                filled.push((block, context.hashes()[index].in_group(group)));
             }
-            context.published_blocks += 1;
         }
+        self.pool.publish_full(&filled);
     }
 
     fn indexes_unwritten(&self) -> bool {
@@ -210,6 +219,7 @@ impl CacheManager {
     }
 
     fn held_by_others(&self, context: &Context, reused: usize) -> usize {
+        self.pool.prefetch(self.needed(context, reused).map(|(_, hash)| hash));
         self.needed(context, reused).filter(|&(_, hash)| self.pool.is_held(hash)).count()
     }
 

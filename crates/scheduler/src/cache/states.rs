@@ -45,7 +45,7 @@ impl CacheManager {
         if self.prefix_caching {
             self.add_checkpoints(context, inputs.start..inputs.end + drafts.unwrap_or(0), spare);
         }
-        Some(Arc::new(context.states.row(inputs, drafts)))
+        Some(context.states.row(inputs, drafts))
     }
 
     /// `checkpoint` is the one that it starts from, if any. The other layers have `cached_blocks` of its prompt.
@@ -134,17 +134,14 @@ impl CacheManager {
 
     fn publish_checkpoint(&mut self, context: &mut Context, blocks: usize, state: &[BlockId], purpose: Purpose) {
         let hashes_after = |context: &Context, blocks: usize| self.groups.state_hashes(context.hashes()[blocks - 1]);
-        for (&block, hash) in state.iter().zip(hashes_after(context, blocks)) {
-            self.pool.publish(block, hash, self.shape.block_size);
-        }
+        self.pool.publish_full(&state.iter().copied().zip(hashes_after(context, blocks)).collect::<Vec<_>>());
         match purpose {
             Purpose::PromptEnd => context.states.at_prompt_end.push(blocks),
             Purpose::Reply => {
-                let outdated = context.states.in_reply.replace(blocks).filter(|&earlier| earlier < blocks);
-                outdated
-                    .into_iter()
-                    .flat_map(|earlier| hashes_after(context, earlier))
-                    .for_each(|hash| self.pool.forget(hash));
+                if let Some(outdated) = context.states.in_reply.replace(blocks).filter(|&earlier| earlier < blocks) {
+                    self.pool.prefetch(hashes_after(context, outdated));
+                    hashes_after(context, outdated).for_each(|hash| self.pool.forget(hash));
+                }
             }
             Purpose::Branch | Purpose::Guess => {}
         }

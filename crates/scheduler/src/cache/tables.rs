@@ -6,6 +6,10 @@ use paceline_core::{BlockId, BlockTable, SequenceId};
 
 use super::groups::Groups;
 use super::pool::BlockPool;
+use crate::prefetch::{prefetch, prefetch_counts};
+
+/// A copy of a longer table takes long enough for the processor to read ahead by itself.
+const PREFETCHED_BLOCKS: usize = 128;
 
 /// Empty while the sequence does not run. Its rows share the tables, which saves a copy in every step.
 #[derive(Default)]
@@ -22,6 +26,19 @@ fn end(table: &BlockTable) -> usize {
     table.skipped + table.blocks.len()
 }
 
+/// As [`Arc::make_mut`], but a copy has room for one more block in each table.
+fn unshared(groups: &mut Arc<[BlockTable]>) -> &mut [BlockTable] {
+    let copy = |table: &BlockTable| {
+        let mut blocks = Vec::with_capacity(table.blocks.len() + 1);
+        blocks.extend_from_slice(&table.blocks);
+        BlockTable { skipped: table.skipped, blocks }
+    };
+    if Arc::strong_count(groups) > 1 {
+        *groups = groups.iter().map(copy).collect();
+    }
+    Arc::make_mut(groups)
+}
+
 impl Tables {
     pub fn new(groups: Vec<BlockTable>) -> Self {
         Self { reach: groups.iter().map(end).min().unwrap_or(0), groups: groups.into(), slid_to: 0 }
@@ -36,8 +53,15 @@ impl Tables {
         table.blocks.get(index.checked_sub(table.skipped)?).copied()
     }
 
-    pub fn holders(&self) -> usize {
-        Arc::strong_count(&self.groups)
+    pub fn prefetch(&self) {
+        prefetch_counts(&self.groups);
+    }
+
+    /// For tables that are about to be copied.
+    pub fn prefetch_blocks(&self) {
+        for BlockTable { blocks, .. } in self.groups.iter() {
+            prefetch(&blocks[blocks.len().saturating_sub(PREFETCHED_BLOCKS)..]);
+        }
     }
 
     pub fn share(&self) -> Arc<[BlockTable]> {
@@ -46,7 +70,7 @@ impl Tables {
 
     /// Puts a block at `index`, which is at most the table's end, and returns the one that was there.
     pub fn replace(&mut self, group: usize, index: usize, block: BlockId) -> Option<BlockId> {
-        let table = &mut Arc::make_mut(&mut self.groups)[group];
+        let table = &mut unshared(&mut self.groups)[group];
         match table.blocks.get_mut(index - table.skipped) {
             Some(own) => return Some(std::mem::replace(own, block)),
             None => table.blocks.push(block),
@@ -64,7 +88,7 @@ impl Tables {
     /// `spare` blocks available.
     pub fn grow(&mut self, wanted: usize, spare: usize, pool: &mut BlockPool, holder: SequenceId) -> usize {
         while self.reach * pool.block_size() < wanted && self.missing(self.reach + 1) + spare <= pool.available() {
-            for table in Arc::make_mut(&mut self.groups).iter_mut().filter(|table| end(table) == self.reach) {
+            for table in unshared(&mut self.groups).iter_mut().filter(|table| end(table) == self.reach) {
                 table.blocks.push(pool.allocate(holder));
             }
             self.reach += 1;
@@ -80,7 +104,7 @@ impl Tables {
             return unseen;
         }
         self.slid_to = position / block_size;
-        for (table, (_, policy)) in Arc::make_mut(&mut self.groups).iter_mut().zip(groups.iter()) {
+        for (table, (_, policy)) in unshared(&mut self.groups).iter_mut().zip(groups.iter()) {
             let count = policy.first_needed(self.slid_to).saturating_sub(table.skipped);
             unseen.extend(table.blocks.drain(..count).rev());
             table.skipped += count;

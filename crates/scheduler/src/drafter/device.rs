@@ -39,10 +39,13 @@ impl DeviceDraft {
         Some(len - self.read)
     }
 
-    /// Reads what [`DeviceDraft::lag`] will.
-    pub fn prefetch(&self, context: &Context, cache: &CacheManager) -> usize {
-        let may_skip = self.kind == DraftKind::Model { state_slots: None };
-        usize::from(may_skip && cache.is_drafted(context, self.read / cache.shape().block_size))
+    /// Prefetches what [`DeviceDraft::lag`] reads.
+    pub fn prefetch(&self, context: &Context, cache: &CacheManager) {
+        let block_size = cache.shape().block_size;
+        let may_skip = self.read / block_size < (context.tokens.len() - 1) / block_size;
+        if may_skip && self.kind == (DraftKind::Model { state_slots: None }) {
+            cache.prefetch_drafted(context, self.read);
+        }
     }
 
     /// For a row whose known inputs reach `end`.

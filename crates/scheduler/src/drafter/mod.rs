@@ -17,8 +17,11 @@ pub trait Drafter: Send {
     /// Takes in the tokens that are new since the last call.
     fn observe(&mut self, tokens: &Tokens);
 
-    /// Reads what a later call of `observe` will, and returns something that depends on all of it.
-    fn prefetch(&self, tokens: &Tokens) -> usize;
+    /// Prefetches what the next call of `observe` reads first.
+    fn prefetch(&self, tokens: &Tokens);
+
+    /// Prefetches what it reads after that, once the first has arrived.
+    fn prefetch_further(&self, tokens: &Tokens);
 
     /// The chance that draft number `index` is accepted if all before it are; 0 if there is no such draft.
     fn acceptance(&self, index: usize) -> f32;

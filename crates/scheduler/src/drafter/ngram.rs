@@ -1,4 +1,4 @@
-//! Prompt lookup: finds an earlier occurrence of a sequence's last tokens, and drafts what followed it. The cost for
+//! Prompt lookup: finds an earlier occurrence of a sequence's last tokens, and drafts what followed it. The mean cost for
 //! each token is constant.
 //!
 //! Every generated token shows whether the guess was right, drafted or not, so the odds are learnt at no cost.
@@ -8,6 +8,7 @@ use std::ops::Range;
 use paceline_core::TokenId;
 
 use super::Drafter;
+use crate::prefetch::{prefetch, prefetch_end};
 use crate::tokens::Tokens;
 
 /// How many of the latest occurrences are compared when a new match is needed.
@@ -15,14 +16,16 @@ const CANDIDATES: usize = 12;
 /// The first estimate of the chance that a match goes on, for one of 1, 2, 4, 8, and 16 or more tokens.
 const USUAL_ODDS: [f32; 5] = [0.15, 0.3, 0.55, 0.75, 0.9];
 const LEARNING_RATE: f32 = 0.12;
+const PREFETCHED_TOKENS: usize = 8;
 
 pub struct NgramLookup {
     shortest_match: usize,
     longest_match: usize,
     /// A hash table of the shortest n-grams: the position after the latest occurrence, or 0 for none.
     latest: Vec<u32>,
-    /// For each token, the same for the previous occurrence of the n-gram that it ends. These form a chain.
+    /// For each indexed token, the same for the previous occurrence of the n-gram that it ends. These form a chain.
     earlier: Vec<u32>,
+    observed: usize,
     current: Option<Match>,
     odds: [f32; USUAL_ODDS.len()],
 }
@@ -36,27 +39,36 @@ struct Match {
 
 impl Drafter for NgramLookup {
     fn observe(&mut self, tokens: &Tokens) {
-        let observed = self.earlier.len();
         if self.latest.len() < tokens.len() {
             self.latest = vec![0; (tokens.len() * 3 / 2).next_power_of_two()];
             self.earlier.clear();
             self.earlier.reserve(self.latest.len());
         }
-        if self.earlier.is_empty() {
-            self.index_prompt(&tokens.prompt);
+        for position in self.observed.max(tokens.prompt.len())..tokens.len() {
+            self.current = self.follow(tokens, position).or_else(|| {
+                self.index_up_to(tokens, position);
+                self.search(tokens, position)
+            });
         }
-        for position in self.earlier.len()..tokens.len() {
-            self.index(tokens, position);
-            if position >= observed.max(tokens.prompt.len()) {
-                self.current = self.follow(tokens, position).or_else(|| self.search(tokens, position));
-            }
+        self.observed = tokens.len();
+    }
+
+    fn prefetch(&self, tokens: &Tokens) {
+        if let Some(current) = self.current {
+            prefetch(&tokens[current.next.min(tokens.len() - 1)]);
+        } else {
+            prefetch_end(&self.earlier);
+            self.new_slots(tokens).for_each(|slot| prefetch(&self.latest[slot]));
         }
     }
 
-    fn prefetch(&self, tokens: &Tokens) -> usize {
-        let next = self.current.map_or(0, |current| tokens[current.next.min(tokens.len() - 1)].index());
-        let slot = self.slot(self.ngram_ending_at(tokens.len() - 1).map(|at| &tokens[at]));
-        next ^ (self.latest[slot] ^ self.earlier.last().unwrap_or(&0)) as usize
+    fn prefetch_further(&self, tokens: &Tokens) {
+        if self.current.is_none() {
+            for position in self.new_slots(tokens).filter_map(|slot| (self.latest[slot] as usize).checked_sub(1)) {
+                prefetch(&tokens[position]);
+                prefetch(&self.earlier[position]);
+            }
+        }
     }
 
     fn acceptance(&self, index: usize) -> f32 {
@@ -72,7 +84,15 @@ impl Drafter for NgramLookup {
 
 impl NgramLookup {
     pub fn new(shortest_match: usize, longest_match: usize) -> Self {
-        Self { shortest_match, longest_match, latest: Vec::new(), earlier: Vec::new(), current: None, odds: USUAL_ODDS }
+        Self {
+            shortest_match,
+            longest_match,
+            latest: Vec::new(),
+            earlier: Vec::new(),
+            observed: 0,
+            current: None,
+            odds: USUAL_ODDS,
+        }
     }
 
     /// Of the n-gram that ends these tokens.
@@ -87,12 +107,20 @@ impl NgramLookup {
         (position + 1).saturating_sub(self.shortest_match)..position + 1
     }
 
-    fn index_prompt(&mut self, prompt: &[TokenId]) {
-        (0..prompt.len()).for_each(|position| self.link(self.slot(&prompt[self.ngram_ending_at(position)]), position));
+    /// Of the first few tokens that it has not indexed.
+    fn new_slots(&self, tokens: &Tokens) -> impl Iterator<Item = usize> {
+        let positions = (self.earlier.len()..tokens.len()).take(PREFETCHED_TOKENS);
+        positions.map(|position| self.slot(self.ngram_ending_at(position).map(|at| &tokens[at])))
     }
 
-    fn index(&mut self, tokens: &Tokens, position: usize) {
-        self.link(self.slot(self.ngram_ending_at(position).map(|at| &tokens[at])), position);
+    /// Only a search needs the index, so it is left alone while a match holds.
+    fn index_up_to(&mut self, tokens: &Tokens, last: usize) {
+        for position in self.earlier.len()..tokens.prompt.len() {
+            self.link(self.slot(&tokens.prompt[self.ngram_ending_at(position)]), position);
+        }
+        for position in self.earlier.len()..=last {
+            self.link(self.slot(self.ngram_ending_at(position).map(|at| &tokens[at])), position);
+        }
     }
 
     fn link(&mut self, slot: usize, position: usize) {

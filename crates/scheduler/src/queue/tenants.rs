@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ahash::HashMap;
 use slab::Slab;
 
+use crate::prefetch::prefetch;
 use crate::request::Tier;
 
 /// A tenant with this many times the sequences of another is a flood beside it. Like traffic differs far less by chance.
@@ -134,6 +135,10 @@ impl Tenants {
 
     pub fn note_refusal(&mut self, account: Account) {
         account.indices().into_iter().for_each(|index| self.balances[index].refusals += 1);
+    }
+
+    pub fn prefetch(&self, account: Account) {
+        account.indices().into_iter().for_each(|index| prefetch(&self.balances[index].served));
     }
 
     pub fn charge(&mut self, account: Account, tokens: usize) {

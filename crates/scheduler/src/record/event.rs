@@ -27,10 +27,11 @@ pub enum Event {
     FirstVisibleToken(Duration),
     /// This many of a row's tokens are thinking.
     Reasoned(usize),
-    /// A row has checked its draft tokens.
+    /// `count` rows have each checked this many draft tokens.
     Drafted {
         tokens: usize,
         accepted: usize,
+        count: usize,
     },
     /// A step has copied blocks to host memory and back.
     Copied {

@@ -5,7 +5,6 @@ mod event;
 mod timeline;
 mod waits;
 
-use std::hint::black_box;
 use std::time::Duration;
 
 use paceline_core::{EndReason, RequestId, SequenceId};
@@ -19,6 +18,7 @@ pub use self::waits::Waits;
 use crate::admission::HeldBack;
 use crate::config::Pace;
 use crate::hot_map::HotMap;
+use crate::prefetch::prefetch_end;
 use crate::request::Request;
 
 #[derive(Default)]
@@ -26,6 +26,9 @@ pub(crate) struct Recorder {
     /// Of the requests that have not ended.
     timelines: HotMap<RequestId, Timeline>,
     events: Vec<Event>,
+    /// A step's rows have few different gaps and outcomes of drafts, so they share an event for each.
+    gaps: Vec<(Duration, usize)>,
+    drafts: Vec<((usize, usize), usize)>,
     wait_clocks: WaitClocks,
     next_request: u64,
 }
@@ -129,6 +132,7 @@ impl Recorder {
 
     /// Books a share of a step's time to a request, unless that has ended.
     pub fn worked(&mut self, request: RequestId, time: Duration) {
+        self.timelines.look_ahead(Timeline::HOT_BYTES);
         if let Some(timeline) = self.timelines.get_mut(&request) {
             timeline.step_time += time;
         }
@@ -169,7 +173,7 @@ impl Recorder {
             let previous = times.last().map(|token| token.at);
             times.push(time);
             if let Some(previous) = previous {
-                count_gap(&mut self.events, time.at.saturating_sub(previous));
+                count(&mut self.gaps, time.at.saturating_sub(previous));
             } else if timeline.first_token.is_none() {
                 timeline.first_token = Some(time.at);
                 let times = timeline.time_to_first_token().zip(timeline.prefill_time());
@@ -182,6 +186,18 @@ impl Recorder {
             timeline.first_visible_token = Some(time.at);
             self.events.extend(timeline.time_to_first_visible_token().map(Event::FirstVisibleToken));
         }
+    }
+
+    /// A row has checked this many draft tokens.
+    pub fn drafted(&mut self, tokens: usize, accepted: usize) {
+        count(&mut self.drafts, (tokens, accepted));
+    }
+
+    /// Comes after the last row of a step.
+    pub fn end_step(&mut self) {
+        self.events.extend(self.gaps.drain(..).map(|(gap, count)| Event::Gaps { gap, count }));
+        let drafted = |((tokens, accepted), count)| Event::Drafted { tokens, accepted, count };
+        self.events.extend(self.drafts.drain(..).map(drafted));
     }
 
     pub fn choice_ended(&mut self, request: RequestId, reason: EndReason, now: Duration) {
@@ -213,11 +229,9 @@ impl Recorder {
         }
     }
 
-    /// Reads the places that a commit appends to. They have left the processor's caches during the step, and in a loop
-    /// this short the waits for them overlap.
-    pub fn prefetch(&self) {
-        let times = self.timelines.hot().filter_map(|timeline| timeline.choices.first()?.last());
-        black_box(times.fold(0, |all, time| all ^ time.batch));
+    /// Prefetches the places that a commit appends to.
+    pub fn prefetch_parts(&self) {
+        self.timelines.hot().filter_map(|timeline| timeline.choices.first()).for_each(|times| prefetch_end(times));
     }
 
     fn live(&mut self, request: RequestId) -> &mut Timeline {
@@ -225,10 +239,9 @@ impl Recorder {
     }
 }
 
-/// Nearly all of a step's sequences were in the step before too, so they share one gap and one event.
-fn count_gap(events: &mut Vec<Event>, own: Duration) {
-    match events.last_mut() {
-        Some(Event::Gaps { gap, count }) if *gap == own => *count += 1,
-        _ => events.push(Event::Gaps { gap: own, count: 1 }),
+fn count<T: PartialEq>(tally: &mut Vec<(T, usize)>, value: T) {
+    match tally.iter_mut().find(|(own, _)| *own == value) {
+        Some((_, count)) => *count += 1,
+        None => tally.push((value, 1)),
     }
 }

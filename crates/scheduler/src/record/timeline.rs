@@ -1,5 +1,6 @@
 //! One request's record, and the latencies that follow from it.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,24 @@ use crate::config::Pace;
 use crate::request::Tier;
 
 /// What happened to one request. Metrics and a reply's `timings` both read this record.
+///
+/// The fields that every step uses come first, so that they share few lines of the processor's cache.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[repr(C)]
 pub struct Timeline {
+    /// The generated tokens of each choice.
+    pub choices: SmallVec<[Vec<TokenTime>; 1]>,
+    /// Its share of the time of its steps.
+    pub step_time: Duration,
+    /// When the first step that worked for it began.
+    pub started: Option<Duration>,
+    pub first_token: Option<Duration>,
+    /// The first that is not thinking.
+    pub first_visible_token: Option<Duration>,
+    /// Those of its generated tokens that are thinking.
+    pub reasoning_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
     pub reply_id: Arc<str>,
     pub trace_id: Arc<str>,
     pub tier: Tier,
@@ -28,32 +45,19 @@ pub struct Timeline {
     pub predicted_ttft: Option<Duration>,
     /// Sequences that were waiting when it arrived.
     pub queue_ahead: usize,
-    /// When the first step that worked for it began.
-    pub started: Option<Duration>,
-    pub first_token: Option<Duration>,
-    /// The first that is not thinking.
-    pub first_visible_token: Option<Duration>,
-    /// Those of its generated tokens that are thinking.
-    pub reasoning_tokens: usize,
     /// Each prompt counts once, however many choices it has.
     pub prompt_tokens: usize,
     /// Those of the prompts that have ended, which is all of them in the end.
     pub read_tokens: usize,
     /// What was left of its prompts when it was cut short. These are taken out of `prompt_tokens`.
     pub unread_tokens: usize,
-    /// Those of `prompt_tokens` that came from the prefix cache.
-    pub cached_tokens: usize,
     /// The most that any of its choices may generate.
     pub max_tokens: usize,
-    /// The generated tokens of each choice.
-    pub choices: SmallVec<[Vec<TokenTime>; 1]>,
     pub preemptions: usize,
     /// When its latest choice ended, and the greatest reason of those that have.
     pub ended: Option<(Duration, EndReason)>,
     /// Once it has ended, where a target is set.
     pub on_target: Option<bool>,
-    /// Its share of the time of its steps.
-    pub step_time: Duration,
     /// The part of that which went to its images.
     pub image_time: Duration,
     /// Those of its prompt tokens that stand for images.
@@ -69,6 +73,8 @@ pub struct TokenTime {
 }
 
 impl Timeline {
+    pub(super) const HOT_BYTES: usize = offset_of!(Self, reply_id);
+
     pub fn output_tokens(&self) -> usize {
         self.choices.iter().map(Vec::len).sum()
     }
@@ -122,6 +128,15 @@ impl Timeline {
     pub fn decode_time(&self) -> Option<Duration> {
         let last = self.choices.iter().filter_map(|tokens| tokens.last()).map(|token| token.at).max()?;
         Some(last.saturating_sub(self.first_token?))
+    }
+
+    /// How many tokens a choice has, and the time from its first to its last. `None` without any.
+    pub(crate) fn progress(&self, choice: usize) -> Option<(usize, Duration)> {
+        let tokens = &self.choices[choice];
+        let last = tokens.last()?;
+        // The start of a long list has left the processor's caches.
+        let first = self.first_token.filter(|_| self.choices.len() == 1).unwrap_or_else(|| tokens[0].at);
+        Some((tokens.len(), last.at.saturating_sub(first)))
     }
 
     pub fn total_time(&self) -> Option<Duration> {

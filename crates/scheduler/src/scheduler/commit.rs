@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Scheduler;
 use crate::pipeline::RowInFlight;
-use crate::record::{Event, TokenTime};
+use crate::record::TokenTime;
 
 /// What became of one row.
 #[derive(Clone, Debug, Default)]
@@ -32,9 +32,8 @@ impl Scheduler {
         if self.sequences.running_count() == 0 {
             self.pipeline.note_idle();
         }
-        self.sequences.prefetch();
-        self.recorder.prefetch();
         self.cache.end_step();
+        self.recorder.prefetch_parts();
 
         let live_results = step.rows.iter().zip(results).filter(|(row, _)| self.is_live(row.sequence));
         let output_tokens = live_results.map(|(_, result)| result.tokens.len()).sum();
@@ -45,8 +44,11 @@ impl Scheduler {
         step.drafting.into_iter().for_each(|work| self.costs.learn_drafting(work, drafting));
         step.predicted.into_iter().for_each(|predicted| self.margins.learn_step(predicted, took));
 
+        self.sequences.prefetch_parts(&self.cache);
         let time = TokenTime { at: now, batch: step.rows.len() };
-        step.rows.iter().zip(results).map(|(row, result)| self.commit_row(row, result, time)).collect()
+        let ends = step.rows.iter().zip(results).map(|(row, result)| self.commit_row(row, result, time)).collect();
+        self.recorder.end_step();
+        ends
     }
 
     /// Drops the steps in flight, whose results will never come, and ends every request in an error.
@@ -61,6 +63,7 @@ impl Scheduler {
 
     fn commit_row(&mut self, row: &RowInFlight, result: &RowResult, time: TokenTime) -> Option<EndReason> {
         let id = row.sequence;
+        self.sequences.look_ahead();
         let sequence = self.sequences.get_mut(id)?;
         let computed = sequence.advance(row.end, row.drafts, &result.tokens);
         let is_past_prompt = row.end >= sequence.prompt_len();
@@ -70,7 +73,7 @@ impl Scheduler {
         self.recorder.generated(id, result.tokens.len(), result.reasoning_tokens, time);
         if let Some(drafts) = row.drafts.filter(|&drafts| drafts > 0) {
             let accepted = computed - row.end;
-            self.recorder.emit(Event::Drafted { tokens: drafts, accepted });
+            self.recorder.drafted(drafts, accepted);
             if let Some(speculator) = self.speculator.as_mut().filter(|_| result.end.is_none()) {
                 speculator.learn(sequence, drafts, accepted);
             }

@@ -7,11 +7,11 @@ mod encoding;
 mod limiter;
 mod queue_limit;
 mod reply_lengths;
+mod running;
 mod sequence;
 mod waiting;
 
 use std::collections::BTreeSet;
-use std::hint::black_box;
 use std::ops::Index;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +23,7 @@ pub(crate) use self::encoding::Taken;
 pub(crate) use self::limiter::Limiter;
 pub use self::limiter::TenantLoad;
 use self::reply_lengths::ReplyLengths;
+use self::running::Running;
 pub(crate) use self::sequence::Sequence;
 use crate::budget::Precedence;
 use crate::cache::{BlockHash, CacheManager};
@@ -40,8 +41,7 @@ pub(crate) struct Sequences {
     config: Config,
     live: HotMap<SequenceId, Sequence>,
     choices: HashMap<RequestId, Choices>,
-    /// The last is preempted first.
-    running: BTreeSet<(Class, SequenceId)>,
+    running: Running,
     queue: Queue,
     limiter: Limiter,
     /// The requests that may have come to another stage of their wait.
@@ -66,7 +66,7 @@ impl Sequences {
             config,
             live: HotMap::default(),
             choices: HashMap::default(),
-            running: BTreeSet::new(),
+            running: Running::default(),
             queue: Queue::default(),
             limiter: Limiter::default(),
             moved: Vec::new(),
@@ -138,8 +138,8 @@ impl Sequences {
         else {
             return true;
         };
-        let in_use: BTreeSet<u64> = self.running().filter_map(Sequence::adapter_id).collect();
-        in_use.contains(&own) || in_use.len() < most
+        let in_use = || self.running().filter_map(Sequence::adapter_id);
+        in_use().any(|other| other == own) || in_use().collect::<BTreeSet<_>>().len() < most
     }
 
     /// Without `now`, no sequence counts as overdue.
@@ -152,18 +152,18 @@ impl Sequences {
     }
 
     /// The most important first.
-    pub fn running(&self) -> impl Iterator<Item = &Sequence> {
-        self.running.iter().map(|(_, id)| &self.live[id])
+    pub fn running(&self) -> impl Iterator<Item = &Sequence> + Clone {
+        self.running.ids().map(|id| &self.live[&id])
     }
 
     /// In the same order.
     pub fn for_each_running(&mut self, mut visit: impl FnMut(&mut Sequence)) {
-        self.running.iter().for_each(|(_, id)| visit(self.live.get_mut(id).expect("a running sequence")));
+        self.running.ids().for_each(|id| visit(self.live.get_mut(&id).expect("a running sequence")));
     }
 
     /// Of the running sequences, the one to preempt first.
     pub fn least_important(&self) -> Option<(Class, SequenceId)> {
-        self.running.last().copied()
+        self.running.last()
     }
 
     pub fn paused_requests(&self) -> usize {
@@ -175,7 +175,7 @@ impl Sequences {
         if self.paused.is_empty() {
             return Vec::new();
         }
-        self.running.iter().map(|&(_, id)| id).filter(|id| self.paused.contains(&id.request)).collect()
+        self.running.ids().filter(|id| self.paused.contains(&id.request)).collect()
     }
 
     /// The tokens that a sequence is likely still to generate.
@@ -245,7 +245,7 @@ impl Sequences {
         let is_first_choice = sequence.reports_prompt();
         cache.admit(&mut sequence.context, is_first_choice);
         sequence.class = head.class(sequence.class);
-        self.running.insert((sequence.class, head.id));
+        self.running.insert(sequence.class, head.id);
         self.queue.admit(head.id);
         self.limiter.started(sequence.tenant);
         self.moved.push(head.id.request);
@@ -258,7 +258,7 @@ impl Sequences {
     /// Takes a running sequence's slot and blocks. It goes back into the queue unless its request is paused.
     pub fn stop(&mut self, id: SequenceId, now: Duration, cache: &mut CacheManager) {
         let sequence = self.live.get_mut(&id).expect("a running sequence");
-        self.running.remove(&(sequence.class, id));
+        self.running.remove(sequence.class, id);
         self.limiter.stopped(sequence.tenant);
         sequence.waiting_since = now;
         sequence.was_interrupted = true;
@@ -271,9 +271,9 @@ impl Sequences {
     /// Takes away a running sequence's rank as overdue, with which it would preempt others once it waits again.
     pub fn reset_class(&mut self, id: SequenceId) {
         let sequence = self.live.get_mut(&id).expect("a running sequence");
-        self.running.remove(&(sequence.class, id));
+        self.running.remove(sequence.class, id);
         sequence.class = sequence.asked_class;
-        self.running.insert((sequence.class, id));
+        self.running.insert(sequence.class, id);
     }
 
     /// Counts generated tokens towards a tenant's share.
@@ -294,15 +294,18 @@ impl Sequences {
         Some(sequence)
     }
 
-    /// Reads what a commit and the next step's rows need. It has left the processor's caches during the step, and in
-    /// loops this short the waits for it overlap.
-    pub fn prefetch(&self) {
-        self.read_running(|sequence| sequence.context.prefetch());
+    /// Prefetches what a commit and the next step's rows need outside the sequences themselves.
+    pub fn prefetch_parts(&self, cache: &CacheManager) {
+        for sequence in self.live.hot() {
+            sequence.prefetch_parts();
+            self.queue.tenants.prefetch(sequence.account);
+        }
+        self.live.hot().for_each(|sequence| cache.prefetch_for_commit(&sequence.context));
     }
 
-    /// Calls `read` for its loads alone, with each sequence that has run.
-    pub fn read_running(&self, read: impl Fn(&Sequence) -> usize) {
-        black_box(self.live.hot().fold(0, |all, sequence| all ^ read(sequence)));
+    /// For each row of a commit.
+    pub fn look_ahead(&self) {
+        self.live.look_ahead(Sequence::HOT_BYTES);
     }
 
     fn take_out(&mut self, id: SequenceId) -> Option<Sequence> {
@@ -310,7 +313,7 @@ impl Sequences {
         self.with_images -= usize::from(sequence.context.tokens.images.is_some());
         self.queue.remove(id);
         self.queue.tenants.leave(sequence.account);
-        if self.running.remove(&(sequence.class, id)) {
+        if self.running.remove(sequence.class, id) {
             self.limiter.stopped(sequence.tenant);
         }
         self.limiter.leave(&mut sequence);

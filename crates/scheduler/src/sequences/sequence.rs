@@ -1,5 +1,6 @@
 //! One choice of a request: how far it has come, and its rows.
 
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,39 +12,53 @@ use crate::budget::Prefill;
 use crate::cache::{BlockHash, CacheManager, Context};
 use crate::drafter::{DeviceDraft, Drafter};
 use crate::fair_share::{Contender, RightOfWay};
+use crate::prefetch::{prefetch, prefetch_counts};
 use crate::queue::{Account, Class};
 use crate::record::PromptTokens;
 use crate::request::Request;
 use crate::tokens::Tokens;
 
+/// A row with penalties copies the output. Past this many tokens, the processor reads ahead by itself.
+const PREFETCHED_HISTORY: usize = 256;
+
+/// The fields that every step uses come first, so that they share few lines of the processor's cache.
+#[repr(C)]
 pub(crate) struct Sequence {
-    pub context: Context,
-    pub class: Class,
     /// It differs from `class` once the sequence has been admitted for being overdue.
     pub asked_class: Class,
     pub account: Account,
+    /// It holds until its first token.
+    pub right_of_way: Option<RightOfWay>,
+    pub max_tokens: usize,
+    /// Tokens that steps in flight are sampling for it.
+    pub draws_in_flight: usize,
+    /// The most positions that it has had in the cache after a step.
+    furthest: usize,
+    sampling: Sampling,
+    seed: u64,
+    /// The prompt positions whose next token is still to be scored.
+    unscored: Range<usize>,
+    pub encoding: Option<Encoding>,
+    pooling: Option<Pooling>,
+    /// It gets no row until the mask for its next token is ready.
+    pub awaits_mask: bool,
+    /// It is its prompt's first choice, and has not yet reported that prompt's tokens.
+    reports_prompt: bool,
+    adapter: Option<Adapter>,
+    /// The draft tokens for its next row, or placeholders for those of a `device_draft`.
+    pub drafts: Vec<TokenId>,
+    pub drafter: Option<Box<dyn Drafter>>,
+    pub device_draft: Option<Box<DeviceDraft>>,
+    pub context: Context,
+    pub class: Class,
     /// Its tenant's index in the [`super::Limiter`].
     pub tenant: usize,
     pub(super) has_permit: bool,
-    /// It holds until its first token.
-    pub right_of_way: Option<RightOfWay>,
     /// It has been stopped for another's right of way.
     pub has_yielded: bool,
     /// It has had to sit steps out, so its rate says nothing about their length.
     pub was_interrupted: bool,
     pub arrived: Duration,
-    pub max_tokens: usize,
-    /// Tokens that steps in flight are sampling for it.
-    pub draws_in_flight: usize,
-    /// It gets no row until the mask for its next token is ready.
-    pub awaits_mask: bool,
-    /// The draft tokens for its next row, or placeholders for those of a `device_draft`.
-    pub drafts: Vec<TokenId>,
-    pub drafter: Option<Box<dyn Drafter>>,
-    pub device_draft: Option<Box<DeviceDraft>>,
-    pub encoding: Option<Encoding>,
-    pooling: Option<Pooling>,
-    adapter: Option<Adapter>,
     /// It cannot get its first token in time.
     pub(super) late: bool,
     pub(super) waiting_since: Duration,
@@ -52,19 +67,13 @@ pub(crate) struct Sequence {
     pub(super) followers: usize,
     /// It is such a later choice.
     pub(super) follows: bool,
-    /// It is its prompt's first choice, and has not yet reported that prompt's tokens.
-    reports_prompt: bool,
-    /// The most positions that it has had in the cache after a step.
-    furthest: usize,
-    sampling: Sampling,
-    seed: u64,
-    /// The prompt positions whose next token is still to be scored.
-    unscored: Range<usize>,
     /// How many of the likeliest tokens each score lists.
     top_scores: usize,
 }
 
 impl Sequence {
+    pub const HOT_BYTES: usize = offset_of!(Self, context) + Context::HOT_BYTES;
+
     pub fn new(
         id: SequenceId,
         request: &Request,
@@ -184,6 +193,18 @@ impl Sequence {
         }
     }
 
+    /// Prefetches what each step uses outside the sequence itself.
+    pub fn prefetch_parts(&self) {
+        self.context.prefetch_parts();
+        self.drafter.as_deref().into_iter().for_each(prefetch);
+        self.device_draft.as_deref().into_iter().for_each(prefetch);
+        if self.sampling.has_penalties() {
+            let Tokens { prompt, output, .. } = &self.context.tokens;
+            prefetch_counts(prompt);
+            prefetch(&output[..output.len().min(PREFETCHED_HISTORY)]);
+        }
+    }
+
     /// A row with at most `budget` of that work. `None` unless it has a lane.
     pub fn image_row(&mut self, budget: usize, taken: &mut Taken) -> Option<Row> {
         let input = Input::Images(taken.slices(self.encoding.as_mut()?, &self.context, budget));
@@ -227,9 +248,8 @@ impl Sequence {
             scoring: self.take_scoring(start..end).map(Box::new),
             draw: draws.then(|| self.draw(start, drafts.len())),
             input: if start < self.len() {
-                let mut tokens = self.context.tokens.copy(start..end);
-                tokens.append(&mut drafts);
-                Input::Tokens(tokens)
+                let [of_prompt, of_output] = self.context.tokens.parts(start..end);
+                Input::Tokens([of_prompt, of_output, &drafts].concat())
             } else {
                 Input::LastSampled
             },

@@ -67,7 +67,7 @@ impl Sequences {
         }
         for id in self.of_request(request).collect::<Vec<_>>() {
             let sequence = self.live.get_mut(&id).expect("a live sequence");
-            if !sequence.follows && !self.running.contains(&(sequence.class, id)) {
+            if !sequence.follows && !self.running.contains(sequence.class, id) {
                 sequence.waiting_since = now;
                 self.enqueue(id);
             }
@@ -93,7 +93,7 @@ impl Sequences {
         moved.dedup();
         let with_stage = |request| {
             let first = &self.live[&self.of_request(request).next()?];
-            let stage = match (self.running.contains(&(first.class, first.id())), first.has_permit) {
+            let stage = match (self.running.contains(first.class, first.id()), first.has_permit) {
                 (true, _) => Stage::Admitted,
                 (false, true) => Stage::Queued,
                 (false, false) => Stage::Limited,

@@ -11,11 +11,11 @@ use self::offer::{Candidate, Offer, Plan, SHORT_LAG, Stream};
 use self::trials::Trials;
 use crate::batch::RunningBatch;
 use crate::budget::draft_budget;
+use crate::cache::CacheManager;
 use crate::config::Speculation;
 use crate::cost::Work;
 use crate::drafter::{self, Acceptance};
 use crate::pipeline::Pipeline;
-use crate::record::TokenTime;
 use crate::sequences::{Sequence, Sequences};
 use crate::targets::Pacer;
 
@@ -103,16 +103,10 @@ impl Speculator {
         if sequences.running().any(|sequence| sequence.ready_inputs() > 1) {
             return None;
         }
-        sequences.read_running(|Sequence { drafter, device_draft, context, .. }| match (drafter, device_draft) {
-            (Some(drafter), _) => drafter.prefetch(&context.tokens),
-            (_, own) => own.as_ref().map_or(0, |own| own.prefetch(context, cache)),
-        });
+        prefetch_drafters(sequences, cache);
         let is_behind = |id: SequenceId| {
-            let times: &[TokenTime] = &recorder.timelines()[&id.request].choices[id.choice];
-            times
-                .first()
-                .zip(times.last())
-                .is_some_and(|(first, last)| pacer.is_behind(times.len(), last.at - first.at))
+            let progress = recorder.timelines()[&id.request].progress(id.choice);
+            progress.is_some_and(|(tokens, elapsed)| pacer.is_behind(tokens, elapsed))
         };
         let mut decoding = Work::default();
         let mut streams = Vec::with_capacity(sequences.running_count());
@@ -160,6 +154,16 @@ impl Choice {
 
 fn running(sequences: &mut Sequences, id: SequenceId) -> &mut Sequence {
     sequences.get_mut(id).expect("a running sequence")
+}
+
+fn prefetch_drafters(sequences: &Sequences, cache: &CacheManager) {
+    for Sequence { drafter, device_draft, context, .. } in sequences.running() {
+        drafter.iter().for_each(|drafter| drafter.prefetch(&context.tokens));
+        device_draft.iter().for_each(|own| own.prefetch(context, cache));
+    }
+    for Sequence { drafter, context, .. } in sequences.running() {
+        drafter.iter().for_each(|drafter| drafter.prefetch_further(&context.tokens));
+    }
 }
 
 fn what_pays(offer: &Offer, margin: f64, sequences: &Sequences) -> Choice {

@@ -1,7 +1,5 @@
 //! The draft tokens that a step could check, and how many of them raise its expected tokens by more than its time.
 
-use std::cmp::Reverse;
-
 use paceline_core::SequenceId;
 use smallvec::SmallVec;
 
@@ -84,14 +82,15 @@ impl Plan {
 impl Offer<'_> {
     /// Of the streams that are `wanted`, the most valuable first. A stream's own stay in order.
     pub fn candidates(&self, wanted: impl Fn(&Stream) -> bool) -> Vec<Candidate> {
-        let mut all = Vec::new();
+        let mut all = Vec::with_capacity(self.streams.iter().map(|own| own.chances.len()).sum());
         for (stream, own) in self.streams.iter().enumerate().filter(|(_, own)| wanted(own)) {
             all.extend(own.chances.iter().enumerate().map(|(depth, &chance)| Candidate { stream, depth, chance }));
         }
-        // Values are positive, so their bits are in their order.
-        all.sort_by_cached_key(|candidate| Reverse(self.value(candidate).to_bits()));
-        all.truncate(self.budget);
-        all
+        // Values are positive, so their bits are in their order. Plain numbers sort quickest.
+        let key = |(index, candidate)| u64::from(!self.value(candidate).to_bits()) << 32 | index as u64;
+        let mut keys: Vec<u64> = all.iter().enumerate().map(key).collect();
+        keys.sort_unstable();
+        keys.into_iter().take(self.budget).map(|key| all[key as u32 as usize]).collect()
     }
 
     /// The first `count` drafts of a stream, however unlikely.

@@ -59,7 +59,7 @@ fn guesses_go_to_the_sequence_that_accepts_them() {
     }
     let drafted = |is_right: bool| {
         world.count(|event| match *event {
-            Event::Drafted { tokens, accepted } if (accepted > 0) == is_right => Some(tokens),
+            Event::Drafted { tokens, accepted, count } if (accepted > 0) == is_right => Some(tokens * count),
             _ => None,
         })
     };

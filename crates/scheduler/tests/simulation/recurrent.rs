@@ -103,7 +103,11 @@ fn drafts_are_checked_and_a_late_mask_costs_one_token() {
     for mut world in worlds(Config { speculation: Some(Speculation::default()), ..CONFIG }, POOL) {
         serve(&mut world, &Request { seeds: vec![REPEATING], ..request(0, 20, 200) });
         assert!(
-            world.count(|event| if let Event::Drafted { accepted, .. } = event { Some(*accepted) } else { None }) > 100
+            world.count(|event| if let Event::Drafted { accepted, count, .. } = event {
+                Some(accepted * count)
+            } else {
+                None
+            }) > 100
         );
     }
     for mut world in worlds(CONFIG, POOL) {

@@ -35,8 +35,10 @@ pub fn run(world: &mut World, seeds: &[u64]) -> (f64, usize, usize) {
     add(world, &Request { seeds: seeds.to_vec(), ..request(0, 10, 300) });
     world.finish();
     assert!(world.choices.values().all(|choice| choice.received == choice.solo.reply()));
-    let drafted = world.count(|event| if let Event::Drafted { tokens, .. } = event { Some(*tokens) } else { None });
-    let right = world.count(|event| if let Event::Drafted { accepted, .. } = event { Some(*accepted) } else { None });
+    let drafted =
+        world.count(|event| if let Event::Drafted { tokens, count, .. } = event { Some(tokens * count) } else { None });
+    let right = world
+        .count(|event| if let Event::Drafted { accepted, count, .. } = event { Some(accepted * count) } else { None });
     (world.now.as_secs_f64(), drafted, right)
 }
 

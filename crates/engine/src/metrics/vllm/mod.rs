@@ -84,9 +84,9 @@ impl VllmSeries {
                 self.cached_tokens.iter().for_each(|counter| counter.increment(cached as u64));
                 self.computed_tokens.increment(tokens.saturating_sub(cached) as u64);
             }
-            Event::Drafted { tokens, accepted } => {
-                self.speculation.count(tokens, accepted);
-                self.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(1));
+            Event::Drafted { tokens, accepted, count } => {
+                self.speculation.count(tokens, accepted, count);
+                self.accepted_at.iter().take(accepted).for_each(|counter| counter.increment(count as u64));
             }
             Event::Preempted => self.preemptions.increment(1),
             Event::Ended { ref timeline, .. } => {
