@@ -5,19 +5,13 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Block, Header, Piece, Simd, Strip, multiply};
+use super::{Block, Header, Pass, Piece, Simd, Strip, multiply};
 use crate::cpu::tile::F32x16;
 
 #[target_feature(enable = "avx2,fma")]
-pub unsafe fn kernel(
-    input: &[Piece],
-    rows: usize,
-    strip: &mut Strip,
-    room: &mut [F32x16],
-    store: &mut dyn FnMut(&mut [F32x16]),
-) {
+pub unsafe fn kernel(pass: Pass, strip: &mut Strip) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx2>(input, rows, strip, room, store) }
+    unsafe { multiply::<Avx2>(pass, strip) }
 }
 
 /// Two rows' chains of additions keep the processor busier than one.

@@ -4,34 +4,22 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Block, Header, Piece, Simd, Strip, ZERO_BIAS, multiply};
+use super::{Block, Header, Pass, Piece, Simd, Strip, ZERO_BIAS, multiply};
 use crate::cpu::product::STRIP;
 use crate::cpu::tile::{F32x16, LANES};
 
 const ROWS_AT_ONCE: usize = 4;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe fn vnni_kernel(
-    input: &[Piece],
-    rows: usize,
-    strip: &mut Strip,
-    room: &mut [F32x16],
-    store: &mut dyn FnMut(&mut [F32x16]),
-) {
+pub unsafe fn vnni_kernel(pass: Pass, strip: &mut Strip) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx512<true>>(input, rows, strip, room, store) }
+    unsafe { multiply::<Avx512<true>>(pass, strip) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-pub unsafe fn kernel(
-    input: &[Piece],
-    rows: usize,
-    strip: &mut Strip,
-    room: &mut [F32x16],
-    store: &mut dyn FnMut(&mut [F32x16]),
-) {
+pub unsafe fn kernel(pass: Pass, strip: &mut Strip) {
     // SAFETY: this function has the same requirement of its caller.
-    unsafe { multiply::<Avx512<false>>(input, rows, strip, room, store) }
+    unsafe { multiply::<Avx512<false>>(pass, strip) }
 }
 
 /// A block, unpacked. With VNNI the codes have their zero points taken off, which spares each row a multiplication.

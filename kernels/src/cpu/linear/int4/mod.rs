@@ -124,8 +124,9 @@ impl Layout for Int4 {
                 }
                 store(rows.clone(), sums);
             };
+            let pass = Pass { input: cast_slice(packed), rows: self.planes() * rows.len(), room, store: &mut store };
             // SAFETY: the kernel is one that this CPU can run.
-            unsafe { kernel(cast_slice(packed), self.planes() * rows.len(), strip, room, &mut store) };
+            unsafe { kernel(pass, strip) };
         }
     }
 }
@@ -148,8 +149,17 @@ struct Strip<'a> {
     prefetcher: Prefetcher<'a>,
 }
 
-/// Multiplies so many rows of input by a strip, with room for their sums, and hands those on, `[panel][row]`.
-type Kernel = unsafe fn(&[Piece], usize, &mut Strip, &mut [F32x16], &mut dyn FnMut(&mut [F32x16]));
+/// Some rows' walk through a strip.
+struct Pass<'a> {
+    input: &'a [Piece],
+    rows: usize,
+    /// For the sums.
+    room: &'a mut [F32x16],
+    /// Gets the sums, `[panel][row]`.
+    store: &'a mut dyn FnMut(&mut [F32x16]),
+}
+
+type Kernel = unsafe fn(Pass, &mut Strip);
 
 fn kernel(isa: Isa) -> Kernel {
     match isa {
@@ -172,13 +182,7 @@ trait Simd {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd>(
-    input: &[Piece],
-    rows: usize,
-    strip: &mut Strip,
-    room: &mut [F32x16],
-    store: &mut dyn FnMut(&mut [F32x16]),
-) {
+unsafe fn multiply<S: Simd>(Pass { input, rows, room, store }: Pass, strip: &mut Strip) {
     // SAFETY: this function has the same requirement of its caller.
     unsafe {
         // A number of rows that is known at compile time keeps their sums in registers.
@@ -187,7 +191,7 @@ unsafe fn multiply<S: Simd>(
             2 => store(&mut sum_few::<S, { 2 * STRIP }>(input, strip)),
             _ => {
                 let sums = &mut room[..STRIP * rows];
-                // A call of memset would take several times as long.
+                // A loop of stores is quicker than a call of memset.
                 sums.iter_mut().for_each(|sums| *sums = vector(|_| 0.0));
                 sum_blocks::<S>(sums, input, strip);
                 store(sums);
