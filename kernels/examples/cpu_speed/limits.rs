@@ -39,19 +39,19 @@ impl Machine {
         Self { isa, memory: (0..threads).map(|_| huge_pages(own)).collect(), next_byte: 0 }
     }
 
-    /// Some rates, for each second on all threads together, from each way to use the resource.
-    pub fn sample(&mut self, resource: Resource) -> Vec<Vec<f64>> {
+    /// For each second on all threads together, of some samples of each way to use the resource.
+    pub fn best_rate(&mut self, resource: Resource) -> f64 {
         let busy_loop = match resource {
             Resource::ReadBytes => return self.sample_memory::<false>(),
             Resource::RewrittenBytes => return self.sample_memory::<true>(),
             _ => busy_loop(self.isa, resource),
         };
         // SAFETY: the loop is of an instruction set that the machine has.
-        vec![self.rates(4 * SAMPLES, |_| unsafe { busy_loop() })]
+        self.best_of(4 * SAMPLES, |_| unsafe { busy_loop() })
     }
 
     /// Which number of streams is quickest, and whether prefetching helps, depends on the processor.
-    fn sample_memory<const WRITES: bool>(&mut self) -> Vec<Vec<f64>> {
+    fn sample_memory<const WRITES: bool>(&mut self) -> f64 {
         let ways: [fn(&mut [u8]) -> usize; 6] = [
             touch::<1, 0, WRITES>,
             touch::<4, 0, WRITES>,
@@ -60,11 +60,11 @@ impl Machine {
             touch::<2, 8192, WRITES>,
             touch::<4, 4096, WRITES>,
         ];
-        ways.map(|way| self.rates(SAMPLES, way)).into()
+        ways.into_iter().map(|way| self.best_of(SAMPLES, way)).fold(0.0, f64::max)
     }
 
     /// `work` gets memory that is in no cache, and returns how much it did.
-    fn rates(&mut self, samples: usize, work: impl Fn(&mut [u8]) -> usize + Sync) -> Vec<f64> {
+    fn best_of(&mut self, samples: usize, work: impl Fn(&mut [u8]) -> usize + Sync) -> f64 {
         let (first, threads, arrivals, work) = (self.next_byte, self.memory.len(), &AtomicUsize::new(0), &work);
         self.next_byte += samples * SAMPLE_BYTES;
         // A sample lasts until the last thread has done its part, as a kernel's job does.
@@ -89,7 +89,8 @@ impl Machine {
             let workers: Vec<_> = self.memory.iter_mut().map(|memory| scope.spawn(move || sample(memory))).collect();
             workers.into_iter().map(|worker| worker.join().expect("the loops do not panic")).collect()
         });
-        (0..samples).map(|sample| by_thread.iter().map(|times| times[sample]).fold(0.0, f64::max).recip()).collect()
+        let rate = |sample: usize| by_thread.iter().map(|times| times[sample]).fold(0.0, f64::max).recip();
+        (0..samples).map(rate).fold(0.0, f64::max)
     }
 }
 

@@ -21,8 +21,8 @@ const BLOCK_SIZE: usize = 16;
 /// Kernels and limits alike go round this much memory, so that no cache holds it.
 const MEMORY_BYTES: usize = 512 << 20;
 /// A shared machine's speed drifts, so a kernel and its limits are measured in turns.
-const ROUNDS: usize = 6;
-const ROUND_TIME: Duration = Duration::from_millis(100);
+const ROUNDS: usize = 15;
+const ROUND_TIME: Duration = Duration::from_millis(40);
 const SAMPLE_TIME: Duration = Duration::from_millis(1);
 
 struct Bench {
@@ -79,14 +79,12 @@ impl Bench {
 
     /// `run` does one layer's work, and gets the number of the call.
     fn report(&mut self, name: &str, needs: Needs, run: impl Fn(usize) -> Result<()>) -> Result<()> {
-        let mut limits = [Vec::new(), Vec::new()];
+        let mut limits = [0f64; 2];
         let mut rates = Vec::new();
         let mut calls = 0;
         for _ in 0..ROUNDS {
-            for ((resource, _), ways) in needs.iter().zip(&mut limits) {
-                let samples = self.machine.sample(*resource);
-                ways.resize(samples.len(), Vec::new());
-                ways.iter_mut().zip(samples).for_each(|(all, new)| all.extend(new));
+            for ((resource, _), limit) in needs.iter().zip(&mut limits) {
+                *limit = limit.max(self.machine.best_rate(*resource));
             }
             let round = Instant::now();
             while round.elapsed() < ROUND_TIME {
@@ -99,7 +97,6 @@ impl Bench {
             }
         }
         let seconds = high_rate(rates).recip();
-        let limits = limits.map(|ways| ways.into_iter().map(high_rate).fold(0.0, f64::max));
         let [memory, arithmetic] = [0, 1].map(|index| needs[index].1 as f64 / limits[index] / seconds);
         let (share, bound, limit) =
             if memory > arithmetic { (memory, "bandwidth", limits[0]) } else { (arithmetic, "arithmetic", limits[1]) };
